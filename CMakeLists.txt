@@ -1,0 +1,44 @@
+# Builds the ops without Python, as a shared library for libtorch programs:
+#
+#   cmake -S . -B build/cmake -DCMAKE_PREFIX_PATH=/path/to/libtorch && cmake --build build/cmake
+#
+# Loading the library registers the ops. A CUDA build of libtorch brings the CUDA kernels.
+cmake_minimum_required(VERSION 3.25)
+project(torch_naryeltwise LANGUAGES CXX)
+
+find_package(Torch REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+include_directories(csrc)
+link_libraries(torch OpenMP::OpenMP_CXX)
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/plan/*.cpp csrc/cpu/*.cpp)
+set(stand_in ${PROJECT_SOURCE_DIR}/csrc/cuda/no_backend.cpp)
+if(TARGET torch_cuda)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cpp csrc/cuda/*.cu)
+  list(REMOVE_ITEM cuda_sources ${stand_in})
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  list(APPEND sources ${cuda_sources})
+else()
+  list(APPEND sources ${stand_in})
+endif()
+add_library(torch_naryeltwise SHARED ${sources})
+target_compile_definitions(torch_naryeltwise PRIVATE CPU_CAPABILITY=DEFAULT)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  file(GLOB kernels CONFIGURE_DEPENDS csrc/cpu/*_kernel.cpp)
+  set(AVX2_flags -mavx2 -mfma -mf16c)
+  set(AVX512_flags ${AVX2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+  # In link order: of an inline function that several of them hold, the linker keeps the first.
+  foreach(name AVX2 AVX512)
+    add_library(${name} OBJECT ${kernels})
+    target_compile_definitions(${name} PRIVATE CPU_CAPABILITY=${name} CPU_CAPABILITY_${name})
+    target_compile_options(${name} PRIVATE ${${name}_flags})
+    target_link_libraries(torch_naryeltwise PRIVATE ${name})
+  endforeach()
+endif()

@@ -1,0 +1,166 @@
+// Moves blocks of elements between tensors of any type and dense buffers of the arithmetic's type.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+
+#include <cstring>
+
+#include "cpu/tuning.h"
+#include "cpu/vector_lanes.h"
+#include "plan/geometry.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+
+template <class Real>
+using Vec = at::vec::Vectorized<Real>;
+
+// Loops take two vectors at a time, which is one vector of a half type.
+template <class Real>
+constexpr int64_t kChunk = 2 * Vec<Real>::size();
+
+template <class T>
+constexpr DType kDTypeOf = std::is_same_v<T, double>      ? DType::kFloat64
+                           : std::is_same_v<T, float>     ? DType::kFloat32
+                           : std::is_same_v<T, c10::Half> ? DType::kFloat16
+                                                          : DType::kBFloat16;
+
+template <class Real>
+struct alignas(64) Buffer {
+  Real data[tuning::kTile];
+};
+
+// A rectangle of a tensor's elements. In a buffer, its rows are `pitch` apart.
+struct Block {
+  char* data;
+  DType dtype;
+  int64_t columns, column_stride;
+  int64_t rows = 1, row_stride = 0;
+  int64_t pitch = columns;
+
+  bool has_unbroken_rows() const {
+    return rows == 1 || (pitch == columns && row_stride == columns * column_stride);
+  }
+
+  bool is_run() const { return column_stride == 1 && pitch == columns && has_unbroken_rows(); }
+};
+
+// Calls visitor with a typed pointer to the block's first element.
+template <class Visitor>
+NE_INLINE void visit_elements(const Block& block, Visitor&& visitor) {
+  switch (block.dtype) {
+    case DType::kFloat16:
+      return visitor(reinterpret_cast<c10::Half*>(block.data));
+    case DType::kBFloat16:
+      return visitor(reinterpret_cast<c10::BFloat16*>(block.data));
+    case DType::kFloat32:
+      return visitor(reinterpret_cast<float*>(block.data));
+    case DType::kFloat64:
+      return visitor(reinterpret_cast<double*>(block.data));
+    case DType::kUInt8:
+      return visitor(reinterpret_cast<uint8_t*>(block.data));
+    case DType::kInt8:
+      return visitor(reinterpret_cast<int8_t*>(block.data));
+    case DType::kInt16:
+      return visitor(reinterpret_cast<int16_t*>(block.data));
+    case DType::kInt32:
+      return visitor(reinterpret_cast<int32_t*>(block.data));
+    case DType::kInt64:
+      return visitor(reinterpret_cast<int64_t*>(block.data));
+  }
+}
+
+template <class T, class Real>
+constexpr bool kWidensInVectors =
+    std::is_same_v<Real, float> && c10::is_reduced_floating_point_v<T>;
+
+// Calls body(i) for chunks of kStep that cover [0, count); the last overlaps its neighbour.
+template <int64_t kStep, class Body>
+NE_INLINE void each_chunk(int64_t count, Body&& body) {
+  for (int64_t i = 0; i < count - kStep; i += kStep) body(i);
+  body(count - kStep);
+}
+
+template <class Real>
+NE_INLINE void fill(Real* to, int64_t count, Real value) {
+  constexpr int64_t kSize = Vec<Real>::size();
+  if (count < kSize) return void(std::fill_n(to, count, value));
+  each_chunk<kSize>(count, [&](int64_t i) { Vec<Real>(value).store(to + i); });
+}
+
+template <class Real, class T>
+NE_INLINE void read_row(Real* to, const T* from, int64_t count, int64_t stride) {
+  constexpr int64_t kSize = Vec<Real>::size();
+  if (stride == 0) return fill(to, count, static_cast<Real>(*from));
+  if (stride == 1 && count >= kSize) {
+    return each_chunk<kSize>(count, [&](int64_t i) {
+      if constexpr (kWidensInVectors<T, Real>) {
+        Vec<float> values;
+        at::vec::load_to_float(from + i, values);
+        values.store(to + i);
+      } else if constexpr (std::is_same_v<T, Real>) {
+        Vec<Real>::loadu(from + i).store(to + i);
+      } else {
+        std::copy_n(from + i, kSize, to + i);
+      }
+    });
+  }
+  for (int64_t i = 0; i < count; ++i) to[i] = static_cast<Real>(from[i * stride]);
+}
+
+template <class Real, class T>
+NE_INLINE void write_row(T* to, const Real* from, int64_t count, int64_t stride) {
+  constexpr int64_t kSize = Vec<Real>::size();
+  if constexpr (kWidensInVectors<T, Real>) {
+    if (stride == 1 && count >= 2 * kSize) {
+      return each_chunk<2 * kSize>(count, [&](int64_t i) {
+        const auto low = Vec<float>::loadu(from + i), high = Vec<float>::loadu(from + i + kSize);
+        at::vec::convert_from_float<T>(low, high).store(to + i);
+      });
+    }
+  }
+  if (stride == 1) return void(std::copy_n(from, count, to));
+  for (int64_t i = 0; i < count; ++i) to[i * stride] = static_cast<T>(from[i]);
+}
+
+template <class Real>
+void read_block(Real* buffer, Block block) {
+  if (block.has_unbroken_rows()) block.columns *= std::exchange(block.rows, 1);
+  visit_elements(block, [=](const auto* from) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      read_row(buffer + row * block.pitch, from + row * block.row_stride, block.columns,
+               block.column_stride);
+    }
+  });
+}
+
+template <class Real>
+void write_block(Block block, const Real* buffer) {
+  if (block.has_unbroken_rows()) block.columns *= std::exchange(block.rows, 1);
+  visit_elements(block, [=](auto* to) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      write_row(to + row * block.row_stride, buffer + row * block.pitch, block.columns,
+                block.column_stride);
+    }
+  });
+}
+
+// A buffer that skips the read when it holds the block already, as a broadcast operand often does.
+template <class Real>
+class CachedBuffer {
+ public:
+  const Real* view(const Block& block) {
+    if (block.data != data_ || block.columns != columns_ || block.rows != rows_ ||
+        block.pitch != pitch_) {
+      data_ = block.data, columns_ = block.columns, rows_ = block.rows, pitch_ = block.pitch;
+      read_block(buffer_.data, block);
+    }
+    return buffer_.data;
+  }
+
+ private:
+  Buffer<Real> buffer_;
+  const char* data_ = nullptr;
+  int64_t columns_ = 0, rows_ = 0, pitch_ = 0;
+};
+
+}  // namespace ne::cpu::CPU_CAPABILITY

@@ -1,0 +1,159 @@
+// The normalisation kernel. The order of every sum depends on the shape alone, never on the
+// number of threads.
+#include <ATen/Parallel.h>
+
+#include "cpu/kernels.h"
+#include "cpu/map.h"
+#include "cpu/tiles.h"
+#include "math/norm.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+namespace {
+
+constexpr int kX = NormalizePlan::kX, kOut = NormalizePlan::kOut, kWeight = NormalizePlan::kWeight;
+
+// Works on one tile of `kept` at a time, over a range of the tiles of `summed`. Along rows, those
+// are one sum and runs of its elements; along columns, a run of sums and one element of each.
+template <class Real, class Half>
+class Normalizer {
+ public:
+  Normalizer(const NormalizePlan& plan, bool rows, const Tiles& kept, const Tiles& summed)
+      : plan_(plan), rows_(rows), kept_(kept), summed_(summed) {}
+
+  Tiles& kept() { return kept_; }
+
+  void sum(int64_t first, int64_t end, double* sums) {
+    std::fill_n(sums, kept_.columns(), 0.0);
+    summed_.seek(first);
+    visit_power_sum<V>(Real(plan_.p), [&](auto add) {
+      rows_ ? sum_row(end - first, add, *sums) : sum_columns(end - first, add, sums);
+    });
+  }
+
+  void scale(int64_t first, int64_t end, const double* sums) {
+    for (int64_t c = 0; c < kept_.columns(); ++c) {
+      per_column_.data[c] = inverse_norm<Real>(sums[c], plan_.p, plan_.eps);
+    }
+    Real splat[kChunk<Real>];
+    fill(splat, kChunk<Real>, rows_ ? per_column_.data[0] : Real(plan_.weight_number));
+    summed_.seek(first);
+    for (int64_t i = first; i < end; ++i, summed_.next()) {
+      const Real* weights =
+          plan_.has_weight_tensor() ? weights_.view(summed_.block(kWeight)) : nullptr;
+      if (!rows_) {
+        if (weights) fill(splat, kChunk<Real>, weights[0]);
+        scale_block([](V x, V factor, V weight) { return x * factor * weight; },
+                    Run<Real>{per_column_.data}, Run<Real>{splat, 0});
+      } else if (weights) {
+        scale_block([](V x, V factor, V weight) { return x * factor * weight; },
+                    Run<Real>{splat, 0}, Run<Real>{weights});
+      } else {
+        scale_block(
+            [weight = V(plan_.weight_number)](V x, V factor) { return x * factor * weight; },
+            Run<Real>{splat, 0});
+      }
+    }
+  }
+
+ private:
+  using V = Vec<Real>;
+
+  Block block(int operand) const {
+    return rows_ ? summed_.block(operand, kept_.byte_offset(operand))
+                 : kept_.block(operand, summed_.byte_offset(operand));
+  }
+
+  Values<Real> read_x() { return values_of<Real, Half>(block(kX), values_.data); }
+
+  template <class Add>
+  void sum_row(int64_t tiles, Add add, double& total) {
+    for (; tiles > 0; --tiles, summed_.next()) total += reduce<Half>(summed_.size(), add, read_x());
+  }
+
+  template <class Add>
+  void sum_columns(int64_t tiles, Add add, double* totals) {
+    const int64_t count = kept_.columns();
+    Real* const sums = per_column_.data;
+    const auto add_to = [=](V x, V sum) { return add(sum, x); };
+    for (; tiles > 0; tiles -= tuning::kAdditionsPerBlock) {
+      std::fill_n(sums, count, Real(0));
+      for (int64_t i = std::min(tiles, tuning::kAdditionsPerBlock); i > 0; --i, summed_.next()) {
+        map<Half>(count, {sums}, add_to, read_x(), Run<Real>{sums});
+      }
+      for (int64_t c = 0; c < count; ++c) totals[c] += sums[c];
+    }
+  }
+
+  template <class F, class... Factors>
+  void scale_block(const F& f, Factors... factors) {
+    const Block out = block(kOut);
+    const std::optional<Target> own = in_place<Real, Half>(out);
+    map<Half>(out.columns * out.rows, own.value_or(Target{values_.data}), f, read_x(), factors...);
+    if (!own) write_block(out, values_.data);
+  }
+
+  const NormalizePlan& plan_;
+  const bool rows_;
+  Tiles kept_, summed_;
+  Buffer<Real> values_, per_column_;
+  CachedBuffer<Real> weights_;
+};
+
+template <class Real, class Half>
+void run_in(const NormalizePlan& plan) {
+  const bool rows = plan.sums_rows() ? plan.summed.numel() >= tuning::kShortestRow
+                                     : plan.kept.sizes[0] < tuning::kShortestRow;
+  const Tiles kept(plan.kept, rows ? 1 : tuning::kColumns, /*several_rows=*/false);
+  const Tiles summed(plan.summed, rows ? tuning::kTile : 1, /*several_rows=*/true);
+  const int64_t width = kept.full_size();
+  const int64_t tile_elements = width * plan.summed.numel();
+
+  if (kept.count() >= tuning::kFewSums || tile_elements <= 2 * tuning::kPiece) {
+    const int64_t grain = ceil_div(tuning::kGrain, 2 * tile_elements);
+    return at::parallel_for(0, kept.count(), grain, [&](int64_t first, int64_t end) {
+      Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
+      normalizer.kept().seek(first);
+      double sums[tuning::kColumns];
+      for (int64_t i = first; i < end; ++i, normalizer.kept().next()) {
+        normalizer.sum(0, summed.count(), sums);
+        normalizer.scale(0, summed.count(), sums);
+      }
+    });
+  }
+
+  const int64_t piece_tiles = ceil_div(tuning::kPiece, width * summed.full_size());
+  const int64_t pieces = ceil_div(summed.count(), piece_tiles);
+  std::vector<double> sums(kept.count() * pieces * width);
+  const auto each_piece = [&](auto body) {
+    at::parallel_for(0, kept.count() * pieces, 1, [&](int64_t first, int64_t end) {
+      Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
+      for (int64_t i = first; i < end; ++i) {
+        const int64_t piece = i % pieces, start = piece * piece_tiles;
+        normalizer.kept().seek(i / pieces);
+        body(normalizer, start, std::min(start + piece_tiles, summed.count()), &sums[i * width],
+             &sums[(i - piece) * width]);
+      }
+    });
+  };
+  each_piece([](auto& normalizer, int64_t first, int64_t end, double* own, double*) {
+    normalizer.sum(first, end, own);
+  });
+  // Each tile's totals go where its first piece's sums are.
+  for (int64_t i = 0; i < kept.count() * pieces; ++i) {
+    if (i % pieces == 0) continue;
+    double* const totals = &sums[(i - i % pieces) * width];
+    for (int64_t c = 0; c < width; ++c) totals[c] += sums[i * width + c];
+  }
+  each_piece([](auto& normalizer, int64_t first, int64_t end, double*, double* totals) {
+    normalizer.scale(first, end, totals);
+  });
+}
+
+}  // namespace
+
+void run(const NormalizePlan& plan) {
+  if (plan.dtype() == DType::kFloat64) return run_in<double, double>(plan);
+  with_half_type<float>(plan.kept, [&](auto half) { run_in<float, decltype(half)>(plan); });
+}
+
+}  // namespace ne::cpu::CPU_CAPABILITY

@@ -1,0 +1,27 @@
+// The CPU kernels' tuning constants.
+#pragma once
+
+#include <cstdint>
+
+namespace ne::cpu::tuning {
+
+// Elements in a tile. Its few buffers stay in the L1 cache.
+constexpr int64_t kTile = 1024;
+
+// Element reads below which another thread costs more than it gives; ATen's own grain size.
+constexpr int64_t kGrain = 32768;
+
+// A vector accumulator takes this many additions before it is emptied into a double.
+constexpr int64_t kAdditionsPerBlock = 64;
+
+// A norm's tile of neighbouring columns, which is read again from the L2 cache.
+constexpr int64_t kColumns = 512;
+
+// Fewer sums than this are shared among the threads in pieces of about kPiece elements.
+constexpr int64_t kFewSums = 32;
+constexpr int64_t kPiece = 32768;
+
+// Shorter rows are summed side by side, as columns.
+constexpr int64_t kShortestRow = 8;
+
+}  // namespace ne::cpu::tuning

@@ -1,0 +1,129 @@
+// The elementwise kernel's variants and arguments.
+//
+// The output's elements are numbered in memory order, and cut, usually along the outermost
+// dimension, into a few equal slabs. A thread takes one vector, at the same place, from each slab:
+//
+//   x (8,64,7,7), 4 slabs of 2 samples: the thread at element 40 also has 6312, 12584 and 18856
+//
+// All of them have the same channels, so the thread divides once and loads a scale once. Vectors
+// run across the ends of rows, so a 7x7 map still moves 16 bytes at a time.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/divider.h"
+#include "plan/elementwise_plan.h"
+
+namespace ne::cuda {
+
+// How a thread gets its vector of an operand.
+enum class Access {
+  kNumber,
+  kStream,  // one wide load, which an input issues ahead of all arithmetic
+  kVector,  // the same, for a type that is too wide to wait in registers
+  kSplat,   // one element serves the whole vector
+  kStep,    // one element serves up to the end of the row, and another from there on
+  kGather,  // element by element
+};
+
+constexpr int kVectorRank = 3;
+
+template <class RealType, int Width, bool Ragged>
+struct Format {
+  using Real = RealType;
+  static constexpr int kWidth = Width;
+  // Whether there may be kStep and kGather vectors, and vectors that are only partly live.
+  static constexpr bool kRagged = Ragged;
+  // Vectors of one element are the general path: any rank, strides and types.
+  static constexpr bool kGeneral = Width == 1;
+  static constexpr int kRank = kGeneral ? kMaxRank : kVectorRank;
+  static constexpr int kStreamBytes = kGeneral ? sizeof(Real) : 16;
+};
+
+template <class F>
+constexpr bool is_one_value(Access access) {
+  return F::kGeneral || access == Access::kNumber || access == Access::kSplat;
+}
+
+// Group inputs are in flight at once, in each of Slabs slabs, out of at most Capacity terms.
+template <int Group, int Slabs, int Capacity, int MinBlocks>
+struct Schedule {
+  static constexpr int kGroup = Group;
+  static constexpr int kSlabs = Slabs;
+  static constexpr int kCapacity = Capacity;
+  static constexpr int kMinBlocks = MinBlocks;  // on a multiprocessor; caps the registers
+};
+
+// Element i is at data + sum over d of jumps[d] * (i / elements below d), in bytes and modulo 2^32.
+template <class F>
+struct alignas(16) SourceArgs {
+  union {
+    char* data;
+    typename F::Real number;
+  };
+  DType dtype;
+  Access access;
+  uint32_t slab_stride;
+  uint32_t jumps[F::kRank];
+};
+
+// How a term's scale and bias differ among a thread's elements.
+enum class Affine {
+  kNone,
+  kBySlab,  // both are numbers or splats
+  kByLane,  // both are the same in every slab
+  kAnyhow,
+};
+
+template <class F>
+struct TermArgs {
+  SourceArgs<F> x, scale, bias, weight;
+  ActivationOf<typename F::Real> activation;
+  typename F::Real coeff;
+  uint32_t covered;  // a narrow term has this many elements of each channel period
+  Affine affine;
+  int32_t is_narrow;
+  int32_t is_just_added;  // after its scale and bias, with no activation, weight or missing channel
+};
+
+template <class F>
+struct GridArgs {
+  int32_t numel;
+  int32_t slab_size;
+  int32_t rank;
+  uint32_t row_size;
+  Divider below[F::kRank - 1];  // below[d] divides by the elements in dimensions 0 to d
+  // The channel dimension and those inside it make a period. 0 if that is the whole output.
+  uint32_t channel_period;
+  Divider by_channel_period;
+};
+
+template <class F, int kCapacity>
+struct ElementwiseArgs {
+  GridArgs<F> grid;
+  SourceArgs<F> out;
+  ActivationOf<typename F::Real> activation;
+  typename F::Real post_scale;
+  int32_t term_count;
+  Fold fold;
+  TermArgs<F> terms[kCapacity];
+};
+
+// How an operand can be read in vectors of `width`; `covered` is its term's, or 0 if not narrow.
+Access access_of(const Geometry& geometry, const Operand& operand, int width, int stream_bytes,
+                 int64_t covered);
+int64_t covered_by(const Geometry& geometry, const TermPlan& term);
+
+// A slab has `size` of dimension `dim`. Only a cut along the outermost one may be uneven.
+struct SlabCut {
+  int dim;
+  int64_t size;
+};
+
+SlabCut cut_into_slabs(const Geometry& geometry, int width, int slabs);
+
+// Runs a plan whose indices and byte offsets fit 32 bits. Instantiated in elementwise_*.cu.
+template <class F>
+cudaError_t launch_format(const ElementwisePlan& plan, cudaStream_t stream);
+
+}  // namespace ne::cuda

@@ -1,0 +1,45 @@
+// The CUDA kernels' entry points. They launch on the current device and return the launch's status.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "plan/elementwise_plan.h"
+#include "plan/normalize_plan.h"
+
+namespace ne::cuda {
+
+constexpr int kMaxTermsPerLaunch = 32;
+
+cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream);
+
+// Each path can do all that those before it can, more slowly. Only kTuned has vectors.
+enum class NormalizePath : uint8_t {
+  kTuned,    // p is 1 or 2, and the summed elements are one constant step apart
+  kAnyP,     // any p, and an eps below float's range
+  kStrided,  // any strides
+};
+
+// How a normalisation is divided among threads and blocks.
+struct NormalizeTiling {
+  NormalizePath path;
+  bool rows;       // neighbouring threads work on one sum
+  int width;       // elements in a vector
+  int lanes;       // threads of a block that share a sum
+  int slots;       // sums, or vectors of sums, in a block
+  int items;       // vectors in a thread
+  int64_t splits;  // blocks that share a sum
+  bool one_pass;   // those blocks are a single one, or a cluster
+};
+
+// With tiling.one_pass, launch kWhole. Otherwise launch kPartialSums, which fills `sums` as
+// [splits, kept elements]; add up its rows; and launch kApply with those totals.
+enum class NormalizePass : uint8_t { kWhole, kPartialSums, kApply };
+
+NormalizeTiling tile_normalize(const NormalizePlan& plan, bool has_clusters);
+cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& tiling,
+                             NormalizePass pass, void* sums, cudaStream_t stream);
+
+// Whether the current device runs a build of the kernels that has thread block clusters.
+cudaError_t query_clusters(bool& has_clusters);
+
+}  // namespace ne::cuda

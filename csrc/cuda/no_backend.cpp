@@ -1,0 +1,19 @@
+// Takes the place of this folder's other sources in a build without CUDA.
+#include "cuda/backend.h"
+
+namespace ne::cuda {
+namespace {
+
+void refuse() {
+  TORCH_CHECK(false,
+              "torch_naryeltwise was built without its CUDA kernels, but got a CUDA tensor. With a "
+              "CUDA build of torch installed and nvcc on PATH (or CUDA_HOME set), rebuild from the "
+              "source folder: pip install --no-build-isolation --force-reinstall --no-deps .");
+}
+
+}  // namespace
+
+void run(const ElementwisePlan&, const at::Tensor&) { refuse(); }
+void run(const NormalizePlan&, const at::Tensor&) { refuse(); }
+
+}  // namespace ne::cuda

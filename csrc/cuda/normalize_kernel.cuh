@@ -1,0 +1,251 @@
+// The normalisation kernel; normalize_args.h shows its tiles. Every sum is taken in a fixed order.
+#pragma once
+
+#include "cuda/cluster_mail.cuh"
+#include "cuda/normalize_args.h"
+#include "cuda/packet.cuh"
+#include "cuda/scalar_lanes.cuh"
+#include "cuda/tuning.h"
+#include "math/norm.h"
+
+namespace ne::cuda {
+
+struct Offsets {
+  int64_t x, out, weight;
+};
+
+NE_INLINE Offsets offsets_of(const NormalizeDims& dims, uint64_t index) {
+  Offsets offsets = {};
+#pragma unroll 1
+  for (int d = 0; d < dims.rank; ++d) {
+    const uint64_t outer = d + 1 < dims.rank ? index / dims.sizes[d] : 0;
+    const int64_t place = index - outer * dims.sizes[d];
+    offsets.x += place * dims.strides[NormalizePlan::kX][d];
+    offsets.out += place * dims.strides[NormalizePlan::kOut][d];
+    offsets.weight += place * dims.strides[NormalizePlan::kWeight][d];
+    index = outer;
+  }
+  return offsets;
+}
+
+// A vector lies along the summed dimension if kSums is 1, and across kSums sums otherwise.
+template <class T, int kWidth, int kSums, NormalizePath kPath>
+class NormalizeThread {
+ public:
+  using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+  NE_INLINE explicit NormalizeThread(const NormalizeArgs& args) : args_(args) {
+    const int thread = threadIdx.x;
+    const int lane = args.rows ? thread & (lanes() - 1) : thread >> args.slots_log2;
+    slot_ = args.rows ? thread >> args.lanes_log2 : thread & (slots() - 1);
+    split_ = blockIdx.x % args.splits;
+    first_kept_ = (int64_t{blockIdx.x / args.splits} << args.slots_log2) * kSums;
+    first_ = ((Index(split_) * args.items << args.lanes_log2) + lane) * kAlong;
+
+    const int64_t kept = first_kept_ + slot_ * kSums;
+    const Index count = args.summed.count;
+    const Index ahead =
+        first_ < count ? (count - first_ + step() - 1) / kAlong >> args.lanes_log2 : 0;
+    items_ = kept < args.kept.count ? min(Index(args.items), ahead) : 0;
+    base_ = offsets_of(args.kept, kept);
+  }
+
+  NE_INLINE void run() {
+    if (in_cluster()) ClusterMail::open(args_.splits * slots() * kSums * sizeof(Real));
+    load();
+    Real factors[kSums] = {};
+    if (args_.pass != NormalizePass::kApply) sum_in_warp(factors);
+    if (!args_.spans_warps) {
+#pragma unroll
+      for (Real& factor : factors) factor = inverse(factor);
+    } else {
+      share_across_warps(factors);
+    }
+    if (args_.pass != NormalizePass::kPartialSums) scale_and_store(factors);
+  }
+
+ private:
+  static constexpr bool kAnyP = kPath != NormalizePath::kTuned;
+  static constexpr bool kStrided = kPath == NormalizePath::kStrided;
+  using Index = std::conditional_t<kStrided, uint64_t, uint32_t>;
+  using Vector = Real[kWidth];
+  static constexpr int kBytes = kWidth * sizeof(T);
+  static constexpr int kItems = tuning::normalize_items(kBytes, kPath);
+  static constexpr int kAlong = kWidth / kSums;  // summed elements in a vector
+
+  NE_INLINE int lanes() const { return 1 << args_.lanes_log2; }
+  NE_INLINE int slots() const { return 1 << args_.slots_log2; }
+  NE_INLINE Index step() const { return lanes() * kAlong; }
+  NE_INLINE bool in_cluster() const {
+    return args_.pass == NormalizePass::kWhole && args_.splits > 1;
+  }
+
+  NE_INLINE Real inverse(Real sum) const {
+    return inverse_norm<Real, kAnyP>(sum, args_.p, args_.eps);
+  }
+
+  // Calls body(item, summed index, offset in the given operand) for each vector there is room for.
+  template <int kOperand, class Body>
+  NE_INLINE void each_item(Body&& body) const {
+    const int64_t stride = args_.summed.strides[kOperand][0];
+    int64_t offset = first_ * stride;
+#pragma unroll
+    for (int item = 0; item < kItems; ++item, offset += step() * stride) {
+      if (item % 4 == 0 && item >= args_.items) break;
+      const Index index = first_ + item * step();
+      if constexpr (kStrided) {
+        const Offsets offsets = offsets_of(args_.summed, index);
+        body(item, offsets.weight, kOperand == NormalizePlan::kX ? offsets.x : offsets.out);
+      } else {
+        body(item, index, offset);
+      }
+    }
+  }
+
+  NE_INLINE void load() {
+    const T* x = static_cast<const T*>(args_.x) + base_.x;
+    each_item<NormalizePlan::kX>([&](int item, Index, int64_t offset) {
+      load_packet<kBytes>(tile_[item], reinterpret_cast<const char*>(x + offset), item < items_);
+    });
+  }
+
+  NE_INLINE void sum_in_warp(Real (&sums)[kSums]) {
+    visit_power_sum<Real, kAnyP>(Real(args_.p), [&](auto add) {
+#pragma unroll
+      for (int item = 0; item < kItems; ++item) {
+        if (item % 4 == 0 && item >= args_.items) break;
+        Vector values;
+        unpack<T>(values, tile_[item]);
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k) sums[k % kSums] = add(sums[k % kSums], values[k]);
+      }
+    });
+    const int nearest = args_.rows ? 1 : slots();
+    const int limit = args_.rows ? min(lanes(), 32) : 32;
+    for (int distance = nearest; distance < limit; distance *= 2) {
+#pragma unroll
+      for (Real& sum : sums) sum += __shfl_xor_sync(0xffffffff, sum, distance);
+    }
+  }
+
+  // Turns each warp's sums into the tile's factors. A tile has at most 32 slots here.
+  NE_INLINE void share_across_warps(Real (&values)[kSums]) const {
+    extern __shared__ double shared[];
+    const int tile_sums = slots() * kSums;
+    Real* const factors = reinterpret_cast<Real*>(shared);
+    Real* const block_sums = factors + tile_sums;  // [blocks of the cluster][tile_sums]
+    Real* const warp_sums = block_sums + tuning::kMaxClusterBlocks * tile_sums;
+    Real* const totals = static_cast<Real*>(args_.sums);
+
+    if (threadIdx.x % 32 < slots()) {
+#pragma unroll
+      for (int k = 0; k < kSums; ++k) {
+        warp_sums[threadIdx.x / 32 * tile_sums + k * slots() + slot_] = values[k];
+      }
+    }
+    __syncthreads();
+    if (in_cluster()) ClusterMail::wait_until_open();
+    const auto total_of = [&](const Real* rows, int count, int j) {
+      Real sum = 0;
+      for (int row = 0; row < count; ++row) sum += rows[row * tile_sums + j];
+      return sum;
+    };
+    for (int j = threadIdx.x; in_cluster() && j < tile_sums; j += blockDim.x) {
+      const Real sum = total_of(warp_sums, blockDim.x / 32, j);
+      ClusterMail::send_to_all(&block_sums[split_ * tile_sums + j], sum, args_.splits);
+    }
+    for (int j = threadIdx.x; j < tile_sums; j += blockDim.x) {
+      const int64_t kept = first_kept_ + (j & (slots() - 1)) * kSums + (j >> args_.slots_log2);
+      if (in_cluster()) ClusterMail::wait_for_delivery();
+      Real sum = in_cluster() ? total_of(block_sums, args_.splits, j)
+                              : total_of(warp_sums, blockDim.x / 32, j);
+      if (args_.pass != NormalizePass::kWhole && kept < args_.kept.count) {
+        if (args_.pass == NormalizePass::kApply) sum = totals[kept];
+        if (args_.pass == NormalizePass::kPartialSums)
+          totals[split_ * args_.kept.count + kept] = sum;
+      }
+      factors[j] = inverse(sum);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < kSums; ++k) values[k] = factors[k * slots() + slot_];
+  }
+
+  NE_INLINE Index weight_offset(Index index) const {
+    if constexpr (kStrided) return index;
+    return index * args_.weight_jumps[0] +
+           args_.by_weight_row.divide(index) * args_.weight_jumps[1];
+  }
+
+  template <class W>
+  NE_INLINE void read_weights(Real (&weights)[kAlong], Index index, bool wanted) const {
+    const auto at = [&](Index i) {
+      return reinterpret_cast<const char*>(static_cast<const W*>(args_.weight) + weight_offset(i));
+    };
+    if (kAlong == 1 || args_.weight_in_vectors) {
+      Packet<kAlong * sizeof(W)> packet;
+      load_packet<kAlong * sizeof(W)>(packet, at(index), wanted);
+      unpack<W>(weights, packet);
+    } else {
+      Packet<sizeof(W)> packets[kAlong];
+#pragma unroll
+      for (int k = 0; k < kAlong; ++k) load_packet<sizeof(W)>(packets[k], at(index + k), wanted);
+#pragma unroll
+      for (int k = 0; k < kAlong; ++k) weights[k] = first_of<W, Real>(packets[k]);
+    }
+  }
+
+  NE_INLINE void scale_and_store(const Real (&factors)[kSums]) {
+    T* out = static_cast<T*>(args_.out) + base_.out;
+    // Several items' weights are loaded at once, ahead of stores that might alias them.
+    constexpr int kAhead = kStrided ? 1 : 8 / kAlong;
+    const auto store_all = [&](auto read) {
+      Real weights[kAhead][kAlong];
+      each_item<NormalizePlan::kOut>([&](int item, Index index, int64_t offset) {
+        if (item % kAhead == 0) {
+#pragma unroll
+          for (int i = 0; i < kAhead; ++i) read(weights[i], index + i * step(), item + i < items_);
+        }
+        // Converting again is cheaper than the registers that would keep the first conversion.
+#pragma unroll
+        for (uint32_t& word : tile_[item].words) hide_from_optimizer(word);
+        Vector values;
+        unpack<T>(values, tile_[item]);
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k) {
+          values[k] = values[k] * factors[k % kSums] * weights[item % kAhead][k % kAlong];
+        }
+        if (item < items_) store_vector<T>(reinterpret_cast<char*>(out + offset), values);
+      });
+    };
+    if (args_.weight == nullptr) {
+      const Real number = args_.weight_number;
+      store_all([&](Real(&weights)[kAlong], Index, bool) {
+#pragma unroll
+        for (Real& weight : weights) weight = number;
+      });
+    } else if (!std::is_same_v<T, Real> && args_.weight_has_x_type) {
+      store_all([&](auto& weights, Index i, bool wanted) { read_weights<T>(weights, i, wanted); });
+    } else {
+      store_all(
+          [&](auto& weights, Index i, bool wanted) { read_weights<Real>(weights, i, wanted); });
+    }
+  }
+
+  const NormalizeArgs& args_;
+  int slot_, items_;
+  uint32_t split_;
+  int64_t first_kept_;  // of the tile
+  Index first_;         // this thread's first summed element
+  Offsets base_;
+  Packet<kBytes> tile_[kItems];
+};
+
+template <class T, int kWidth, int kSums, NormalizePath kPath = NormalizePath::kTuned>
+__global__ void __launch_bounds__(tuning::kNormalizeMaxThreads,
+                                  kPath == NormalizePath::kTuned ? 2 : 1)
+    normalize_kernel(const __grid_constant__ NormalizeArgs args) {
+  NormalizeThread<T, kWidth, kSums, kPath>(args).run();
+}
+
+}  // namespace ne::cuda

@@ -1,0 +1,107 @@
+// Divides a normalisation among threads and blocks.
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/tuning.h"
+
+namespace ne::cuda {
+namespace {
+
+constexpr int kWarp = 32;
+
+// The smallest power of two that reaches `wanted`, but no more than `most`.
+int power_of_two_for(int64_t wanted, int most) {
+  int power = 1;
+  while (power < wanted && power < most) power *= 2;
+  return power;
+}
+
+bool needs_strided(const NormalizePlan& plan) {
+  const Geometry& summed = plan.summed;
+  return summed.rank > 2 || summed.numel() > (int64_t{1} << 30) ||
+         summed.uniform_dims(summed.operands[NormalizePlan::kX]) < summed.rank ||
+         summed.uniform_dims(summed.operands[NormalizePlan::kOut]) < summed.rank;
+}
+
+NormalizePath path_for(const NormalizePlan& plan) {
+  if (needs_strided(plan)) return NormalizePath::kStrided;
+  const bool eps_fits_float = plan.eps == 0 || std::isnormal(static_cast<float>(plan.eps));
+  return (plan.p == 1 || plan.p == 2) && eps_fits_float ? NormalizePath::kTuned
+                                                        : NormalizePath::kAnyP;
+}
+
+bool fits_vectors(const NormalizePlan& plan, bool rows, int width) {
+  const Geometry& along = rows ? plan.summed : plan.kept;
+  const Geometry& across = rows ? plan.kept : plan.summed;
+  for (const int i : {NormalizePlan::kX, NormalizePlan::kOut}) {
+    const Operand& operand = along.operands[i];
+    const int run_dims = along.uniform_dims(operand);
+    const auto misaligns = [&](int64_t stride) { return stride % width != 0; };
+    const auto across_strides = across.operands[i].strides.begin();
+    if (operand.strides[0] != 1 || along.elements_below(run_dims) % width != 0 ||
+        reinterpret_cast<uintptr_t>(operand.data) % (width * size_of(operand.dtype)) != 0 ||
+        std::any_of(operand.strides.begin() + run_dims, operand.strides.end(), misaligns) ||
+        (across.numel() > 1 && std::any_of(across_strides, across_strides + kMaxRank, misaligns))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+int vector_width(const NormalizePlan& plan, bool rows) {
+  for (int width = 16 / size_of(plan.dtype()); width >= 4; width /= 2) {
+    if (fits_vectors(plan, rows, width)) return width;
+  }
+  return 1;
+}
+
+// Up to a warp's worth of lanes, several rows share a block. Longer rows have blocks to themselves.
+void tile_rows(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t vectors) {
+  const bool fits = lanes_needed <= tuning::kNormalizeThreads * most_blocks;
+  const int threads = fits ? tuning::kNormalizeThreads : tuning::kNormalizeMaxThreads;
+  tiling.lanes = std::max(power_of_two_for(lanes_needed, threads),
+                          power_of_two_for(vectors / 2, tuning::kFewestRowLanes));
+  tiling.slots = tiling.lanes <= kWarp ? threads / tiling.lanes : 1;
+}
+
+// The widest tile that holds whole columns; if none does, the widest of all.
+void tile_columns(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t columns) {
+  int threads = tuning::kNormalizeThreads;
+  if (lanes_needed == 1) {
+    tiling.lanes = 1, tiling.slots = threads;
+    return;
+  }
+  const int widest = power_of_two_for(columns, tuning::kColumnSlots);
+  const auto fits = [&](int slots) { return lanes_needed <= threads / slots * most_blocks; };
+  if (!fits(widest)) threads = tuning::kNormalizeMaxThreads;
+  tiling.slots = widest;
+  while (!fits(tiling.slots) && tiling.slots > tuning::kFewestColumnSlots) tiling.slots /= 2;
+  if (!fits(tiling.slots)) tiling.slots = widest;
+  tiling.lanes =
+      std::max(power_of_two_for(lanes_needed, threads / tiling.slots), kWarp / tiling.slots);
+}
+
+}  // namespace
+
+NormalizeTiling tile_normalize(const NormalizePlan& plan, bool has_clusters) {
+  NormalizeTiling tiling = {};
+  tiling.path = path_for(plan);
+  tiling.rows = plan.sums_rows();
+  tiling.width = tiling.path == NormalizePath::kTuned ? vector_width(plan, tiling.rows) : 1;
+
+  const int most_items = tuning::normalize_items(tiling.width * size_of(plan.dtype()), tiling.path);
+  const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
+  const int64_t vectors = plan.summed.numel() / (tiling.rows ? tiling.width : 1);
+  const int64_t lanes_needed = ceil_div(vectors, most_items);
+  if (tiling.rows) {
+    tile_rows(tiling, lanes_needed, most_blocks, vectors);
+  } else {
+    tile_columns(tiling, lanes_needed, most_blocks, plan.kept.numel() / tiling.width);
+  }
+  tiling.splits = ceil_div(lanes_needed, tiling.lanes);
+  tiling.items = ceil_div(vectors, tiling.splits * tiling.lanes);
+  tiling.one_pass = tiling.splits <= most_blocks;
+  return tiling;
+}
+
+}  // namespace ne::cuda

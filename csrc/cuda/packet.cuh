@@ -1,0 +1,153 @@
+// Consecutive elements as they lie in memory: moved with one wide access, held in few registers,
+// and converted only when they are used.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "math/lanes.h"
+#include "plan/dtype.h"
+
+namespace ne::cuda {
+
+template <int kBytes>
+struct Packet {
+  uint32_t words[(kBytes + 3) / 4];
+};
+
+template <class T>
+struct TypeTag {
+  using Type = T;
+};
+
+// Calls visitor with the TypeTag of a tuned type.
+template <class Visitor>
+NE_INLINE void visit_tuned_type(DType dtype, Visitor&& visitor) {
+  if (dtype == DType::kFloat32) {
+    visitor(TypeTag<float>{});
+  } else if (dtype == DType::kFloat16) {
+    visitor(TypeTag<__half>{});
+  } else {
+    visitor(TypeTag<__nv_bfloat16>{});
+  }
+}
+
+template <class Visitor>
+NE_INLINE void visit_any_type(DType dtype, Visitor&& visitor) {
+  if (dtype <= DType::kFloat32) return visit_tuned_type(dtype, visitor);
+  if (dtype == DType::kUInt8) return visitor(TypeTag<uint8_t>{});
+  if (dtype == DType::kFloat64) return visitor(TypeTag<double>{});
+  if (dtype == DType::kInt64) return visitor(TypeTag<int64_t>{});
+  if (dtype == DType::kInt32) return visitor(TypeTag<int32_t>{});
+  dtype == DType::kInt16 ? visitor(TypeTag<int16_t>{}) : visitor(TypeTag<int8_t>{});
+}
+
+// Keeps a value in its register, where the compiler would compute it again, or the reverse.
+NE_INLINE void hide_from_optimizer(uint32_t& value) { asm volatile("" : "+r"(value)); }
+
+template <class T, class Real>
+NE_INLINE T round_to(Real value) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __float2half_rn(value);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __float2bfloat16_rn(value);
+  } else {
+    return static_cast<T>(value);
+  }
+}
+
+// Fills the packet's first kBytes from an address that is aligned to them, or to 16. If not
+// `wanted`, they become zeros. In C++ that would cost a branch around each load.
+template <int kBytes, int kRoom>
+NE_INLINE void load_packet(Packet<kRoom>& packet, const char* address, bool wanted) {
+  static_assert(kBytes <= kRoom);
+  uint32_t* w = packet.words;
+  const uint32_t flag = wanted;
+#pragma unroll
+  for (int i = 0; i < (kBytes + 3) / 4; ++i) w[i] = 0;
+  if constexpr (kBytes >= 16) {
+#pragma unroll
+    for (int i = 0; i < kBytes; i += 16, w += 4) {
+      asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%4];}"
+                   : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                   : "l"(address + i), "r"(flag));
+    }
+  } else if constexpr (kBytes == 8) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0,%1}, [%2];}"
+                 : "+r"(w[0]), "+r"(w[1])
+                 : "l"(address), "r"(flag));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u%3 %0, [%1];}"
+                 : "+r"(w[0])
+                 : "l"(address), "r"(flag), "n"(8 * kBytes));
+  }
+}
+
+template <class T, class Real, int kWidth, int kRoom>
+NE_INLINE void unpack(Real (&values)[kWidth], const Packet<kRoom>& packet) {
+  static_assert(kWidth * sizeof(T) <= kRoom);
+#pragma unroll
+  for (int k = 0; k < kWidth; ++k) {
+    const uint32_t word = packet.words[k * sizeof(T) / 4];
+    if constexpr (std::is_same_v<T, double>) {
+      values[k] = __hiloint2double(packet.words[2 * k + 1], word);
+    } else if constexpr (std::is_same_v<T, int64_t>) {
+      values[k] = static_cast<int64_t>(uint64_t{packet.words[2 * k + 1]} << 32 | word);
+    } else if constexpr (std::is_integral_v<T>) {
+      values[k] = static_cast<T>(word >> k * sizeof(T) % 4 * 8);
+    } else if constexpr (std::is_same_v<T, float>) {
+      values[k] = __uint_as_float(word);
+    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      values[k] = __uint_as_float(k % 2 ? word & 0xffff0000u : word << 16);
+    } else {
+      const __half2 pair = reinterpret_cast<const __half2&>(word);
+      values[k] = k % 2 ? __high2float(pair) : __low2float(pair);
+    }
+  }
+}
+
+template <class T, class Real, int kRoom>
+NE_INLINE Real first_of(const Packet<kRoom>& packet) {
+  Real value[1];
+  unpack<T>(value, packet);
+  return value[0];
+}
+
+// Rounds the values to T and writes them with one access.
+template <class T, class Real, int kWidth>
+NE_INLINE void store_vector(char* address, const Real (&values)[kWidth]) {
+  constexpr int kBytes = kWidth * sizeof(T);
+  if constexpr (kWidth == 1) {
+    *reinterpret_cast<T*>(address) = round_to<T>(values[0]);
+  } else {
+    uint32_t w[kBytes / 4] = {};
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) {
+      if constexpr (std::is_same_v<T, float>) {
+        w[k] = __float_as_uint(values[k]);
+      } else if constexpr (std::is_same_v<T, uint8_t>) {
+        w[k / 4] |= uint32_t{values[k] != 0} << k % 4 * 8;
+      } else if (k % 2 == 0) {
+        if constexpr (std::is_same_v<T, __half>) {
+          const __half2 pair = __floats2half2_rn(values[k], values[k + 1]);
+          w[k / 2] = reinterpret_cast<const uint32_t&>(pair);
+        } else {
+          const __nv_bfloat162 pair = __floats2bfloat162_rn(values[k], values[k + 1]);
+          w[k / 2] = reinterpret_cast<const uint32_t&>(pair);
+        }
+      }
+    }
+    if constexpr (kBytes == 16) {
+      __stwb(reinterpret_cast<uint4*>(address), make_uint4(w[0], w[1], w[2], w[3]));
+    } else if constexpr (kBytes == 8) {
+      __stwb(reinterpret_cast<uint2*>(address), make_uint2(w[0], w[1]));
+    } else {
+      *reinterpret_cast<uint32_t*>(address) = w[0];
+    }
+  }
+}
+
+}  // namespace ne::cuda

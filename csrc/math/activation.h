@@ -1,0 +1,180 @@
+// The activations. A kernel switches once and then loops:
+//
+//   visit_activation<V>(activation, [&](auto f) { for (V& x : values) x = f(x); });
+#pragma once
+
+#include "math/lanes.h"
+
+namespace ne {
+
+enum class ActivationKind {
+  kIdentity,
+  kRelu,
+  kRelu6,
+  kLeakyRelu,    // slope
+  kClippedRelu,  // floor, ceiling
+  kTanh,
+  kSigmoid,
+  kSilu,
+  kMish,
+  kGelu,
+  kGeluTanh,
+  kHardswish,
+  kHardsigmoid,
+  kPower,  // exp, scale, shift
+};
+
+constexpr int kMaxActivationParameters = 3;
+
+template <class Real>
+struct ActivationOf {
+  ActivationKind kind = ActivationKind::kIdentity;
+  Real parameters[kMaxActivationParameters] = {};
+};
+
+using Activation = ActivationOf<double>;
+
+template <class Real>
+ActivationOf<Real> narrowed(const Activation& activation) {
+  const double* p = activation.parameters;
+  return {activation.kind, {Real(p[0]), Real(p[1]), Real(p[2])}};
+}
+
+namespace math {
+
+constexpr double kLog2e = 1.4426950408889634;
+
+// 1 / (1 + 2^t)
+template <class V>
+NE_INLINE V logistic2(V t) {
+  return Lanes<V>::reciprocal(V(1) + Lanes<V>::exp2(t));
+}
+
+template <class V>
+NE_INLINE V sigmoid(V x) {
+  return logistic2(x * V(-kLog2e));
+}
+
+template <class V>
+NE_INLINE V tanh(V x) {
+  using L = Lanes<V>;
+  if constexpr (kIsDouble<V>) {
+    return L::tanh(x);
+  } else {
+    // The exponential form cancels near zero, so a minimax fit (4e-8 relative) takes over there.
+    const V square = x * x;
+    const V fit = polynomial(square, 0.0164375805f, -0.0526718133f, 0.133207251f, -0.333329466f);
+    const V near_zero = L::fma(x * square, fit, x);
+    const V elsewhere = L::fma(V(-2), logistic2(x * V(2 * kLog2e)), V(1));
+    return L::select(L::abs(x) < V(0.55), near_zero, elsewhere);
+  }
+}
+
+template <class V>
+NE_INLINE V mish(V x) {
+  using L = Lanes<V>;
+  // tanh(softplus(x)) = n / (n + 2). Above 20 that is 1 even in double, and n would overflow.
+  const V e = L::exp2(L::min(x, V(20)) * V(kLog2e));
+  const V n = e * (e + V(2));
+  return x * L::min(n * L::reciprocal(n + V(2)), V(1));
+}
+
+// The standard normal distribution function.
+template <class V>
+NE_INLINE V normal_cdf(V x) {
+  using L = Lanes<V>;
+  if constexpr (kIsDouble<V>) {
+    return V(0.5) * L::erfc(x * V(-0.7071067811865476));
+  } else {
+    // A minimax fit of log2(cdf(-|x|)), which keeps the lower tail's relative accuracy where
+    // 1 + erf would cancel. It falls monotonically to -inf, so it needs no clamp.
+    const V tail = L::exp2(polynomial(
+        L::abs(x), -4.60104532e-9f, 1.98527729e-7f, -3.465296e-6f, 3.03793004e-5f, -1.13553433e-4f,
+        -3.57688143e-4f, 7.39574106e-3f, -0.0527473241f, -0.459122837f, -1.15111458f, -1.0f));
+    return L::select(x < V(0), tail, V(1) - tail);
+  }
+}
+
+template <class V>
+NE_INLINE V gelu_tanh(V x) {
+  // (1 + tanh(u)) / 2 = sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
+  constexpr double kFactor = -2 * kLog2e * 0.7978845608028654;
+  return x * logistic2(x * Lanes<V>::fma(x * x, V(kFactor * 0.044715), V(kFactor)));
+}
+
+template <class V>
+NE_INLINE V clamp(V x, V floor, V ceiling) {
+  return Lanes<V>::min(Lanes<V>::max(x, floor), ceiling);
+}
+
+template <class V>
+NE_INLINE V hardsigmoid(V x) {
+  return clamp(x + V(3), V(0), V(6)) * V(1.0 / 6);
+}
+
+template <class V>
+NE_INLINE V prelu(V x, V slope) {
+  return Lanes<V>::select(x > V(0), x, x * slope);
+}
+
+// Like torch.pow, this takes roots for +-0.5, which differ from pow at -inf.
+template <class V, class Real, class Visitor>
+NE_INLINE void visit_power(Real exponent, V scale, V shift, Visitor&& visitor) {
+  using L = Lanes<V>;
+  const auto with = [&](auto raise) {
+    visitor([=](V x) { return raise(L::fma(x, scale, shift)); });
+  };
+  if (exponent == 1) {
+    with([](V base) { return base; });
+  } else if (exponent == 2) {
+    with([](V base) { return base * base; });
+  } else if (exponent == 3) {
+    with([](V base) { return base * base * base; });
+  } else if (exponent == Real(0.5)) {
+    with([](V base) { return L::sqrt(base); });
+  } else if (exponent == Real(-0.5)) {
+    with([](V base) { return L::rsqrt(base); });
+  } else {
+    with([=](V base) { return L::pow(base, V(exponent)); });
+  }
+}
+
+}  // namespace math
+
+// Calls visitor with the activation as a function from V to V. Does nothing for the identity.
+template <class V, class Real, class Visitor>
+NE_INLINE void visit_activation(const ActivationOf<Real>& activation, Visitor&& visitor) {
+  const Real* p = activation.parameters;
+  switch (activation.kind) {
+    case ActivationKind::kIdentity:
+      return;
+    case ActivationKind::kRelu:
+      return visitor([](V x) { return Lanes<V>::max(x, V(0)); });
+    case ActivationKind::kRelu6:
+      return visitor([](V x) { return math::clamp(x, V(0), V(6)); });
+    case ActivationKind::kLeakyRelu:
+      return visitor([slope = V(p[0])](V x) { return math::prelu(x, slope); });
+    case ActivationKind::kClippedRelu:
+      return visitor([low = V(p[0]), high = V(p[1])](V x) { return math::clamp(x, low, high); });
+    case ActivationKind::kTanh:
+      return visitor([](V x) { return math::tanh(x); });
+    case ActivationKind::kSigmoid:
+      return visitor([](V x) { return math::sigmoid(x); });
+    case ActivationKind::kSilu:
+      return visitor([](V x) { return x * math::sigmoid(x); });
+    case ActivationKind::kMish:
+      return visitor([](V x) { return math::mish(x); });
+    case ActivationKind::kGelu:
+      return visitor([](V x) { return x * math::normal_cdf(x); });
+    case ActivationKind::kGeluTanh:
+      return visitor([](V x) { return math::gelu_tanh(x); });
+    case ActivationKind::kHardswish:
+      return visitor([](V x) { return x * math::hardsigmoid(x); });
+    case ActivationKind::kHardsigmoid:
+      return visitor([](V x) { return math::hardsigmoid(x); });
+    case ActivationKind::kPower:
+      return math::visit_power(Real(p[0]), V(p[1]), V(p[2]), visitor);
+  }
+}
+
+}  // namespace ne

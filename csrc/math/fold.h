@@ -1,0 +1,84 @@
+// The binary functions that fold an expression's terms from the left.
+#pragma once
+
+#include "math/activation.h"
+
+namespace ne {
+
+// The comparisons come last, and give 1 or 0.
+enum class Fold {
+  kSum,
+  kProd,
+  kMax,
+  kMin,
+  kDiv,
+  kPow,
+  kMod,
+  kFmod,
+  kPrelu,
+  kEqual,
+  kNotEqual,
+  kGreater,
+  kGreaterEqual,
+  kLess,
+  kLessEqual,
+};
+
+constexpr bool is_comparison(Fold fold) { return fold >= Fold::kEqual; }
+
+namespace math {
+
+// The remainder with the divisor's sign. Built on fmod, which is exact for any quotient.
+template <class V>
+NE_INLINE V mod(V a, V b) {
+  using L = Lanes<V>;
+  const V rest = L::fmod(a, b);
+  const V along_divisor = L::select(b < V(0), V(0) - rest, rest);
+  return L::select(along_divisor < V(0), rest + b, rest);
+}
+
+}  // namespace math
+
+// Calls visitor with the fold as a function from (V, V) to V. Does nothing for the sum, which
+// the kernels fuse with each term's coefficient.
+template <class V, class Visitor>
+NE_INLINE void visit_fold(Fold fold, Visitor&& visitor) {
+  using L = Lanes<V>;
+  const auto compare = [&](auto test) {
+    visitor([=](V a, V b) { return L::select(test(a, b), V(1), V(0)); });
+  };
+  switch (fold) {
+    case Fold::kSum:
+      return;
+    case Fold::kProd:
+      return visitor([](V a, V b) { return a * b; });
+    case Fold::kMax:
+      return visitor([](V a, V b) { return L::max(a, b); });
+    case Fold::kMin:
+      return visitor([](V a, V b) { return L::min(a, b); });
+    case Fold::kDiv:
+      return visitor([](V a, V b) { return a / b; });
+    case Fold::kPow:
+      return visitor([](V a, V b) { return L::pow(a, b); });
+    case Fold::kMod:
+      return visitor([](V a, V b) { return math::mod(a, b); });
+    case Fold::kFmod:
+      return visitor([](V a, V b) { return L::fmod(a, b); });
+    case Fold::kPrelu:
+      return visitor([](V a, V b) { return math::prelu(a, b); });
+    case Fold::kEqual:
+      return compare([](V a, V b) { return a == b; });
+    case Fold::kNotEqual:
+      return compare([](V a, V b) { return a != b; });
+    case Fold::kGreater:
+      return compare([](V a, V b) { return a > b; });
+    case Fold::kGreaterEqual:
+      return compare([](V a, V b) { return a >= b; });
+    case Fold::kLess:
+      return compare([](V a, V b) { return a < b; });
+    case Fold::kLessEqual:
+      return compare([](V a, V b) { return a <= b; });
+  }
+}
+
+}  // namespace ne

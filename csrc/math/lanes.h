@@ -1,0 +1,36 @@
+// The formulas in this folder are written once, over a value type V: a scalar on CUDA, a SIMD
+// vector on the CPU. V has the arithmetic and comparison operators; a back end supplies the rest
+// by specialising Lanes<V> (cuda/scalar_lanes.cuh, cpu/vector_lanes.h).
+#pragma once
+
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define NE_INLINE __device__ __forceinline__
+#else
+#define NE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace ne {
+
+// Real                      the type of one lane, float or double
+// select(mask, a, b)        mask is the result of a comparison
+// fma, abs, sqrt, rsqrt, pow, fmod
+// min, max                  propagate NaN
+// exp2, reciprocal          may be two units in the last place off, and flush subnormals
+// tanh, erfc                needed for double only
+template <class V>
+struct Lanes;
+
+template <class V>
+constexpr bool kIsDouble = std::is_same_v<typename Lanes<V>::Real, double>;
+
+// Horner's rule, highest coefficient first.
+template <class V, class... Lower>
+NE_INLINE V polynomial(V x, float highest, Lower... lower) {
+  V sum(highest);
+  ((sum = Lanes<V>::fma(sum, x, V(lower))), ...);
+  return sum;
+}
+
+}  // namespace ne

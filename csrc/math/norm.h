@@ -1,0 +1,37 @@
+// The two halves of a p-norm: adding up |x|^p, and turning that sum into a factor.
+// Without kAnyP, p is 1 or 2, and the code for other powers is left out.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "math/lanes.h"
+
+namespace ne {
+
+// Calls visitor with the function (sum, x) -> sum + |x|^p.
+template <class V, bool kAnyP = true, class Real, class Visitor>
+NE_INLINE void visit_power_sum(Real p, Visitor&& visitor) {
+  using L = Lanes<V>;
+  if (p == 2) {
+    visitor([](V sum, V x) { return L::fma(x, x, sum); });
+  } else if (!kAnyP || p == 1) {
+    visitor([](V sum, V x) { return sum + L::abs(x); });
+  } else {
+    visitor([=](V sum, V x) { return sum + L::pow(L::abs(x), V(p)); });
+  }
+}
+
+// (sum + eps)^(-1/p). Other powers need double, since the root magnifies the rounding of 1/p.
+template <class Real, bool kAnyP = true>
+NE_INLINE Real inverse_norm(std::conditional_t<kAnyP, double, Real> sum, decltype(sum) p,
+                            decltype(sum) eps) {
+  const auto total = sum + eps;
+  const auto inverse =
+      kAnyP && p != 1 && p != 2 ? std::pow(total, -1 / p) : 1 / (p == 2 ? std::sqrt(total) : total);
+  // A small p sends eps^(-1/p) past the type's range, and zeros must still give zeros.
+  const Real largest = std::is_same_v<Real, float> ? FLT_MAX : DBL_MAX;
+  return total > 0 && inverse > largest ? largest : Real(inverse);
+}
+
+}  // namespace ne

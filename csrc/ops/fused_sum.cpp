@@ -1,0 +1,28 @@
+#include "ops/activations.h"
+#include "ops/registration.h"
+#include "ops/terms.h"
+
+namespace ne {
+namespace {
+
+Expression describe(at::TensorList inputs, std::string_view activation, Numbers parameters,
+                    int64_t dim, std::string_view roles, Numbers term_numbers,
+                    std::string_view term_activations, Numbers term_parameters) {
+  Expression e("fused_sum");
+  read_terms(e, {inputs, roles, term_numbers, term_activations, term_parameters});
+  e.activation = parse_activation(e.op, activation, parameters);
+  e.dim = dim;
+  e.promote_to_floating_point();
+  return e;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
+  Family<describe>::define(
+      m, "fused_sum",
+      c10::str("Tensor[] inputs, str activation='identity', float[] parameters=[], int dim=1, *, ",
+               kFlatTermsSchema));
+}
+
+}  // namespace ne

@@ -1,0 +1,35 @@
+#include <cmath>
+
+#include "ops/normalization.h"
+#include "ops/registration.h"
+
+namespace ne {
+namespace {
+
+Normalization describe(const at::Tensor& x, const OptionalTensor& weight, double p, double eps,
+                       int64_t start_dim, std::optional<int64_t> end_dim, double weight_number) {
+  const char* op = Normalization::op;
+  TORCH_CHECK_TYPE(x.defined() && x.is_floating_point(), op,
+                   ": x must be a floating-point tensor, but has type ", x.scalar_type());
+  TORCH_CHECK_VALUE(p > 0 && std::isfinite(p), op, ": p must be positive and finite, but is ", p);
+  TORCH_CHECK_VALUE(eps >= 0, op, ": eps must not be negative, but is ", eps);
+  TORCH_CHECK_VALUE(!weight || weight_number == 1, op, ": give weight or weight_number, not both");
+  // As in PyTorch, a 0-D tensor takes dimension 0 or -1.
+  const int64_t rank = std::max<int64_t>(x.dim(), 1);
+  const int64_t first = checked_dim(op, "start_dim", start_dim, rank);
+  const int64_t last = end_dim ? checked_dim(op, "end_dim", *end_dim, rank) : first;
+  TORCH_CHECK_VALUE(first <= last, op, ": start_dim=", start_dim, " comes after end_dim=", *end_dim,
+                    " in shape ", x.sym_sizes());
+  return {x,     weight.value_or(at::Tensor()), weight_number,  p, eps,
+          first, std::min(last, x.dim() - 1),   x.scalar_type()};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
+  Family<describe>::define(m, "normalize_bbox",
+                           "Tensor x, Tensor? weight=None, float p=2, float eps=1e-10, "
+                           "int start_dim=1, int? end_dim=None, *, float weight_number=1");
+}
+
+}  // namespace ne

@@ -1,0 +1,60 @@
+// What an elementwise kernel is to compute, as plain data:
+//
+//   out = activation(post_scale * fold over terms of coeff * weight * activation(x * scale + bias))
+#pragma once
+
+#include <limits>
+#include <vector>
+
+#include "math/activation.h"
+#include "math/fold.h"
+#include "plan/geometry.h"
+
+namespace ne {
+
+// One of the geometry's operands, or a number.
+struct Source {
+  double number = 0;
+  int operand = Geometry::kNone;
+
+  bool is_number() const { return operand == Geometry::kNone; }
+};
+
+struct TermPlan {
+  static constexpr int64_t kFullWidth = std::numeric_limits<int64_t>::max();
+
+  Source x;
+  Source scale{1.0};
+  Source bias{-0.0};  // adding +0 would turn -0 into +0
+  Activation activation;
+  double coeff = 1;
+  Source weight{1.0};          // a coefficient that lives in a tensor
+  int64_t width = kFullWidth;  // the term covers this much of the channel dimension
+
+  bool is_affine() const {
+    return !scale.is_number() || !bias.is_number() || scale.number != 1 || bias.number != 0;
+  }
+  bool is_weighted() const { return coeff != 1 || !weight.is_number(); }
+  bool is_narrow() const { return width != kFullWidth; }
+  bool is_plain() const {
+    return !is_affine() && !is_weighted() && !is_narrow() &&
+           activation.kind == ActivationKind::kIdentity;
+  }
+};
+
+// Only the terms of a sum may be weighted or narrow.
+struct ElementwisePlan {
+  Geometry geometry;  // the first operand is the output
+  std::vector<TermPlan> terms;
+  Fold fold = Fold::kSum;
+  double post_scale = 1;
+  Activation activation;
+  bool in_double = false;
+
+  const Operand& out() const { return geometry.operands[0]; }
+
+  // Simplifies the geometry, and rewrites the terms into fewer where the value stays the same.
+  void simplify();
+};
+
+}  // namespace ne

@@ -1,0 +1,30 @@
+// What a normalisation kernel is to compute, as plain data: for each index of `kept`,
+//
+//   out = weight * x / (sum over `summed` of |x|^p + eps)^(1/p)
+#pragma once
+
+#include "plan/geometry.h"
+
+namespace ne {
+
+struct NormalizePlan {
+  static constexpr int kX = 0, kOut = 1, kWeight = 2;
+
+  Geometry kept;    // operands: x, out
+  Geometry summed;  // operands: x, out and, if it is a tensor, the weight
+  double weight_number = 1;
+  double p = 2;
+  double eps = 0;
+
+  DType dtype() const { return kept.operands[kX].dtype; }
+  bool has_weight_tensor() const { return summed.operands.size() > kWeight; }
+
+  // Whether neighbours in memory belong to one sum (channels_last, or a whole sample) rather than
+  // to neighbouring sums (the channels of NCHW).
+  bool sums_rows() const {
+    if (kept.numel() == 1 || summed.numel() == 1) return kept.numel() == 1;
+    return summed.operands[kX].strides[0] <= kept.operands[kX].strides[0];
+  }
+};
+
+}  // namespace ne

@@ -1,0 +1,124 @@
+// The wrappers' eager entry into the dispatcher, which costs a few microseconds less than
+// torch.ops. Each function returns None if the call needs torch.ops after all.
+#include <torch/csrc/Exceptions.h>
+
+#include "cpu/backend.h"
+#include "python/unpack.h"
+
+namespace ne::python {
+namespace {
+
+using py::handle;
+
+template <class Handles, class... Args>
+py::object call(const Handles& handles, Unpacker& unpack, handle out, const Args&... args) {
+  const OptionalTensor out_tensor = unpack.optional_tensor(out);
+  if (!unpack.ok) return py::none();
+  at::Tensor result;
+  {
+    const py::gil_scoped_release released;
+    if (out_tensor) {
+      handles.out.call(args..., *out_tensor);
+    } else {
+      result = handles.functional.call(args...);
+    }
+  }
+  if (out_tensor) return py::reinterpret_borrow<py::object>(out);
+  return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(result)));
+}
+
+py::object eltwise(handle inputs, handle op, handle coeffs, handle out) {
+  static const EltwiseHandles handles("eltwise");
+  Unpacker unpack("eltwise");
+  const EltwiseInputs flat = unpack.eltwise_inputs(inputs);
+  const Coeffs weights = unpack.coeffs(coeffs);
+  return call(handles, unpack, out, flat.tensors, unpack.text(op), weights.numbers, weights.tensor,
+              c10::ArrayRef<at::Scalar>(flat.numbers), flat.positions);
+}
+
+py::object shortcut(handle inputs, handle coeffs, handle channels, handle activation, handle dim,
+                    handle out) {
+  static const ShortcutHandles handles("shortcut");
+  Unpacker unpack("shortcut");
+  const Terms terms = unpack.terms(inputs);
+  const Coeffs weights = unpack.coeffs(coeffs);
+  const NamedActivation named = unpack.activation(activation);
+  return call(handles, unpack, out, terms.tensors, weights.numbers, weights.tensor,
+              unpack.text(channels), named.name, named.parameters, unpack.integer(dim), terms.roles,
+              terms.numbers, terms.activations, terms.parameters);
+}
+
+py::object fused_sum(handle inputs, handle activation, handle dim, handle out) {
+  static const FusedSumHandles handles("fused_sum");
+  Unpacker unpack("fused_sum");
+  const Terms terms = unpack.terms(inputs);
+  const NamedActivation named = unpack.activation(activation);
+  return call(handles, unpack, out, terms.tensors, named.name, named.parameters,
+              unpack.integer(dim), terms.roles, terms.numbers, terms.activations, terms.parameters);
+}
+
+py::object activation_sum(handle x, handle residual, handle activation, handle out) {
+  static const ActivationSumHandles handles("activation_sum");
+  Unpacker unpack("activation_sum");
+  const NamedActivation named = unpack.activation(activation);
+  return call(handles, unpack, out, unpack.tensor(x), unpack.tensor(residual), named.name,
+              named.parameters);
+}
+
+py::object activation_sum_(handle x, handle residual, handle activation) {
+  static const auto op = find_op<InPlaceActivationSum>("activation_sum_");
+  Unpacker unpack("activation_sum_");
+  const at::Tensor target = unpack.tensor(x), addend = unpack.tensor(residual);
+  const NamedActivation named = unpack.activation(activation);
+  if (!unpack.ok) return py::none();
+  {
+    const py::gil_scoped_release released;
+    op.call(target, addend, named.name, named.parameters);
+  }
+  return py::reinterpret_borrow<py::object>(x);
+}
+
+py::object normalize_bbox(handle x, handle weight, handle p, handle eps, handle start_dim,
+                          handle end_dim, handle out) {
+  static const NormalizeHandles handles("normalize_bbox");
+  Unpacker unpack("normalize_bbox");
+  const bool is_number = !weight.is_none() && !Unpacker::is_tensor(weight);
+  return call(handles, unpack, out, unpack.tensor(x),
+              is_number ? OptionalTensor() : unpack.optional_tensor(weight), unpack.number(p),
+              unpack.number(eps), unpack.integer(start_dim),
+              end_dim.is_none() ? std::nullopt : std::optional(unpack.integer(end_dim)),
+              is_number ? unpack.number(weight) : 1.0);
+}
+
+void bind(py::object term_type, py::object encode_activation) {
+  const auto name = [](const char* text) { return handle(PyUnicode_InternFromString(text)); };
+  bindings = {term_type.release(), encode_activation.release(), name("x"),    name("scale"),
+              name("bias"),        name("activation"),          name("coeff")};
+}
+
+py::dict activation_defaults() {
+  py::dict table;
+  for (const ActivationRow& row : activation_table()) {
+    py::dict defaults;
+    for (const auto& parameter : row.parameters) defaults[parameter.name] = parameter.fallback;
+    table[py::cast(row.name)] = defaults;
+    if (!row.alias.empty()) table[py::cast(row.alias)] = defaults;
+  }
+  return table;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  m.def("eltwise", torch::wrap_pybind_function(eltwise));
+  m.def("shortcut", torch::wrap_pybind_function(shortcut));
+  m.def("fused_sum", torch::wrap_pybind_function(fused_sum));
+  m.def("activation_sum", torch::wrap_pybind_function(activation_sum));
+  m.def("activation_sum_", torch::wrap_pybind_function(activation_sum_));
+  m.def("normalize_bbox", torch::wrap_pybind_function(normalize_bbox));
+  m.def("bind", bind);
+  m.def("activation_defaults", activation_defaults);
+  m.def("cpu_instruction_set", cpu::instruction_set);
+}
+
+}  // namespace ne::python

@@ -1,0 +1,75 @@
+"""Type checks of the wrappers' arguments. The registered ops check the values and shapes."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, (Tensor, torch.fx.Proxy))
+
+
+def wrong_type(op: str, argument: str, expected: str, value: object) -> TypeError:
+    return TypeError(f"{op}: {argument} must be {expected}, but got {type(value).__name__}")
+
+
+def tensor(op: str, argument: str, value: Any) -> Any:
+    if not is_tensor(value):
+        raise wrong_type(op, argument, "a tensor", value)
+    return value
+
+
+def text(op: str, argument: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(op, argument, "a string", value)
+    return value
+
+
+def integer(op: str, argument: str, value: object) -> int:
+    if not isinstance(value, (int, Integral)):
+        raise wrong_type(op, argument, "an integer", value)
+    return int(value)
+
+
+def scalar(op: str, argument: str, value: Any, expected: str = "a number") -> Any:
+    """A bool, int or float, which promote differently."""
+    if isinstance(value, (bool, int, torch.SymInt)):
+        return value
+    if isinstance(value, np.bool_):
+        return bool(value)
+    if isinstance(value, Integral):
+        return int(value)
+    return number(op, argument, value, expected)
+
+
+def number(op: str, argument: str, value: Any, expected: str = "a number") -> float:
+    if not isinstance(value, (float, int, Real, torch.SymInt, torch.SymFloat)):
+        raise wrong_type(op, argument, expected, value)
+    if torch.compiler.is_dynamo_compiling():
+        # Imported here because it brings sympy. Without the guard, a compiled op would keep an
+        # earlier call's value.
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return float(guard_scalar(value))  # type: ignore[arg-type]
+    return float(value)
+
+
+def sequence(op: str, argument: str, value: object) -> Sequence[Any]:
+    if not isinstance(value, (list, tuple)):
+        raise wrong_type(op, argument, "a list or tuple", value)
+    return value
+
+
+def coeffs(op: str, value: Any) -> tuple[list[float], Any]:
+    """The schemas' `coeffs` and `coeff_tensor`."""
+    if value is None or is_tensor(value):
+        return [], value
+    if not isinstance(value, (Sequence, np.ndarray)):
+        raise wrong_type(op, "coeffs", "a tensor or a list of numbers", value)
+    if len(value) == 0:
+        raise ValueError(f"{op}: coeffs is empty, but needs one number for each input")
+    return [number(op, f"coeffs[{i}]", coeff) for i, coeff in enumerate(value)], None

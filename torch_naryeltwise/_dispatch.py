@@ -1,0 +1,85 @@
+"""The wrappers' way through `torch.ops`, for tracing, tensor subclasses and unusual arguments."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _arguments
+from ._activations import encode_activation
+from ._terms import flatten_numbers, flatten_terms
+
+
+def _call(name: str, out: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    op = getattr(torch.ops.torch_naryeltwise, name)
+    if out is None:
+        result: Tensor = op.default(*arguments, **keywords)
+    else:
+        result = _arguments.tensor(name, "out", out)
+        op.out(*arguments, **keywords, out=out)
+    return result
+
+
+def eltwise(inputs: Any, op: Any, coeffs: Any, out: Any) -> Tensor:
+    tensors, numbers = flatten_numbers(inputs)
+    op = _arguments.text("eltwise", "op", op)
+    return _call("eltwise", out, tensors, op, *_arguments.coeffs("eltwise", coeffs), **numbers)
+
+
+def shortcut(
+    inputs: Any, coeffs: Any, channels: Any, activation: Any, dim: Any, out: Any
+) -> Tensor:
+    op = "shortcut"
+    tensors, terms = flatten_terms(op, inputs)
+    return _call(
+        op,
+        out,
+        tensors,
+        *_arguments.coeffs(op, coeffs),
+        _arguments.text(op, "channels", channels),
+        *encode_activation(op, activation),
+        _arguments.integer(op, "dim", dim),
+        **terms,
+    )
+
+
+def fused_sum(inputs: Any, activation: Any, dim: Any, out: Any) -> Tensor:
+    op = "fused_sum"
+    tensors, terms = flatten_terms(op, inputs)
+    dim = _arguments.integer(op, "dim", dim)
+    return _call(op, out, tensors, *encode_activation(op, activation), dim, **terms)
+
+
+def activation_sum(x: Any, residual: Any, activation: Any, out: Any) -> Tensor:
+    op = "activation_sum"
+    name, parameters = encode_activation(op, activation)
+    x, residual = _arguments.tensor(op, "x", x), _arguments.tensor(op, "residual", residual)
+    return _call(op, out, x, residual, name, parameters=parameters)
+
+
+def activation_sum_(x: Tensor, residual: Any, activation: Any) -> Tensor:
+    op = "activation_sum_"
+    name, parameters = encode_activation(op, activation)
+    _arguments.tensor(op, "x", x), _arguments.tensor(op, "residual", residual)
+    torch.ops.torch_naryeltwise.activation_sum_.default(x, residual, name, parameters=parameters)
+    return x
+
+
+def normalize_bbox(
+    x: Any, weight: Any, p: Any, eps: Any, start_dim: Any, end_dim: Any, out: Any
+) -> Tensor:
+    op = "normalize_bbox"
+    number = 1.0
+    if weight is not None and not _arguments.is_tensor(weight):
+        weight, number = None, _arguments.number(op, "weight", weight, "a tensor or a number")
+    return _call(
+        op,
+        out,
+        _arguments.tensor(op, "x", x),
+        weight,
+        _arguments.number(op, "p", p),
+        _arguments.number(op, "eps", eps),
+        _arguments.integer(op, "start_dim", start_dim),
+        None if end_dim is None else _arguments.integer(op, "end_dim", end_dim),
+        weight_number=number,
+    )
