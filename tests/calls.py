@@ -1,0 +1,29 @@
+"""One or more calls of each family, for the tests that hold for them all.
+
+Each takes `m`, the package or the formulas, two maps of one shape, and a vector for each channel.
+"""
+
+import formulas
+
+import torch_naryeltwise as ne
+
+
+def _eltwise(m, inputs, op, **out):
+    if m is formulas:
+        return formulas.FOLDS[op](*(x if isinstance(x, float) else x.double() for x in inputs))
+    return m.eltwise(inputs, op, **out)
+
+
+CALLS = {
+    "eltwise": lambda m, x, y, v, **out: _eltwise(m, [x, y, x], "max", **out),
+    "eltwise_numbers": lambda m, x, y, v, **out: _eltwise(m, [2.0, x, y], "sub", **out),
+    "shortcut": lambda m, x, y, v, **out: m.shortcut(
+        [ne.Term(x, bias=v), y[:, :3]], coeffs=[0.5, 2.0], activation="silu", **out
+    ),
+    "activation_sum": lambda m, x, y, v, **out: m.activation_sum(x, y, "mish", **out),
+    "fused_sum": lambda m, x, y, v, **out: m.fused_sum(
+        [ne.Term(x, v, 0.5, "leaky_relu", 2.0), y], activation="tanh", **out
+    ),
+    "normalize_bbox": lambda m, x, y, v, **out: m.normalize_bbox(x, v, **out),
+    "normalize_sample": lambda m, x, y, v, **out: m.normalize_bbox(x, 3.0, p=1, end_dim=-1, **out),
+}

@@ -1,0 +1,128 @@
+"""What the ops must give, in native torch ops and float64."""
+
+import functools
+import operator
+
+import torch
+import torch.nn.functional as F
+
+import torch_naryeltwise as ne
+
+# id: (as the package takes it, formula)
+ACTIVATIONS = {
+    "identity": ("identity", lambda x: x),
+    "relu": ("relu", F.relu),
+    "relu6": ("relu6", F.relu6),
+    "tanh": ("tanh", torch.tanh),
+    "sigmoid": ("sigmoid", torch.sigmoid),
+    "silu": ("silu", F.silu),
+    "mish": ("mish", F.mish),
+    "gelu": ("gelu", lambda x: x * 0.5 * torch.erfc(-x * 0.5**0.5)),
+    "gelu_tanh": ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
+    "hardswish": ("hardswish", F.hardswish),
+    "hardsigmoid": ("hardsigmoid", lambda x: F.hardtanh(x + 3, 0, 6) / 6),
+    "leaky_relu": ("leaky_relu", F.leaky_relu),
+    "steep_leaky_relu": (ne.Activation("leaky_relu", slope=1.5), lambda x: F.leaky_relu(x, 1.5)),
+    "clipped_relu": (
+        ne.Activation("clipped_relu", floor=-0.5, ceiling=1),
+        lambda x: F.hardtanh(x, -0.5, 1),
+    ),
+    "affine": (ne.Activation("power", scale=2, shift=-1), lambda x: 2 * x - 1),
+    "square": (ne.Activation("power", exp=2, scale=0.5, shift=1), lambda x: (1 + x / 2) ** 2),
+    "cube": (ne.Activation("power", exp=3, scale=0.25), lambda x: (x / 4) ** 3),
+    "root": (ne.Activation("power", exp=0.5, shift=64), lambda x: (x + 64) ** 0.5),
+    "inverse_root": (ne.Activation("power", exp=-0.5, shift=64), lambda x: (x + 64) ** -0.5),
+    "power": (
+        ne.Activation("power", exp=1.5, scale=1 / 64, shift=1),
+        lambda x: (1 + x / 64) ** 1.5,
+    ),
+}
+_FORMULA_OF = {None: lambda x: x, **dict(ACTIVATIONS.values())}
+
+
+def _fold(op):
+    return lambda *inputs: functools.reduce(op, inputs)
+
+
+FOLDS = {
+    "sum": _fold(operator.add),
+    "mean": lambda *inputs: sum(inputs) / len(inputs),
+    "prod": _fold(operator.mul),
+    "max": lambda *inputs: torch.stack(torch.broadcast_tensors(*inputs)).amax(0),
+    "min": lambda *inputs: torch.stack(torch.broadcast_tensors(*inputs)).amin(0),
+    "sub": _fold(operator.sub),
+    "div": _fold(operator.truediv),
+}
+BINARY = {
+    "pow": torch.pow,
+    "mod": torch.remainder,
+    "fmod": torch.fmod,
+    "prelu": lambda x, slope: torch.where(x > 0, x, x * slope),
+}
+COMPARISONS = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
+
+
+def _along(value, dim, rank):
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.double()
+    return value.view(-1, *[1] * (rank - 1 - dim % rank)) if value.dim() == 1 else value
+
+
+def _as_term(item):
+    return item if isinstance(item, ne.Term) else ne.Term(item)
+
+
+def _term(term, dim, rank):
+    value = term.x.double()
+    if term.scale is not None:
+        value = value * _along(term.scale, dim, rank)
+    if term.bias is not None:
+        value = value + _along(term.bias, dim, rank)
+    return term.coeff * _FORMULA_OF[term.activation](value)
+
+
+def fused_sum(inputs, activation=None, dim=1):
+    terms = [_as_term(item) for item in inputs]
+    parts = [part for term in terms for part in (term.x, term.scale, term.bias)]
+    rank = max(part.dim() for part in parts if isinstance(part, torch.Tensor))
+    return _FORMULA_OF[activation](FOLDS["sum"](*(_term(term, dim, rank) for term in terms)))
+
+
+def activation_sum(x, residual, activation):
+    return _FORMULA_OF[activation](x.double()) + residual.double()
+
+
+def shortcut(inputs, coeffs=None, channels="first", activation=None, dim=1):
+    terms = [_as_term(item) for item in inputs]
+    values = [_term(term, dim, term.x.dim()).movedim(dim, -1) for term in terms]
+    widths = [value.shape[-1] for value in values]
+    width = widths[0] if channels == "first" else max(widths)
+    total = 0
+    for i, value in enumerate(values):
+        value = F.pad(value[..., :width], (0, max(width - widths[i], 0)))
+        total = total + (value if coeffs is None else value * coeffs[i])
+    return _FORMULA_OF[activation](total.movedim(-1, dim))
+
+
+def normalize_bbox(x, weight=None, p=2, eps=1e-10, start_dim=1, end_dim=None):
+    x = x.double()
+    first = start_dim % x.dim()
+    last = first if end_dim is None else end_dim % x.dim()
+    sums = x.abs().pow(p).sum(tuple(range(first, last + 1)), keepdim=True)
+    if isinstance(weight, torch.Tensor):
+        shape = x.shape[first : last + 1] if weight.numel() not in (1, x.shape[first]) else (-1,)
+        weight = weight.to(x).reshape(*shape, *[1] * (x.dim() - first - len(shape)))
+    return (1 if weight is None else weight) * x / (sums + eps) ** (1 / p)
+
+
+def assert_matches(result, exact, dtype):
+    """Within assert_close's default tolerance for the type, which the result must have."""
+    torch.testing.assert_close(result, exact.to(dtype), equal_nan=True)

@@ -1,0 +1,101 @@
+import math
+
+import formulas
+import pytest
+import torch
+from formulas import ACTIVATIONS, assert_matches
+from torch import nn
+from views import LAYOUTS, randn
+
+import torch_naryeltwise as ne
+
+MODULES = [
+    nn.Identity(),
+    nn.ReLU(inplace=True),
+    nn.ReLU6(),
+    nn.Tanh(),
+    nn.Sigmoid(),
+    nn.SiLU(),
+    nn.Mish(),
+    nn.GELU(),
+    nn.GELU("tanh"),
+    nn.Hardswish(),
+    nn.Hardsigmoid(),
+    nn.LeakyReLU(0.1),
+    nn.Hardtanh(-2, 0.5),
+]
+
+
+def all_finite(dtype, device):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+    return values[values.isfinite()]
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(name, device, dtype):
+    activation = ACTIVATIONS[name][0]
+    for shapes in [((3, 8, 9, 9),) * 2, ((7, 1, 5), (3, 5)), ((), ())]:
+        x, residual = randn(shapes[0], dtype, device) * 4, randn(shapes[1], dtype, device)
+        exact = formulas.activation_sum(x, residual, activation)
+        assert_matches(ne.activation_sum(x, residual, activation), exact, dtype)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_float16_is_within_one_unit_in_the_last_place(name, device):
+    activation, formula = ACTIVATIONS[name]
+    x = all_finite(torch.half, device)
+    result, exact = ne.fused_sum([x], activation=activation), formula(x.double())
+    unit = 2 ** (exact.abs().clamp_min(2**-14).log2().floor() - 10)
+    finite = exact.half().isfinite()
+    assert ((result - exact).abs() <= unit)[finite].all()
+    assert_matches(result[~finite], exact[~finite], torch.half)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_whole_range_with_nan_and_infinity(name, device, dtype):
+    activation, formula = ACTIVATIONS[name]
+    x = all_finite(torch.bfloat16, device)
+    x = torch.cat([x[x.abs() < 1e38], x.new_tensor([math.inf, -math.inf, math.nan])]).to(dtype)
+    assert_matches(ne.fused_sum([x], activation=activation), formula(x.double()), dtype)
+
+
+@pytest.mark.parametrize("module", MODULES, ids=repr)
+def test_modules_name_their_activation(module, device):
+    x, residual = randn((2, 100), device=device) * 3
+    exact = module(x.double()) + residual
+    assert_matches(ne.activation_sum(x, residual, module), exact, torch.float32)
+    assert_matches(ne.fused_sum([ne.Term(x, activation=module), residual]), exact, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "given, formula",
+    [
+        ("SWISH", torch.nn.functional.silu),
+        ("Clipped_ReLU", lambda x: x.clamp(0, 6)),
+        (ne.Activation("POWER"), lambda x: x),
+        (ne.Activation("clipped_relu", ceiling=0), torch.zeros_like),
+        (None, lambda x: x),
+    ],
+)
+def test_aliases_defaults_and_letter_case(given, formula):
+    x, residual = randn((2, 100)) * 5
+    exact = formula(x.double()) + residual
+    assert_matches(ne.activation_sum(x, residual, given), exact, torch.float32)
+    assert_matches(ne.fused_sum([ne.Term(x, activation=given), residual]), exact, torch.float32)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("residual_type", [torch.float16, torch.float32, torch.float64, torch.int8])
+def test_in_place_rounds_to_the_type_of_x(layout, residual_type, device, dtype):
+    for shape in [(3, 8, 5, 5), (8, 1, 1)]:
+        x = randn((3, 8, 5, 5), dtype, device, layout)
+        residual = randn(shape, residual_type, device)
+        exact = formulas.activation_sum(x, residual, "mish")
+        assert ne.activation_sum_(x, residual, "mish") is x
+        assert_matches(x, exact, dtype)
+
+
+def test_in_place_on_itself(device, dtype):
+    x = randn((5, 300), dtype, device)
+    exact = formulas.activation_sum(x, x, "tanh")
+    assert_matches(ne.activation_sum_(x, x, "tanh"), exact, dtype)

@@ -1,0 +1,109 @@
+import pytest
+import torch
+from torch import nn
+
+import torch_naryeltwise as ne
+
+ops = torch.ops.torch_naryeltwise
+
+# Each call gets x of shape (2, 3, 4), which it must leave as it was.
+BAD_CALLS = [
+    (lambda x: ne.eltwise([]), ValueError, "eltwise: inputs must hold at least one tensor"),
+    (lambda x: ne.eltwise([1, 2]), ValueError, "at least one tensor"),
+    (lambda x: ne.eltwise(x), TypeError, "eltwise: inputs must be a list or tuple"),
+    (lambda x: ne.eltwise([x, "1"]), TypeError, r"inputs\[1\] must be a tensor or a number"),
+    (lambda x: ne.eltwise([x, 1j]), TypeError, r"inputs\[1\]"),
+    (lambda x: ne.eltwise([x, x], "plus"), ValueError, "unknown op 'plus'.*sum, add, mean"),
+    (lambda x: ne.eltwise([x, x], 3), TypeError, "op must be a string"),
+    (lambda x: ne.eltwise([x, x, x], "pow", out=x), ValueError, "takes 2 inputs, but got 3"),
+    (lambda x: ne.eltwise([x, x[..., :3]]), RuntimeError, r"\[1\].*\[2, 3, 3\].*\[2, 3, 4\]"),
+    (lambda x: ne.eltwise([x.new_ones(0), x.new_ones(2)]), RuntimeError, "does not broadcast"),
+    (lambda x: ne.eltwise([x, x], coeffs=[1], out=x), ValueError, "1 numbers for 2 inputs"),
+    (lambda x: ne.eltwise([x], coeffs=[]), ValueError, "coeffs is empty"),
+    (lambda x: ne.eltwise([x], coeffs=2), TypeError, "coeffs must be"),
+    (lambda x: ne.eltwise([x], coeffs=[x.sum()]), TypeError, r"coeffs\[0\] must be a number"),
+    (
+        lambda x: ne.eltwise([x, x], coeffs=x[:, :, 0]),
+        RuntimeError,
+        r"coeffs must have shape \[2\]",
+    ),
+    (lambda x: ne.eltwise([x, x], "max", coeffs=[1, 1]), ValueError, "'sum' alone"),
+    (lambda x: ne.eltwise([x.long()], coeffs=[0.5]), TypeError, "cannot hold these coeffs"),
+    (lambda x: ne.eltwise([x, 1], "bitwise_or"), TypeError, "needs integer inputs"),
+    (lambda x: ne.eltwise([x > 0, x > 1], "sub"), TypeError, "not defined for bool"),
+    (lambda x: ne.eltwise([x, x, x], "where"), TypeError, "must be bool"),
+    (lambda x: ne.eltwise([x, x.cfloat()]), TypeError, r"inputs\[1\] has type Complex"),
+    (lambda x: ne.eltwise([x, x.to_sparse()]), TypeError, r"inputs\[1\] must be a dense tensor"),
+    (lambda x: ne.eltwise([x, x.to("meta")]), RuntimeError, r"same device.*inputs\[1\] is on meta"),
+    (lambda x: ne.eltwise([x.new_ones([1] * 17)]), ValueError, "rank 17, above the limit of 16"),
+    (lambda x: ne.eltwise([x[0]], out=x), RuntimeError, r"out has shape \[2, 3, 4\].*\[3, 4\]"),
+    (lambda x: ne.eltwise([x.half()], out=x), RuntimeError, "out has type Float.*Half"),
+    (lambda x: ne.eltwise([x], out=x.to("meta")), RuntimeError, "out is on device meta"),
+    (lambda x: ne.eltwise([x], out=[x]), TypeError, "out must be a tensor"),
+    (lambda x: ne.eltwise([x + 1], out=x[:1].expand_as(x)), RuntimeError, "overlap one another"),
+    (lambda x: ne.eltwise([(x + 1).requires_grad_()], out=x), RuntimeError, "requires grad"),
+    (lambda x: ne.shortcut([x, x[:1]]), RuntimeError, r"differ only in dim 1.*\[1, 3, 4\]"),
+    (lambda x: ne.shortcut([x, x[0]]), RuntimeError, "differ only in dim 1"),
+    (lambda x: ne.shortcut([x], dim=3), IndexError, "dim=3 is out of range for rank 3"),
+    (lambda x: ne.shortcut([x], channels="min"), ValueError, "unknown channels.*first, max"),
+    (lambda x: ne.shortcut([x], coeffs=x[:1, 0]), RuntimeError, r"\[1\] or \[1, 3\]"),
+    (lambda x: ne.shortcut([x, ne.Term(x[:, :1], x[0, :, 0])]), RuntimeError, "scale of inputs"),
+    (lambda x: ne.shortcut([x.int()]), TypeError, "must be floating-point"),
+    (lambda x: ne.fused_sum([x, 1]), TypeError, "must be a tensor or a Term"),
+    (lambda x: ne.fused_sum(ne.Term(x)), TypeError, "list or tuple"),
+    (lambda x: ne.fused_sum([ne.Term(x, bias=x[0, 0])]), RuntimeError, r"bias.*\[4\].*dim 1"),
+    (lambda x: ne.fused_sum([ne.Term(x, x[0, 0])], dim=-4), IndexError, "dim=-4"),
+    (lambda x: ne.fused_sum([ne.Term(x, [1])]), TypeError, "scale of inputs"),
+    (lambda x: ne.fused_sum([ne.Term(x, coeff=x)]), TypeError, "coeff of inputs"),
+    (lambda x: ne.fused_sum([ne.Term(x, activation="elu")]), ValueError, "fused_sum: unknown"),
+    (lambda x: ne.fused_sum([x], activation=nn.ELU()), TypeError, "LeakyReLU.*but got ELU"),
+    (lambda x: ne.fused_sum([x], dim=1.0), TypeError, "dim must be an integer"),
+    (lambda x: ne.activation_sum(x, x, "elu", out=x), ValueError, "unknown.*relu, relu6"),
+    (lambda x: ne.activation_sum(x, 1.0, "relu"), TypeError, "residual must be a tensor"),
+    (lambda x: ne.activation_sum(x.int(), x.int(), "relu"), TypeError, "floating-point"),
+    (lambda x: ne.activation_sum_(x[0], x + 1, "relu"), RuntimeError, r"x has shape \[3, 4\]"),
+    (lambda x: ne.activation_sum_(x.int(), x, "relu"), TypeError, "x must be floating-point"),
+    (
+        lambda x: ne.activation_sum_(x.detach().requires_grad_(), x + 1, "relu"),
+        RuntimeError,
+        "leaf",
+    ),
+    (lambda x: ne.Activation("elu"), ValueError, "unknown activation 'elu'.*mish"),
+    (lambda x: ne.Activation("relu", slope=1), ValueError, "no parameter 'slope'"),
+    (lambda x: ne.Activation("clipped_relu", floor=7), ValueError, "above its ceiling"),
+    (lambda x: ne.normalize_bbox(x, p=0, out=x), ValueError, "p must be positive"),
+    (lambda x: ne.normalize_bbox(x, eps=-1), ValueError, "eps must not be negative"),
+    (
+        lambda x: ne.normalize_bbox(x, x[0, 0], out=x),
+        RuntimeError,
+        r"weight has shape \[4\].*\[3\]",
+    ),
+    (lambda x: ne.normalize_bbox(x, end_dim=3), IndexError, "end_dim=3"),
+    (lambda x: ne.normalize_bbox(x, end_dim=0), ValueError, "comes after end_dim=0"),
+    (lambda x: ne.normalize_bbox(x.int()), TypeError, "floating-point"),
+    (lambda x: ops.eltwise([x], numbers=[1], number_positions=[2]), ValueError, "must rise"),
+    (lambda x: ops.eltwise([x], numbers=[1]), ValueError, "1 numbers, but 0"),
+    (lambda x: ops.fused_sum([x, x], roles="x"), ValueError, "1 letters for 2 inputs"),
+    (lambda x: ops.fused_sum([x, x], roles="sx"), ValueError, "must start with x"),
+    (lambda x: ops.fused_sum([x, x, x], roles="xss"), ValueError, "two scales"),
+    (lambda x: ops.fused_sum([x], term_numbers=[1]), ValueError, "need 3 each"),
+    (lambda x: ops.fused_sum([x], term_activations="relu,relu"), ValueError, "2 names for 1"),
+    (lambda x: ops.fused_sum([x], term_activations="power"), ValueError, "lacks the parameters"),
+    (lambda x: ops.fused_sum([x], "relu", [1]), ValueError, "has 0 parameters"),
+    (lambda x: ops.fused_sum([x], "clipped_relu", [7]), ValueError, "above its ceiling"),
+]
+
+
+@pytest.mark.parametrize("call, error, message", BAD_CALLS, ids=[row[2] for row in BAD_CALLS])
+def test_bad_calls_name_the_cause_and_write_nothing(call, error, message, device):
+    x = torch.randn(2, 3, 4, device=device)
+    before = x.clone()
+    with pytest.raises(error, match=message):
+        call(x)
+    assert torch.equal(x, before)
+
+
+def test_only_a_zero_d_cpu_tensor_may_join_gpu_inputs(gpu):
+    x = torch.ones(2, 1, device=gpu)
+    with pytest.raises(RuntimeError, match=r"the scale of inputs\[0\] is on cpu"):
+        ne.fused_sum([ne.Term(x, scale=torch.ones(1))])

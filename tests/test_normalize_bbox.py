@@ -1,0 +1,92 @@
+import itertools
+import math
+
+import formulas
+import pytest
+import torch
+from formulas import assert_matches
+from views import LAYOUTS, randn
+
+import torch_naryeltwise as ne
+
+# Sums within a thread, a warp, a block and a cluster, and beyond that in two passes.
+SHAPES = [
+    (3, 3, 4, 4),
+    (2, 24, 6, 6),
+    (3, 21, 5, 7),
+    (2, 512, 4, 4),
+    (2, 1100, 2, 6),
+    (2, 40000, 4),
+]
+
+
+def check(x, weight=None, **options):
+    exact = formulas.normalize_bbox(x, weight, **options)
+    result = ne.normalize_bbox(x, weight, **options)
+    assert_matches(result, exact, x.dtype)
+    if x.dtype == torch.float32:
+        torch.testing.assert_close(result.double(), exact, rtol=1e-5, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("p", [1, 2, 1.5])
+def test_over_channels_and_whole_samples(layout, p, device, dtype):
+    for shape in SHAPES:
+        x, weight = randn(shape, dtype, device, layout), randn(shape[1:2], device=device) * 20
+        check(x, weight, p=p)
+        check(x, weight, p=p, end_dim=-1)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "stepped"])
+@pytest.mark.parametrize("first, last", list(itertools.combinations_with_replacement(range(4), 2)))
+def test_every_range_with_every_form_of_weight(layout, first, last, device, dtype):
+    x = randn((3, 8, 5, 16), dtype, device, layout)
+    summed = x.shape[first : last + 1]
+    weights = [None, 20, torch.tensor(3.0), randn((1, 1), device=device)]
+    weights += [randn((summed[0],), kind, device) for kind in (torch.half, torch.double, torch.int)]
+    weights += [randn(summed, dtype, device, "reversed"), randn(summed, device=device).flatten()]
+    weights += [randn(summed, device=device, layout="misaligned")]
+    for weight in weights:
+        check(x, weight, start_dim=first - 4, end_dim=last, eps=0.25)
+
+
+@pytest.mark.parametrize("shape", [(3, 92416), (2, 3_000_001), (1, 8_000_000), (1, 500_000, 12)])
+def test_long_sums_stay_accurate(shape, device):
+    x = torch.rand(shape, device=device) + 1
+    check(x)
+    check(x, p=1)
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 1, 2, 3, 7.5])
+def test_zeros_nan_and_infinity(p, device, dtype):
+    rows = [[0, 0, 0], [0, -2, 0], [math.inf, 1, 0], [math.nan, 1, 0]]
+    x = torch.tensor(rows, dtype=dtype, device=device)
+    for eps in (1e-10, 1e-60 ** min(p, 1), 0):
+        exact = formulas.normalize_bbox(x, p=p, eps=eps)
+        assert_matches(ne.normalize_bbox(x, p=p, eps=eps), exact, dtype)
+
+
+def test_empty_expanded_and_zero_d(device):
+    for shape in [(0, 3), (3, 0), (2, 3, 0), (1, 1), (70, 1)]:
+        check(randn(shape, device=device))
+    check(randn((1, 40, 1), device=device).expand(3, 40, 9))
+    check(randn((3, 1, 9), device=device).expand(3, 40, 9), end_dim=2)
+    assert ne.normalize_bbox(torch.tensor(-4.0, device=device), 3, start_dim=0).item() == -3
+
+
+def test_matches_torchs_normalize_and_keeps_the_layout(device):
+    x = randn((2, 16, 3, 3), device=device, layout="channels_last")
+    result = ne.normalize_bbox(x, eps=1e-12**2)
+    assert_matches(result, torch.nn.functional.normalize(x.double()), torch.float32)
+    assert result.stride() == x.stride()
+
+
+def test_results_repeat_whatever_the_number_of_threads(device):
+    x, threads = randn((2, 300, 1000), device=device), torch.get_num_threads()
+    results = [ne.normalize_bbox(x, end_dim=last) for last in (1, 2)]
+    torch.set_num_threads(1)
+    try:
+        for last, result in zip((1, 2), results, strict=True):
+            assert torch.equal(ne.normalize_bbox(x, end_dim=last), result)
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,43 @@
+"""What only a fresh process shows."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+LEVELS = ["DEFAULT", "AVX2", "AVX512"]
+KERNEL_TESTS = ["eltwise", "activation_sum", "fused_sum", "shortcut", "normalize_bbox"]
+KERNEL_TESTS += ["known_answers", "random_calls"]
+
+
+def python(*arguments, **variables):
+    command, environment = [sys.executable, *arguments], {**os.environ, **variables}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("level", LEVELS[:-1])
+def test_the_kernels_of_a_lower_instruction_set(level):
+    if torch.backends.cpu.get_cpu_capability() not in LEVELS[LEVELS.index(level) + 1 :]:
+        pytest.skip("the other tests run at this level, or the CPU lacks it")
+    variables = {"ATEN_CPU_CAPABILITY": level.lower(), "CUDA_VISIBLE_DEVICES": ""}
+    script = "from torch_naryeltwise import _C; print(_C.cpu_instruction_set())"
+    assert python("-c", script, **variables).stdout.strip() == level
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in KERNEL_TESTS]
+    run = python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, **variables)
+    assert run.returncode == 0, run.stdout
+
+
+def test_another_torch_gets_both_versions_and_the_command():
+    run = python("-c", "import torch; torch.__version__ = '2.99.0'; import torch_naryeltwise")
+    assert f"built against torch {torch.__version__}, but this is torch 2.99.0" in run.stderr
+    assert "pip install" in run.stderr
+
+
+def test_the_demo_covers_every_family():
+    run = python("-m", "torch_naryeltwise")
+    assert run.returncode == 0, run.stderr
+    for family in ("eltwise", "shortcut", "activation_sum", "fused_sum", "normalize_bbox"):
+        assert f"\n{family}: " in run.stdout
