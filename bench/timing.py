@@ -1,0 +1,54 @@
+"""Times several functions in turns, so that a drifting clock treats them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+# Takes 0 or 1: two sets of inputs alternate, so that neither stays in the cache.
+Run = Callable[[int], object]
+
+ROUNDS = 9
+CALLS_PER_GRAPH = 10
+SECONDS_PER_ROUND = 0.02
+
+
+def _graph_timer(run: Run) -> Callable[[], float]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in range(CALLS_PER_GRAPH):
+            run(call % 2)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def measure() -> float:
+        graph.replay()  # keeps the GPU busy while the timed replay is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / CALLS_PER_GRAPH
+
+    return measure
+
+
+def _wall_timer(run: Run, device: str) -> Callable[[], float]:
+    def measure() -> float:
+        calls, start = 0, time.perf_counter()
+        while calls < 2 or time.perf_counter() - start < SECONDS_PER_ROUND:
+            run(calls % 2)
+            calls += 1
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    return measure
+
+
+def median_microseconds(runs: Sequence[Run], device: str, graphs: bool) -> list[float]:
+    """The time of one call of each: replayed from a CUDA graph, or by the wall clock."""
+    for run in runs:
+        run(0), run(1)
+    torch.get_device_module(device).synchronize()
+    timers = [_graph_timer(run) if graphs else _wall_timer(run, device) for run in runs]
+    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
