@@ -1,5 +1,6 @@
 """Builds the extension against the installed torch, with the CUDA kernels if it can."""
 
+import copy
 import json
 import os
 import platform
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 import torch
@@ -44,7 +46,7 @@ from torch.utils import cpp_extension  # noqa: E402
 QUIET = ["-Wno-psabi", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized", "-Wno-uninitialized"]
 # at::parallel_for is serial without OpenMP. Python's own flags ask for debug information, which
 # doubles the build's time.
-CXX_FLAGS = ["-O3", "-g0", "-fopenmp", "-fvisibility=hidden", *QUIET]
+CXX_FLAGS = ["-O2", "-ftree-vectorize", "-g0", "-fopenmp", "-fvisibility=hidden", *QUIET]
 NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden"]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c", "-mno-avx256-split-unaligned-load"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
@@ -59,22 +61,38 @@ def files(*patterns: str) -> list[str]:
 
 class Build(cpp_extension.BuildExtension):
     def build_extension(self, extension: Extension) -> None:
+        # A folder's C++ files are compiled as one, since torch's headers cost 10 s each time.
+        folders: dict[str, list[str]] = {}
+        for source in map(str, extension.sources):
+            folders.setdefault(Path(source).parent.name, []).append(source)
+        units = {name: self.unit(name, sources) for name, sources in folders.items()}
+        cuda_kernels = [source for source in folders["cuda"] if source.endswith(".cu")]
+        whole = copy.copy(extension)
+        whole.sources = [*units.values(), *cuda_kernels]
+        whole.depends = [*extension.depends, *extension.sources]
         if platform.machine() == "x86_64":
             with ThreadPoolExecutor() as pool:
-                for objects in pool.map(self.compile_kernels_for, INSTRUCTION_SETS):
-                    extension.extra_objects += objects
-        super().build_extension(extension)
+                objects = pool.map(self.compile_for, INSTRUCTION_SETS, repeat(units["cpu"]))
+                whole.extra_objects = list(objects)
+        super().build_extension(whole)
 
-    def compile_kernels_for(self, name: str) -> list[str]:
-        defines = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
-        return list(
-            self.compiler.compile(
-                files("cpu/*_kernel.cpp"),
-                output_dir=os.path.join(self.build_temp, name),
-                include_dirs=self.extensions[0].include_dirs,
-                extra_postargs=CXX_FLAGS + INSTRUCTION_SETS[name] + defines,
-            )
+    def unit(self, name: str, sources: list[str]) -> str:
+        path = Path(self.build_temp, f"{name}.cpp")
+        text = "".join(f'#include "{ROOT / file}"\n' for file in sources if file.endswith(".cpp"))
+        if not path.exists() or path.read_text() != text:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return str(path)
+
+    def compile_for(self, instruction_set: str, source: str) -> str:
+        defines = [f"-DCPU_CAPABILITY={instruction_set}", f"-DCPU_CAPABILITY_{instruction_set}"]
+        (compiled,) = self.compiler.compile(
+            [source],
+            output_dir=os.path.join(self.build_temp, instruction_set),
+            include_dirs=self.extensions[0].include_dirs,
+            extra_postargs=CXX_FLAGS + INSTRUCTION_SETS[instruction_set] + defines,
         )
+        return str(compiled)
 
     def run(self) -> None:
         super().run()

@@ -1,6 +1,5 @@
 """Checks and times the workload against eager PyTorch and the memory ceiling."""
 
-import argparse
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .cases import CASES, BatchNorm, Case, Formula, Operand
+from .report import Table, parse_options
 from .timing import Run, median_microseconds
 
 
@@ -47,34 +47,18 @@ def measure(case: Case, batch: int, device: str, graphs: bool) -> Times:
 
 def main() -> None:
     names = [case.name for case in CASES]
-    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(names)}")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--batch-one", action="store_true", help="wall time at batch 1")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(names):
-        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-
-    on_gpu = options.device != "cpu"
-    cpu = f"{torch.get_num_threads()} threads of {torch.backends.cpu.get_cpu_capability()}"
-    print(f"{torch.cuda.get_device_name() if on_gpu else cpu}, torch {torch.__version__}\n")
-    print("| case | batch | ours, us | eager, us | ceiling, us | times eager | of the ceiling |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    rows = []
-    for case in CASES:
-        if options.cases and case.name not in options.cases:
-            continue
-        batch = 1 if options.batch_one else case.batch if on_gpu else max(case.batch // 16, 1)
-        t = measure(case, batch, options.device, graphs=on_gpu and not options.batch_one)
+    options = parse_options(__doc__, names, batch_one="take the wall time at batch 1")
+    columns = ["batch", "ours, us", "eager, us", "ceiling, us", "times eager", "of the ceiling"]
+    table, rows = Table(options.device, ["case", *columns]), []
+    for case in (case for case in CASES if case.name in options.cases):
+        batch = 1 if options.batch_one else case.batch_on(options.device)
+        t = measure(case, batch, options.device, options.device != "cpu" and not options.batch_one)
         rows.append(t)
-        print(
-            f"| {case.name} | {batch} | {t.ours:.1f} | {t.eager:.1f} | {t.ceiling:.1f} "
-            f"| {t.eager / t.ours:.2f} | {t.ceiling / t.ours:.0%} |",
-            flush=True,
-        )
+        times = (f"{time:.1f}" for time in (t.ours, t.eager, t.ceiling))
+        table.row(case.name, str(batch), *times, f"{t.eager / t.ours:.2f}", f"{t.ceiling / t.ours:.0%}")
     speed_up = statistics.geometric_mean(t.eager / t.ours for t in rows)
     share = statistics.geometric_mean(t.ceiling / t.ours for t in rows)
-    print(f"| **geometric mean** | | | | | **{speed_up:.2f}** | **{share:.0%}** |")
+    table.row("**geometric mean**", "", "", "", "", f"**{speed_up:.2f}**", f"**{share:.0%}**")
 
 
 if __name__ == "__main__":

@@ -78,6 +78,9 @@ class Case:
     ours: Formula
     eager: Sequence[Formula]
 
+    def batch_on(self, device: str) -> int:
+        return max(self.batch // 16, 1) if device == "cpu" else self.batch
+
     def make(self, batch: int, device: str) -> Sequence[Operand]:
         return self.operands(Maker((batch, *self.sample), self.dtype, self.channels_last, device))
 
@@ -172,6 +175,7 @@ CASES = [
     Case("ssd-f16", (512, 38, 38), f16, NCHW, 128, lambda m: [m.map(), m.vector(f16)],
          ne.normalize_bbox, [l2_norm]),
     Case("whole-map-norm", (256, 19, 19), f32, NCHW, 384, lambda m: [m.map()],
-         lambda x: ne.normalize_bbox(x, end_dim=-1), [lambda x: F.normalize(x.flatten(1)).view_as(x)]),
+         lambda x: ne.normalize_bbox(x, end_dim=-1),
+         [lambda x: F.normalize(x.flatten(1)).view_as(x)]),
 ]
 # fmt: on

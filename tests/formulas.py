@@ -116,11 +116,27 @@ def normalize_bbox(x, weight=None, p=2, eps=1e-10, start_dim=1, end_dim=None):
     x = x.double()
     first = start_dim % x.dim()
     last = first if end_dim is None else end_dim % x.dim()
-    sums = x.abs().pow(p).sum(tuple(range(first, last + 1)), keepdim=True)
+    powers = x.where(x != 0, 1).abs().pow(p).where(x != 0, 0)  # with a derivative of 0 at 0
+    sums = powers.sum(tuple(range(first, last + 1)), keepdim=True)
     if isinstance(weight, torch.Tensor):
         shape = x.shape[first : last + 1] if weight.numel() not in (1, x.shape[first]) else (-1,)
         weight = weight.to(x).reshape(*shape, *[1] * (x.dim() - first - len(shape)))
     return (1 if weight is None else weight) * x / (sums + eps) ** (1 / p)
+
+
+def assert_same_gradients(result, exact, leaves, grad=None):
+    """`exact` is the formula of the same leaves, which it widens, so each gradient rounds once."""
+    grad = torch.randn_like(result) if grad is None else grad
+    ours = torch.autograd.grad(result, leaves, grad, materialize_grads=True)
+    theirs = torch.autograd.grad(exact, leaves, grad.double(), materialize_grads=True)
+    for own, expected in zip(ours, theirs, strict=True):
+        rtol = {torch.half: 1e-3, torch.bfloat16: 1.6e-2, torch.float: 1.3e-6}.get(own.dtype, 1e-7)
+        # A gradient is a sum, which may add the arithmetic's rounding of its terms' magnitudes.
+        size = max(expected.abs().max().item(), 1) if own.numel() else 1
+        count = max(result.numel() / max(own.numel(), 1), 1)
+        unit = 1e-12 if result.dtype == torch.double == own.dtype else 1e-5
+        atol = unit * max(size, count**0.5)
+        torch.testing.assert_close(own, expected, rtol=rtol, atol=atol)
 
 
 def assert_matches(result, exact, dtype):

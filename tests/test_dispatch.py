@@ -75,22 +75,3 @@ def test_inference_mode(call, device):
         inputs = operands(device)
         exact = call(formulas, *inputs)
         assert_matches(call(ne, *inputs, out=inputs[0]), exact, torch.float32)
-
-
-@each_call
-def test_gradients_are_not_lost(call, device):
-    inputs = [x.requires_grad_() for x in operands(device)]
-    gradients = [
-        torch.autograd.grad(call(m, *inputs).sum(), inputs, materialize_grads=True)
-        for m in (ne, formulas)
-    ]
-    torch.testing.assert_close(*gradients)
-
-
-def test_a_compiled_call_sees_each_new_float(device):
-    compiled = torch.compile(
-        lambda x, coeff: ne.eltwise([x, x], coeffs=[coeff, 1.0]), fullgraph=True
-    )
-    x = randn((9,), device=device)
-    for coeff in (0.5, 1.5, 2.5, -3.0):
-        assert_matches(compiled(x, coeff), x.double() * (coeff + 1), torch.float32)

@@ -10,7 +10,7 @@ import torch
 
 LEVELS = ["DEFAULT", "AVX2", "AVX512"]
 KERNEL_TESTS = ["eltwise", "activation_sum", "fused_sum", "shortcut", "normalize_bbox"]
-KERNEL_TESTS += ["known_answers", "random_calls"]
+KERNEL_TESTS += ["known_answers", "random_calls", "gradients"]
 
 
 def python(*arguments, **variables):

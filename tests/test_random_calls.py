@@ -5,7 +5,7 @@ import random
 import formulas
 import pytest
 import torch
-from formulas import assert_matches
+from formulas import assert_matches, assert_same_gradients
 from views import LAYOUTS, assert_guards_intact, guarded_out, randn
 
 import torch_naryeltwise as ne
@@ -15,8 +15,8 @@ TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 class Draw(random.Random):
-    def start(self, device):
-        self.device = device
+    def start(self, device, share_of_leaves=0):
+        self.device, self.share_of_leaves, self.leaves = device, share_of_leaves, []
         self.shape = [self.choice(SIZES) for _ in range(self.randint(2, 4))]
         self.dim = self.choice([1, 1, self.randrange(len(self.shape))])
         self.dtype, self.layout = self.choice(TYPES), self.choice(list(LAYOUTS))
@@ -26,7 +26,10 @@ class Draw(random.Random):
 
     def tensor(self, shape):
         dtype, layout = self.mostly(self.dtype, TYPES[:3]), self.mostly(self.layout, LAYOUTS)
-        return randn(shape, dtype, self.device, layout)
+        x = randn(shape, dtype, self.device, layout)
+        if self.random() < self.share_of_leaves:
+            self.leaves.append(x.requires_grad_())
+        return x
 
     def broadcast(self, shape):
         return self.tensor([self.choice([1, size]) for size in shape])
@@ -96,3 +99,16 @@ def test_random_calls(family, seed, device):
         out = guarded_out(result, draw.mostly(draw.layout, LAYOUTS))
         assert_matches(call(out=out), exact, dtype)
         assert_guards_intact(out)
+
+
+@pytest.mark.parametrize("family", [eltwise, fused_sum, shortcut, normalize_bbox])
+@pytest.mark.parametrize("seed", range(8))
+def test_random_gradients(family, seed, device):
+    draw = Draw(seed)
+    for _ in range(50):
+        draw.start(device, share_of_leaves=0.7)
+        _, exact, call = family(draw)
+        if draw.leaves:
+            result = call()
+            grad = randn(result.shape, result.dtype, device, draw.mostly(draw.layout, LAYOUTS))
+            assert_same_gradients(result, exact, draw.leaves, grad)

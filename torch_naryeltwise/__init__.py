@@ -1,5 +1,6 @@
 """Fused n-ary elementwise, shortcut, activation-sum and normalisation ops for PyTorch."""
 
+from . import nn
 from ._activations import Activation
 from ._ops import activation_sum, activation_sum_, eltwise, fused_sum, normalize_bbox, shortcut
 from ._terms import Term
@@ -11,6 +12,7 @@ __all__ = [
     "activation_sum_",
     "eltwise",
     "fused_sum",
+    "nn",
     "normalize_bbox",
     "shortcut",
 ]

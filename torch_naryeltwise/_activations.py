@@ -14,6 +14,8 @@ _DEFAULTS = native.activation_defaults()
 class Activation:
     """An activation with its parameters, such as `Activation("leaky_relu", slope=0.1)`."""
 
+    __module__ = "torch_naryeltwise"  # the name that pickles hold
+
     def __init__(self, name: str, **parameters: float) -> None:
         self.name = _known_name("Activation", _arguments.text("Activation", "name", name))
         self.parameters = dict(_DEFAULTS[self.name])

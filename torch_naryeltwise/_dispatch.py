@@ -2,21 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from . import _arguments
+from . import _arguments, _routing
 from ._activations import encode_activation
 from ._terms import flatten_numbers, flatten_terms
 
 
 def _call(name: str, out: Any, *arguments: Any, **keywords: Any) -> Tensor:
-    op = getattr(torch.ops.torch_naryeltwise, name)
     if out is None:
-        result: Tensor = op.default(*arguments, **keywords)
+        result: Tensor = _routing.call(name, "default", *arguments, **keywords)
     else:
         result = _arguments.tensor(name, "out", out)
-        op.out(*arguments, **keywords, out=out)
+        _routing.call(name, "out", *arguments, **keywords, out=out)
     return result
 
 
@@ -61,7 +59,7 @@ def activation_sum_(x: Tensor, residual: Any, activation: Any) -> Tensor:
     op = "activation_sum_"
     name, parameters = encode_activation(op, activation)
     _arguments.tensor(op, "x", x), _arguments.tensor(op, "residual", residual)
-    torch.ops.torch_naryeltwise.activation_sum_.default(x, residual, name, parameters=parameters)
+    _routing.call(op, "default", x, residual, name, parameters=parameters)
     return x
 
 

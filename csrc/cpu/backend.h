@@ -1,15 +1,27 @@
 // Runs plans with the instruction set that ATen uses, which ATEN_CPU_CAPABILITY can lower.
 #pragma once
 
-#include "plan/elementwise_plan.h"
-#include "plan/normalize_plan.h"
+#include <ATen/Version.h>
+
+#include "cpu/kernels.h"
 
 namespace ne::cpu {
 
 // "DEFAULT", "AVX2" or "AVX512".
-const char* instruction_set();
+inline std::string_view instruction_set() {
+  static const std::string atens = at::get_cpu_capability();
+  return atens == std::string_view("AVX2") || atens == std::string_view("AVX512")
+             ? std::string_view(atens)
+             : "DEFAULT";
+}
 
-void run(const ElementwisePlan& plan);
-void run(const NormalizePlan& plan);
+template <class Plan>
+auto run(const Plan& plan) {
+#ifdef __x86_64__
+  if (instruction_set() == "AVX512") return AVX512::run(plan);
+  if (instruction_set() == "AVX2") return AVX2::run(plan);
+#endif
+  return DEFAULT::run(plan);
+}
 
 }  // namespace ne::cpu

@@ -100,7 +100,7 @@ class Evaluator {
 };
 
 template <class Real>
-void run_in(const ElementwisePlan& plan) {
+void run_elementwise(const ElementwisePlan& plan) {
   const Tiles tiles(plan.geometry, tuning::kTile, /*several_rows=*/true);
   const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * plan.terms.size());
   with_half_type<Real>(plan.geometry, [&](auto half) {
@@ -116,7 +116,7 @@ void run_in(const ElementwisePlan& plan) {
 }  // namespace
 
 void run(const ElementwisePlan& plan) {
-  plan.in_double ? run_in<double>(plan) : run_in<float>(plan);
+  plan.in_double ? run_elementwise<double>(plan) : run_elementwise<float>(plan);
 }
 
 }  // namespace ne::cpu::CPU_CAPABILITY

@@ -1,25 +1,18 @@
-// The CPU kernels' entry points. The build compiles cpu/*_kernel.cpp once for each instruction
+// The CPU kernels' entry points. The build compiles this folder once for each instruction
 // set, with CPU_CAPABILITY naming the namespace, as ATen does.
 #pragma once
 
-#include "plan/elementwise_plan.h"
 #include "plan/normalize_plan.h"
+#include "plan/partial_sums.h"
 
-namespace ne::cpu {
+#define NE_DECLARE_CPU_KERNELS(instruction_set)         \
+  namespace ne::cpu::instruction_set {                  \
+  void run(const ElementwisePlan& plan);                \
+  void run(const NormalizePlan& plan);                  \
+  PartialSums run(const ElementwiseGradientPlan& plan); \
+  PartialSums run(const NormalizeGradientPlan& plan);   \
+  }
 
-namespace DEFAULT {
-void run(const ElementwisePlan& plan);
-void run(const NormalizePlan& plan);
-}  // namespace DEFAULT
-
-namespace AVX2 {
-void run(const ElementwisePlan& plan);
-void run(const NormalizePlan& plan);
-}  // namespace AVX2
-
-namespace AVX512 {
-void run(const ElementwisePlan& plan);
-void run(const NormalizePlan& plan);
-}  // namespace AVX512
-
-}  // namespace ne::cpu
+NE_DECLARE_CPU_KERNELS(DEFAULT)
+NE_DECLARE_CPU_KERNELS(AVX2)
+NE_DECLARE_CPU_KERNELS(AVX512)

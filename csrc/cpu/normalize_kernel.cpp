@@ -100,7 +100,7 @@ class Normalizer {
 };
 
 template <class Real, class Half>
-void run_in(const NormalizePlan& plan) {
+void run_normalize(const NormalizePlan& plan) {
   const bool rows = plan.sums_rows() ? plan.summed.numel() >= tuning::kShortestRow
                                      : plan.kept.sizes[0] < tuning::kShortestRow;
   const Tiles kept(plan.kept, rows ? 1 : tuning::kColumns, /*several_rows=*/false);
@@ -152,8 +152,8 @@ void run_in(const NormalizePlan& plan) {
 }  // namespace
 
 void run(const NormalizePlan& plan) {
-  if (plan.dtype() == DType::kFloat64) return run_in<double, double>(plan);
-  with_half_type<float>(plan.kept, [&](auto half) { run_in<float, decltype(half)>(plan); });
+  if (plan.dtype() == DType::kFloat64) return run_normalize<double, double>(plan);
+  with_half_type<float>(plan.kept, [&](auto half) { run_normalize<float, decltype(half)>(plan); });
 }
 
 }  // namespace ne::cpu::CPU_CAPABILITY

@@ -21,6 +21,9 @@ constexpr int64_t kColumns = 512;
 constexpr int64_t kFewSums = 32;
 constexpr int64_t kPiece = 32768;
 
+// A backward pass is shared among the threads in at most this many parts.
+constexpr int64_t kMostParts = 128;
+
 // Shorter rows are summed side by side, as columns.
 constexpr int64_t kShortestRow = 8;
 

@@ -28,9 +28,7 @@ void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, cudaStr
   const Geometry& geometry = plan.geometry;
   const at::Tensor buffer =
       at::empty({geometry.numel()}, out.options().dtype(plan.in_double ? at::kDouble : at::kFloat));
-  Operand running{static_cast<char*>(buffer.data_ptr()),
-                  plan.in_double ? DType::kFloat64 : DType::kFloat32};
-  for (int d = 0; d < geometry.rank; ++d) running.strides[d] = geometry.elements_below(d);
+  const Operand running = geometry.dense_operand(buffer.data_ptr(), plan.in_double);
 
   for (size_t first = 0; first < plan.terms.size();) {
     ElementwisePlan part;

@@ -3,12 +3,16 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "plan/elementwise_plan.h"
 #include "plan/normalize_plan.h"
+#include "plan/partial_sums.h"
 
 namespace ne::cuda {
 
 void run(const ElementwisePlan& plan, const at::Tensor& out);
 void run(const NormalizePlan& plan, const at::Tensor& out);
+
+// These give nothing, and do nothing, for a plan beyond one launch's terms or 32-bit indices.
+std::optional<PartialSums> run(const ElementwiseGradientPlan& plan, const at::Tensor& grad);
+std::optional<PartialSums> run(const NormalizeGradientPlan& plan, const at::Tensor& grad);
 
 }  // namespace ne::cuda

@@ -93,7 +93,7 @@ struct GridArgs {
   int32_t rank;
   uint32_t row_size;
   Divider below[F::kRank - 1];  // below[d] divides by the elements in dimensions 0 to d
-  // The channel dimension and those inside it make a period. 0 if that is the whole output.
+  // The channel dimension and those inside it make a period. 0 if the slabs cut it.
   uint32_t channel_period;
   Divider by_channel_period;
 };
@@ -112,6 +112,7 @@ struct ElementwiseArgs {
 // How an operand can be read in vectors of `width`; `covered` is its term's, or 0 if not narrow.
 Access access_of(const Geometry& geometry, const Operand& operand, int width, int stream_bytes,
                  int64_t covered);
+bool fits_32_bits(const Geometry& geometry);
 int64_t covered_by(const Geometry& geometry, const TermPlan& term);
 
 // A slab has `size` of dimension `dim`. Only a cut along the outermost one may be uneven.

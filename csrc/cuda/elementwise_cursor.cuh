@@ -17,7 +17,10 @@ class Cursor {
   using Stream = Packet<F::kStreamBytes>[kSlabs];
 
   NE_INLINE Cursor(const GridArgs<F>& grid, uint32_t index)
-      : grid_(grid), index_(index), live_(mask_below(grid.numel)) {
+      : Cursor(grid, index, mask_below(grid, index, grid.numel)) {}
+
+  NE_INLINE Cursor(const GridArgs<F>& grid, uint32_t index, uint32_t live)
+      : grid_(grid), index_(index), live_(live) {
     hide_from_optimizer(live_);
     // The one vector that hangs over the output's end cannot use wide accesses.
     if constexpr (F::kRagged) has_tail_ = __popc(live_) % kWidth != 0;
@@ -32,7 +35,7 @@ class Cursor {
   NE_INLINE uint32_t mask_of(const TermArgs<F>& term) const {
     if (!term.is_narrow) return live_;
     const int32_t period = grid_.channel_period, covered = term.covered;
-    if (period == 0) return mask_below(covered);
+    if (period == 0) return mask_below(grid_, index_, covered);
     // Each period that the vector meets begins with `covered` elements.
     int32_t start = grid_.by_channel_period.divide(index_) * period - index_;
     uint32_t bits = lowest_bits(start + covered);
@@ -121,15 +124,14 @@ class Cursor {
     if (source.slab_stride != 0) read(values, source, mask, slab);
   }
 
-  NE_INLINE void write(const Source& out, const Vector (&values)[kSlabs]) const {
+  NE_INLINE void write(const Source& out, const Vector (&values)[kSlabs], uint32_t mask) const {
     char* const first = out.data + offset(out);
     const auto store = [&](auto tag) {
       using T = typename decltype(tag)::Type;
       if constexpr (kWidth * sizeof(T) <= 16) {
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          if (has(live_, slab, kWidth - 1))
-            store_vector<T>(in_slab(first, out, slab), values[slab]);
+          if (has(mask, slab, kWidth - 1)) store_vector<T>(in_slab(first, out, slab), values[slab]);
         }
         if (!has_tail_) return;
 #pragma unroll
@@ -137,7 +139,7 @@ class Cursor {
           T* const elements = reinterpret_cast<T*>(in_slab(first, out, slab));
 #pragma unroll
           for (int k = 0; k < kWidth - 1; ++k) {
-            if (has(live_, slab, k)) elements[k] = round_to<T>(values[slab][k]);
+            if (has(mask, slab, k)) elements[k] = round_to<T>(values[slab][k]);
           }
         }
       }
@@ -161,13 +163,13 @@ class Cursor {
     return F::kRagged ? (1u << max(min(count, kMaskBits), 0)) - 1 : count > 0;
   }
 
-  NE_INLINE uint32_t mask_below(int32_t end) const {
-    int32_t left = end - static_cast<int32_t>(index_);
+  static NE_INLINE uint32_t mask_below(const GridArgs<F>& grid, int32_t index, int32_t end) {
+    int32_t left = end - index;
     uint32_t mask = 0;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       mask |= lowest_bits(left) << slab * kMaskBits;
-      left = max(left, 0) - grid_.slab_size;
+      left = max(left, 0) - grid.slab_size;
     }
     return mask;
   }

@@ -127,6 +127,8 @@ Access access_of(const Geometry& geometry, const Operand& operand, int width, in
   return operand.strides[0] == 1 && whole && aligned ? wide : Access::kGather;
 }
 
+bool fits_32_bits(const Geometry& geometry) { return dim_to_split(geometry) == Geometry::kNone; }
+
 int64_t covered_by(const Geometry& geometry, const TermPlan& term) {
   return term.is_narrow() ? term.width * geometry.elements_below(geometry.channel_dim) : 0;
 }

@@ -30,7 +30,7 @@ class ElementwiseThread {
       each([&](int slab, int k) { result_[slab][k] *= args_.post_scale; });
     }
     activate(result_, args_.activation);
-    cursor_.write(args_.out, result_);
+    cursor_.write(args_.out, result_, cursor_.live());
   }
 
  private:

@@ -3,11 +3,14 @@
 
 #include <cuda_runtime_api.h>
 
-#include "plan/elementwise_plan.h"
+#include <optional>
+
+#include "plan/gradient_plan.h"
 #include "plan/normalize_plan.h"
 
 namespace ne::cuda {
 
+constexpr int kWarp = 32;
 constexpr int kMaxTermsPerLaunch = 32;
 
 cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream);
@@ -41,5 +44,28 @@ cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& t
 
 // Whether the current device runs a build of the kernels that has thread block clusters.
 cudaError_t query_clusters(bool& has_clusters);
+
+// How a backward kernel's threads walk a plan; gradient_args.h has the picture.
+struct Walk {
+  int dim;
+  int width;
+  int64_t stripes;
+  int lanes;  // stripes that leave one partial sum together, if dim is 0
+  int block_threads, shared_bytes;
+  int slot_count;
+  std::vector<int> slots;  // of each sink among the partial sums, or -1
+
+  // The size that `dim` has in the partial sums.
+  int64_t partials() const { return dim == 0 ? stripes / lanes : stripes; }
+};
+
+// The dimension that most sinks are summed along. For plan_walk, all summed ones must be.
+int dim_to_walk(const GradientPlan& plan);
+std::optional<Walk> plan_walk(const GradientPlan& plan, int dim,
+                              const std::vector<TermPlan>& terms);
+cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,
+                            cudaStream_t stream);
+cudaError_t launch_gradient(const NormalizeGradientPlan& plan, const Walk& walk, void* sums,
+                            cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -4,7 +4,7 @@
 namespace ne::cuda {
 namespace {
 
-void refuse() {
+[[noreturn]] void refuse() {
   TORCH_CHECK(false,
               "torch_naryeltwise was built without its CUDA kernels, but got a CUDA tensor. With a "
               "CUDA build of torch installed and nvcc on PATH (or CUDA_HOME set), rebuild from the "
@@ -15,5 +15,7 @@ void refuse() {
 
 void run(const ElementwisePlan&, const at::Tensor&) { refuse(); }
 void run(const NormalizePlan&, const at::Tensor&) { refuse(); }
+std::optional<PartialSums> run(const ElementwiseGradientPlan&, const at::Tensor&) { refuse(); }
+std::optional<PartialSums> run(const NormalizeGradientPlan&, const at::Tensor&) { refuse(); }
 
 }  // namespace ne::cuda

@@ -7,8 +7,6 @@
 namespace ne::cuda {
 namespace {
 
-constexpr int kWarp = 32;
-
 // The smallest power of two that reaches `wanted`, but no more than `most`.
 int power_of_two_for(int64_t wanted, int most) {
   int power = 1;

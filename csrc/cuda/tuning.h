@@ -46,4 +46,13 @@ constexpr int normalize_items(int vector_bytes, NormalizePath path) {
   return path == NormalizePath::kStrided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
 }
 
+constexpr int kGradientThreads = 128;
+constexpr int kGradientMinBlocks = 4;
+constexpr int kGradientHeldInputs = 2;
+constexpr int gradient_slabs(int width) { return width == 8 ? 2 : 4; }
+// Longer stripes leave fewer partial sums, and shorter ones give more threads.
+constexpr int kGradientWantedThreads = 1 << 18;
+constexpr int kFewestStripeSteps = 16;
+constexpr int kMostStripeSteps = 128;
+
 }  // namespace ne::cuda::tuning

@@ -5,7 +5,7 @@
 
 namespace ne {
 
-// The comparisons come last, and give 1 or 0.
+// Those of any number of terms come first. The comparisons come last, and give 1 or 0.
 enum class Fold {
   kSum,
   kProd,
@@ -24,6 +24,7 @@ enum class Fold {
   kLessEqual,
 };
 
+constexpr bool is_nary(Fold fold) { return fold <= Fold::kDiv; }
 constexpr bool is_comparison(Fold fold) { return fold >= Fold::kEqual; }
 
 namespace math {
@@ -39,6 +40,15 @@ NE_INLINE V mod(V a, V b) {
 
 }  // namespace math
 
+// visit_fold for the folds that take any number of terms.
+template <class V, class Visitor>
+NE_INLINE void visit_nary_fold(Fold fold, Visitor&& visitor) {
+  if (fold == Fold::kProd) return visitor([](V a, V b) { return a * b; });
+  if (fold == Fold::kMax) return visitor([](V a, V b) { return Lanes<V>::max(a, b); });
+  if (fold == Fold::kMin) return visitor([](V a, V b) { return Lanes<V>::min(a, b); });
+  if (fold == Fold::kDiv) return visitor([](V a, V b) { return a / b; });
+}
+
 // Calls visitor with the fold as a function from (V, V) to V. Does nothing for the sum, which
 // the kernels fuse with each term's coefficient.
 template <class V, class Visitor>
@@ -48,16 +58,8 @@ NE_INLINE void visit_fold(Fold fold, Visitor&& visitor) {
     visitor([=](V a, V b) { return L::select(test(a, b), V(1), V(0)); });
   };
   switch (fold) {
-    case Fold::kSum:
-      return;
-    case Fold::kProd:
-      return visitor([](V a, V b) { return a * b; });
-    case Fold::kMax:
-      return visitor([](V a, V b) { return L::max(a, b); });
-    case Fold::kMin:
-      return visitor([](V a, V b) { return L::min(a, b); });
-    case Fold::kDiv:
-      return visitor([](V a, V b) { return a / b; });
+    default:
+      return visit_nary_fold<V>(fold, visitor);
     case Fold::kPow:
       return visitor([](V a, V b) { return L::pow(a, b); });
     case Fold::kMod:

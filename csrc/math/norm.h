@@ -22,6 +22,22 @@ NE_INLINE void visit_power_sum(Real p, Visitor&& visitor) {
   }
 }
 
+// Calls visitor with the function x -> sign(x) |x|^(p - 1), which is taken as 0 at 0.
+template <class V, class Real, class Visitor>
+NE_INLINE void visit_power_slope(Real p, Visitor&& visitor) {
+  using L = Lanes<V>;
+  const auto signed_like = [](V x, V size) {
+    return L::select(x > V(0), size, L::select(x < V(0), V(0) - size, x));
+  };
+  if (p == 2) {
+    visitor([](V x) { return x; });
+  } else if (p == 1) {
+    visitor([=](V x) { return signed_like(x, V(1)); });
+  } else {
+    visitor([=](V x) { return signed_like(x, L::pow(L::abs(x), V(p - 1))); });
+  }
+}
+
 // (sum + eps)^(-1/p). Other powers need double, since the root magnifies the rounding of 1/p.
 template <class Real, bool kAnyP = true>
 NE_INLINE Real inverse_norm(std::conditional_t<kAnyP, double, Real> sum, decltype(sum) p,

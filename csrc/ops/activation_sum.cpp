@@ -20,7 +20,7 @@ Expression describe_as(const char* op, const Tensor& x, const Tensor& residual,
   return e;
 }
 
-Expression describe(const Tensor& x, const Tensor& residual, std::string_view activation,
+Expression describe_activation_sum(const Tensor& x, const Tensor& residual, std::string_view activation,
                     Numbers parameters) {
   return describe_as("activation_sum", x, residual, activation, parameters);
 }
@@ -48,30 +48,38 @@ void meta_in_place(const Tensor& x, const Tensor& residual, std::string_view act
   check_out(e.op, "x", x, infer<c10::SymInt>(e));
 }
 
+void formula_in_place(const Tensor& x, const Tensor& residual, std::string_view activation,
+                      Numbers parameters) {
+  meta_in_place(x, residual, activation, parameters);
+  // The activation's derivative needs the values that are about to be overwritten.
+  Expression e = describe_in_place(x.clone(), residual, activation, parameters);
+  x.copy_(evaluate_reference(e));
+}
+
 void autograd_in_place(c10::DispatchKeySet keys, const Tensor& x, const Tensor& residual,
                        std::string_view activation, Numbers parameters) {
-  if (any_needs_derivative(x, residual)) {
-    meta_in_place(x, residual, activation, parameters);
-    x.copy_(
-        Family<describe>::handles().functional.call(x.clone(), residual, activation, parameters));
-    return;
+  const auto forward = [&] {
+    static const auto handle = find_op<InPlaceActivationSum>("activation_sum_");
+    const at::AutoDispatchBelowADInplaceOrView below;
+    handle.redispatch(keys & c10::after_autograd_keyset, x, residual, activation, parameters);
+  };
+  if (!has_own_kernels(keys) || any_tensor(has_tangent, x, residual)) {
+    return formula_in_place(x, residual, activation, parameters);
   }
-  static const auto handle = find_op<InPlaceActivationSum>("activation_sum_");
-  const at::AutoDispatchBelowADInplaceOrView below;
-  handle.redispatch(keys & c10::after_autograd_keyset, x, residual, activation, parameters);
+  if (!any_tensor(needs_derivative, x, residual)) return forward();
+  Expression e = describe_in_place(x, residual, activation, parameters);
+  record(e, [&] { return forward(), x; }, /*in_place=*/true);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  Family<describe>::define(m, "activation_sum",
+  Family<describe_activation_sum>::define(m, "activation_sum",
                            "Tensor x, Tensor residual, str activation, *, float[] parameters=[]");
-  m.def(
-      "activation_sum_(Tensor(a!) x, Tensor residual, str activation, *, float[] parameters=[]) "
-      "-> ()",
-      {at::Tag::pt2_compliant_tag});
-  register_kernels(m, "activation_sum_", TORCH_FN(real_in_place), TORCH_FN(meta_in_place),
-                   TORCH_FN(autograd_in_place));
+  define_op(m, "activation_sum_",
+            "(Tensor(a!) x, Tensor residual, str activation, *, float[] parameters=[]) -> ()",
+            TORCH_FN(real_in_place), TORCH_FN(meta_in_place), TORCH_FN(autograd_in_place),
+            TORCH_FN(formula_in_place));
 }
 
 }  // namespace ne

@@ -1,7 +1,6 @@
 #include "ops/activations.h"
 
 #include <ATen/ops/gelu.h>
-#include <ATen/ops/hardsigmoid.h>
 #include <ATen/ops/hardswish.h>
 #include <ATen/ops/hardtanh.h>
 #include <ATen/ops/leaky_relu.h>
@@ -28,7 +27,7 @@ const std::vector<ActivationRow>& activation_table() {
       {"gelu", "", Kind::kGelu, {}, [](X x, P) { return at::gelu(x); }},
       {"gelu_tanh", "", Kind::kGeluTanh, {}, [](X x, P) { return at::gelu(x, "tanh"); }},
       {"hardswish", "", Kind::kHardswish, {}, [](X x, P) { return at::hardswish(x); }},
-      {"hardsigmoid", "", Kind::kHardsigmoid, {}, [](X x, P) { return at::hardsigmoid(x); }},
+      {"hardsigmoid", "", Kind::kHardsigmoid, {}, [](X x, P) { return at::hardtanh(x.add(3), 0, 6).div(6); }},
       {"leaky_relu", "", Kind::kLeakyRelu, {{"slope", 0.01}},
        [](X x, P p) { return at::leaky_relu(x, p[0]); }},
       {"clipped_relu", "", Kind::kClippedRelu, {{"floor", 0}, {"ceiling", 6}},

@@ -1,4 +1,4 @@
-// What the ops do when an input needs a derivative.
+// Whether a call's arguments need derivatives.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,28 +6,31 @@
 
 namespace ne {
 
+inline bool has_tangent(const at::Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
+}
+
 inline bool needs_derivative(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return false;
-  return (tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
+  return (tensor.requires_grad() && c10::GradMode::is_enabled()) || has_tangent(tensor);
 }
 
-inline bool needs_derivative(const std::optional<at::Tensor>& tensor) {
-  return tensor && needs_derivative(*tensor);
-}
-
-inline bool needs_derivative(at::TensorList tensors) {
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [](const at::Tensor& tensor) { return needs_derivative(tensor); });
-}
-
-template <class NoTensor>
-bool needs_derivative(const NoTensor&) {
-  return false;
-}
-
+// Whether the test holds for a tensor among a schema's arguments.
 template <class... Args>
-bool any_needs_derivative(const Args&... args) {
-  return (needs_derivative(args) || ...);
+bool any_tensor(bool (*test)(const at::Tensor&), const Args&... args) {
+  const auto holds_for = [&](const auto& argument) {
+    using Argument = std::decay_t<decltype(argument)>;
+    if constexpr (std::is_same_v<Argument, at::Tensor>) {
+      return test(argument);
+    } else if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
+      return argument && test(*argument);
+    } else if constexpr (std::is_same_v<Argument, at::TensorList>) {
+      return std::any_of(argument.begin(), argument.end(), test);
+    } else {
+      return false;
+    }
+  };
+  return (holds_for(args) || ...);
 }
 
 }  // namespace ne

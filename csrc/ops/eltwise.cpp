@@ -68,7 +68,7 @@ void describe_kernel_call(Expression& e, const EltwiseRow& row) {
   }
 }
 
-Expression describe(at::TensorList inputs, std::string_view op, Numbers coeffs,
+Expression describe_eltwise(at::TensorList inputs, std::string_view op, Numbers coeffs,
                     const OptionalTensor& coeff_tensor,
                     std::optional<c10::ArrayRef<at::Scalar>> numbers, at::IntArrayRef positions) {
   const EltwiseRow& row = find_eltwise_op(op);
@@ -94,7 +94,7 @@ Expression describe(at::TensorList inputs, std::string_view op, Numbers coeffs,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  Family<describe>::define(m, "eltwise",
+  Family<describe_eltwise>::define(m, "eltwise",
                            "Tensor[] inputs, str op='sum', float[] coeffs=[], "
                            "Tensor? coeff_tensor=None, *, Scalar[]? numbers=None, "
                            "int[] number_positions=[]");

@@ -11,7 +11,7 @@ using T = const at::Tensor&;
 constexpr size_t kAny = EltwiseRow::kAnyNumber;
 
 // clang-format off
-const EltwiseRow kTable[] = {
+const EltwiseRow kEltwiseOps[] = {
     {"sum", "add", Group::kArithmetic, kAny, Fold::kSum, [](T a, T b) { return a.add(b); }},
     {"mean", "", Group::kArithmetic, kAny, Fold::kSum, nullptr},
     {"prod", "mul", Group::kArithmetic, kAny, Fold::kProd, [](T a, T b) { return a.mul(b); }},
@@ -55,12 +55,12 @@ at::Tensor as_tensor(const Value& value, at::ScalarType type, at::Device device)
 }  // namespace
 
 const EltwiseRow& find_eltwise_op(std::string_view name) {
-  return find_by_name(kTable, name, "eltwise", "op");
+  return find_by_name(kEltwiseOps, name, "eltwise", "op");
 }
 
 BinaryOp aten_op_of(Fold fold) {
   const auto has_fold = [&](const EltwiseRow& row) { return row.fold == fold; };
-  return std::find_if(std::begin(kTable), std::end(kTable), has_fold)->aten_op;
+  return std::find_if(std::begin(kEltwiseOps), std::end(kEltwiseOps), has_fold)->aten_op;
 }
 
 at::Tensor eltwise_in_aten(const Expression& e, at::Device device) {

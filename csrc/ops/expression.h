@@ -4,8 +4,8 @@
 #pragma once
 
 #include "math/fold.h"
+#include "ops/backward.h"
 #include "ops/checks.h"
-#include "ops/layout.h"
 
 namespace ne {
 
@@ -83,6 +83,12 @@ struct Expression {
 
   // The same value from ATen's ops, on any device and differentiable. (expression_reference.cpp)
   at::Tensor reference(const Result<c10::SymInt>& result) const;
+
+  // For the backward pass: which slots and whether the result must be kept, and the kernel, if
+  // there is one for the call. (expression_backward.cpp)
+  SlotFlags needed_for(const SlotFlags& wanted) const;
+  bool saves_result() const;
+  std::optional<SlotTensors> run_backward(const BackwardRequest& request) const;
 };
 
 }  // namespace ne

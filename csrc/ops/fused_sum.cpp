@@ -5,7 +5,7 @@
 namespace ne {
 namespace {
 
-Expression describe(at::TensorList inputs, std::string_view activation, Numbers parameters,
+Expression describe_fused_sum(at::TensorList inputs, std::string_view activation, Numbers parameters,
                     int64_t dim, std::string_view roles, Numbers term_numbers,
                     std::string_view term_activations, Numbers term_parameters) {
   Expression e("fused_sum");
@@ -19,7 +19,7 @@ Expression describe(at::TensorList inputs, std::string_view activation, Numbers 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  Family<describe>::define(
+  Family<describe_fused_sum>::define(
       m, "fused_sum",
       c10::str("Tensor[] inputs, str activation='identity', float[] parameters=[], int dim=1, *, ",
                kFlatTermsSchema));

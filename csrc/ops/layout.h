@@ -40,6 +40,13 @@ inline Dims<int> row_major_order(int rank) {
   return order;
 }
 
+inline Dims<int> order_of(at::IntArrayRef strides) {
+  Dims<int> order = row_major_order(static_cast<int>(strides.size()));
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int a, int b) { return strides[a] < strides[b]; });
+  return order;
+}
+
 template <class Int>
 bool is_dense_in(const Layout<Int>& layout, const Dims<int>& order) {
   Int expected = 1;

@@ -2,27 +2,10 @@
 
 #include <ATen/ops/where.h>
 
-#include "ops/launch.h"
+#include "ops/operands.h"
 
 namespace ne {
 namespace {
-
-// The weight's shape over the summed dimensions, by its number of elements.
-template <class Int>
-Dims<Int> weight_shape(const Normalization& n) {
-  const auto summed = at::symint::sizes<Int>(n.x).slice(n.start_dim, n.end_dim + 1 - n.start_dim);
-  const Int count = at::symint::numel<Int>(n.weight);
-  Dims<Int> shape(summed.size(), Int(1));
-  if (count == 1) return shape;
-  if (!summed.empty() && count == summed[0]) return shape[0] = summed[0], shape;
-  Int all = 1;
-  for (const Int& size : summed) all *= size;
-  TORCH_CHECK(count == all, n.op, ": weight has shape ", n.weight.sym_sizes(),
-              ", but must have one element, one for each index of start_dim, or one for each "
-              "element of the summed shape ",
-              summed);
-  return {summed.begin(), summed.end()};
-}
 
 // The dimensions of x and out that are summed, or those that are not.
 Geometry geometry_of(const Normalization& n, const at::Tensor& out, bool summed) {
@@ -57,8 +40,26 @@ at::Tensor magnitude_to_the(double p, const at::Tensor& x) {
 }  // namespace
 
 template <class Int>
+Dims<Int> Normalization::weight_shape() const {
+  const auto summed = at::symint::sizes<Int>(x).slice(start_dim, end_dim + 1 - start_dim);
+  const Int count = at::symint::numel<Int>(weight);
+  Dims<Int> shape(summed.size(), Int(1));
+  if (count == 1) return shape;
+  if (!summed.empty() && count == summed[0]) return shape[0] = summed[0], shape;
+  Int all = 1;
+  for (const Int& size : summed) all *= size;
+  TORCH_CHECK(count == all, op, ": weight has shape ", weight.sym_sizes(),
+              ", but must have one element, one for each index of start_dim, or one for each "
+              "element of the summed shape ",
+              summed);
+  return {summed.begin(), summed.end()};
+}
+
+template Dims<int64_t> Normalization::weight_shape() const;
+
+template <class Int>
 Layout<Int> Normalization::layout() const {
-  if (weight.defined()) weight_shape<Int>(*this);
+  if (weight.defined()) weight_shape<Int>();
   return unary_layout(Layout<Int>::of(x));
 }
 
@@ -69,12 +70,12 @@ void Normalization::run(const at::Tensor& out) const {
   NormalizePlan plan{geometry_of(*this, out, false), geometry_of(*this, out, true), weight_number,
                      p, eps};
   at::Tensor dense_weight;
-  if (weight.defined() && is_host_number(weight, out)) {
+  if (weight.defined() && is_host_number(weight, out.device())) {
     plan.weight_number = weight.item<double>();
   } else if (weight.defined()) {
     const bool is_readable = weight.scalar_type() == dtype || weight.scalar_type() == arithmetic();
     dense_weight = (is_readable ? weight : weight.to(arithmetic())).contiguous();
-    add_weight(plan.summed, dense_weight, weight_shape<int64_t>(*this));
+    add_weight(plan.summed, dense_weight, weight_shape<int64_t>());
   }
   plan.kept.simplify();
   plan.summed.simplify();
@@ -90,7 +91,7 @@ at::Tensor Normalization::reference(const Result<c10::SymInt>&) const {
   if (!weight.defined()) {
     return (weight_number == 1 ? normalized : normalized.mul(weight_number)).to(dtype);
   }
-  Dims<c10::SymInt> shape = weight_shape<c10::SymInt>(*this);
+  Dims<c10::SymInt> shape = weight_shape<c10::SymInt>();
   shape.resize(x.dim() - start_dim, 1);
   const at::Tensor factor = weight.to(arithmetic());
   return normalized.mul(weight.dim() == 0 ? factor : factor.reshape_symint(shape)).to(dtype);

@@ -1,8 +1,8 @@
 // A call of normalize_bbox. It has the members that evaluate.h asks of an Expression.
 #pragma once
 
+#include "ops/backward.h"
 #include "ops/checks.h"
-#include "ops/layout.h"
 
 namespace ne {
 
@@ -26,8 +26,16 @@ struct Normalization {
   template <class Int>
   Layout<Int> layout() const;
 
+  // The weight's shape over the summed dimensions, by its number of elements.
+  template <class Int>
+  Dims<Int> weight_shape() const;
+
   void run(const at::Tensor& out) const;
   at::Tensor reference(const Result<c10::SymInt>& result) const;
+
+  SlotFlags needed_for(const SlotFlags& wanted) const;
+  bool saves_result() const { return false; }
+  std::optional<SlotTensors> run_backward(const BackwardRequest& request) const;
 };
 
 }  // namespace ne

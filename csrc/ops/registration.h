@@ -12,23 +12,33 @@
 
 #include "ops/autograd.h"
 #include "ops/evaluate.h"
+#include "ops/recording.h"
 #include "ops/signatures.h"
 
 namespace ne {
 
-template <class Real, class Meta, class Autograd>
-void register_kernels(torch::Library& library, const std::string& name, Real real, Meta meta,
-                      Autograd autograd) {
+// Defines an op, and beside it `_formula_<op>`, which is the same in ATen's ops. The wrappers give
+// that one to Inductor and to the ONNX exporter.
+template <class Real, class Meta, class Autograd, class Formula>
+void define_op(torch::Library& library, const std::string& name, const std::string& signature,
+               Real real, Meta meta, Autograd autograd, Formula formula) {
   using Key = c10::DispatchKey;
-  for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd}) {
-    library.impl(name.c_str(), torch::dispatch(key, Real(real)));
+  const auto implement = [&](const std::string& op, Key key, auto kernel) {
+    library.impl(op.c_str(), torch::dispatch(key, std::move(kernel)));
+  };
+  for (const std::string& op : {name, "_formula_" + name}) {
+    library.def((op + signature).c_str(), {at::Tag::pt2_compliant_tag});
+    // A C++ autograd function cannot run under torch.func.
+    implement(op, Key::FuncTorchDynamicLayerFrontMode, formula);
+    // ATen's handlers of these views expect a mutating op to return its output.
+    implement(op, Key::Negative, torch::CppFunction::makeFallthrough());
+    implement(op, Key::Conjugate, torch::CppFunction::makeFallthrough());
   }
-  library.impl(name.c_str(), torch::dispatch(Key::Meta, std::move(meta)));
-  library.impl(name.c_str(), torch::dispatch(Key::Autograd, std::move(autograd)));
-  // ATen's handlers of these views expect a mutating op to return its output.
-  for (const Key key : {Key::Negative, Key::Conjugate}) {
-    library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFallthrough()));
-  }
+  for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd})
+    implement(name, key, real);
+  implement(name, Key::Meta, meta);
+  implement(name, Key::Autograd, autograd);
+  implement("_formula_" + name, Key::CompositeImplicitAutograd, formula);
 }
 
 // Lazy and XLA tensors can take views only above the level of a back end's kernels, so other
@@ -48,13 +58,11 @@ class Family<describe> {
   // `arguments` must have a `*`, after which `out` is added.
   static void define(torch::Library& library, const char* name, const std::string& arguments) {
     name_ = name;
-    const std::string out_name = name + std::string(".out");
-    library.def((name + ("(" + arguments + ") -> Tensor")).c_str(), {at::Tag::pt2_compliant_tag});
-    library.def((out_name + "(" + arguments + ", Tensor(a!) out) -> ()").c_str(),
-                {at::Tag::pt2_compliant_tag});
-    register_kernels(library, name, TORCH_FN(real), TORCH_FN(meta), TORCH_FN(autograd));
-    register_kernels(library, out_name, TORCH_FN(real_out), TORCH_FN(meta_out),
-                     TORCH_FN(autograd_out));
+    define_op(library, name, "(" + arguments + ") -> Tensor", TORCH_FN(real), TORCH_FN(meta),
+              TORCH_FN(autograd), TORCH_FN(formula));
+    define_op(library, name + std::string(".out"), "(" + arguments + ", Tensor(a!) out) -> ()",
+              TORCH_FN(real_out), TORCH_FN(meta_out), TORCH_FN(autograd_out),
+              TORCH_FN(formula_out));
   }
 
   static const OpHandles<Args...>& handles() {
@@ -73,13 +81,22 @@ class Family<describe> {
     return allocate(infer<c10::SymInt>(call));
   }
 
+  static at::Tensor formula(Args... args) {
+    Call call = describe(args...);
+    return evaluate_reference(call);
+  }
+
   static at::Tensor autograd(c10::DispatchKeySet keys, Args... args) {
-    if (any_needs_derivative(args...) || !has_own_kernels(keys)) {
-      Call call = describe(args...);
-      return evaluate_reference(call);
-    }
-    const at::AutoDispatchBelowADInplaceOrView below;
-    return handles().functional.redispatch(keys & c10::after_autograd_keyset, args...);
+    const auto forward = [&] {
+      const at::AutoDispatchBelowADInplaceOrView below;
+      return handles().functional.redispatch(keys & c10::after_autograd_keyset, args...);
+    };
+    if (!has_own_kernels(keys)) return formula(args...);
+    if (!any_tensor(needs_derivative, args...)) return forward();
+    Call call = describe(args...);
+    if (call.dtype == at::kBool) return forward();
+    if (!call.has_kernel() || any_tensor(has_tangent, args...)) return evaluate_reference(call);
+    return record(call, forward);
   }
 
   static void real_out(Args... args, const at::Tensor& out) {
@@ -92,9 +109,20 @@ class Family<describe> {
     check_out(call.op, "out", out, infer<c10::SymInt>(call));
   }
 
-  static void autograd_out(c10::DispatchKeySet keys, Args... args, const at::Tensor& out) {
-    TORCH_CHECK(out.scalar_type() == at::kBool || !any_needs_derivative(args..., out), name_,
+  static void refuse_derivatives(Args... args, const at::Tensor& out) {
+    TORCH_CHECK(out.scalar_type() == at::kBool || !any_tensor(needs_derivative, args..., out),
+                name_,
                 ": out= does not support automatic differentiation, but an argument requires grad");
+  }
+
+  static void formula_out(Args... args, const at::Tensor& out) {
+    refuse_derivatives(args..., out);
+    meta_out(args..., out);
+    out.copy_(formula(args...));
+  }
+
+  static void autograd_out(c10::DispatchKeySet keys, Args... args, const at::Tensor& out) {
+    refuse_derivatives(args..., out);
     const at::AutoDispatchBelowADInplaceOrView below;
     handles().out.redispatch(keys & c10::after_autograd_keyset, args..., out);
   }

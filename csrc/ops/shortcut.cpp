@@ -12,7 +12,7 @@ struct ChannelsRow {
 
 constexpr ChannelsRow kChannels[] = {{"first", "", Channels::kFirst}, {"max", "", Channels::kMax}};
 
-Expression describe(at::TensorList inputs, Numbers coeffs, const OptionalTensor& coeff_tensor,
+Expression describe_shortcut(at::TensorList inputs, Numbers coeffs, const OptionalTensor& coeff_tensor,
                     std::string_view channels, std::string_view activation, Numbers parameters,
                     int64_t dim, std::string_view roles, Numbers term_numbers,
                     std::string_view term_activations, Numbers term_parameters) {
@@ -29,7 +29,7 @@ Expression describe(at::TensorList inputs, Numbers coeffs, const OptionalTensor&
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  Family<describe>::define(
+  Family<describe_shortcut>::define(
       m, "shortcut",
       c10::str("Tensor[] inputs, float[] coeffs=[], Tensor? coeff_tensor=None, "
                "str channels='first', str activation='identity', float[] parameters=[], "

@@ -51,6 +51,12 @@ int64_t Geometry::elements_below(int dim) const {
   return count;
 }
 
+Operand Geometry::dense_operand(void* data, bool in_double) const {
+  Operand operand{static_cast<char*>(data), in_double ? DType::kFloat64 : DType::kFloat32};
+  for (int d = 0; d < rank; ++d) operand.strides[d] = elements_below(d);
+  return operand;
+}
+
 int Geometry::uniform_dims(const Operand& operand) const {
   int dims = 1;
   while (dims < rank && operand.strides[dims] == operand.strides[dims - 1] * sizes[dims - 1]) {

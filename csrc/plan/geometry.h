@@ -38,6 +38,9 @@ struct Geometry {
   int64_t elements_below(int dim) const;
   int64_t numel() const { return elements_below(rank); }
 
+  // A buffer of the arithmetic's type with an element for each of the geometry's.
+  Operand dense_operand(void* data, bool in_double) const;
+
   // How many of the innermost dimensions the operand walks with one constant step.
   int uniform_dims(const Operand& operand) const;
 };

@@ -1,0 +1,3 @@
+#include "cuda/gradient_launch.cuh"
+
+template struct ne::cuda::GradientLauncher<ne::cuda::Format<double, 1, false>>;

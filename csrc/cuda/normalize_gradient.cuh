@@ -1,0 +1,53 @@
+// The backward kernel of normalize_bbox; plan/gradient_plan.h has its formulas.
+#pragma once
+
+#include "cuda/gradient_walk.cuh"
+#include "math/norm.h"
+
+namespace ne::cuda {
+
+template <class F>
+NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args, const Step<F>& step) {
+  using S = Step<F>;
+  using Real = typename F::Real;
+  const auto times = [](Real a, Real b) { return a * b; };
+  const uint32_t live = step.live();
+  typename S::Stream grad_stream = {}, x_stream = {};
+  typename S::Tile grad, x, factor, values;
+  step.start_input(grad_stream, args.walk.grad, live);
+  step.start_input(x_stream, args.x, live);
+  step.read(factor, S::wants(args.dot) ? args.weight : args.inverse, live);
+  step.finish_input(grad, grad_stream, args.walk.grad, live);
+  step.finish_input(x, x_stream, args.x, live);
+
+  const SinkArgs<F>& product = S::wants(args.dot) ? args.dot : args.dweight;
+  if (S::wants(product)) {
+    S::map(values, [](Real g, Real a, Real f) { return g * (a * f); }, grad, x, factor);
+    step.emit(product, values, live);
+  }
+  if (S::wants(args.power_sum)) {
+    visit_power_sum<Real>(args.p,
+                          [&](auto add) { S::map(values, [=](Real a) { return add(0, a); }, x); });
+    step.emit(args.power_sum, values, live);
+  }
+  if (S::wants(args.dx)) {
+    step.read(values, args.weight, live);
+    S::map(grad, times, grad, values);
+    step.read(values, args.pull, live);
+    visit_power_slope<Real>(args.p, [&](auto slope) {
+      const auto dx = [=](Real g, Real a, Real pull, Real inverse) {
+        return inverse * (g - pull * slope(a));
+      };
+      S::map(grad, dx, grad, x, values, factor);
+    });
+    step.emit(args.dx, grad, live);
+  }
+}
+
+template <class F>
+__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kGradientMinBlocks)
+    gradient_kernel(const __grid_constant__ NormalizeGradientArgs<F> args) {
+  walk_stripe(args.walk, [&](const Step<F>& step) { normalize_gradient(args, step); });
+}
+
+}  // namespace ne::cuda

@@ -1,0 +1,198 @@
+"""opcheck, torch.compile, torch.export, ONNX and torch.fx."""
+
+import io
+
+import formulas
+import onnxruntime
+import pytest
+import torch
+from calls import CALLS
+from formulas import assert_matches, assert_same_gradients
+from torch._dynamo.testing import CompileCounterWithBackend
+from views import randn
+
+import torch_naryeltwise as ne
+
+ops = torch.ops.torch_naryeltwise
+TERMS = {"roles": "xsx", "term_numbers": [1, 0.5, 2, 1, 0, 1], "term_activations": "relu,silu"}
+# (op, its arguments, its keywords), of two maps and a vector for each channel.
+OP_CALLS = [
+    lambda x, y, v: ("eltwise", ([x, y, v[:, None, None].detach()], "max"), {}),
+    lambda x, y, v: ("eltwise", ([x], "sum", [], v[:2]), {"numbers": [2], "number_positions": [0]}),
+    lambda x, y, v: ("eltwise", ([x, y], "less"), {}),
+    lambda x, y, v: ("eltwise", ([x.int(), y.long()], "bitwise_xor"), {}),
+    lambda x, y, v: ("shortcut", ([x, v, y[:, :3]], [1.0, 2.0]), TERMS),
+    lambda x, y, v: ("fused_sum", ([x, v, y], "relu"), TERMS),
+    lambda x, y, v: ("activation_sum", (x, y, "leaky_relu"), {"parameters": [0.2]}),
+    lambda x, y, v: ("normalize_bbox", (x, v), {}),
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def operands(batch=2, device="cpu", layout="channels_last", grad=False):
+    shapes = [(batch, 8, 3, 5)] * 2 + [(8,)]
+    return tuple(
+        randn(shape, device=device, layout=layout).requires_grad_(grad) for shape in shapes
+    )
+
+
+class Everything(torch.nn.Module):
+    def __init__(self, m=ne):
+        super().__init__()
+        self.m = m
+
+    def forward(self, x, y, v):
+        return torch.stack([call(self.m, x, y, v) for call in CALLS.values()])
+
+
+def our_nodes(graph):
+    return [str(node.target) for node in graph.nodes if "torch_naryeltwise" in str(node.target)]
+
+
+@pytest.mark.parametrize("make", OP_CALLS)
+def test_opcheck(make, device):
+    name, arguments, keywords = make(*operands(device=device, grad=True))
+    for op in (getattr(ops, name), getattr(ops, f"_formula_{name}")):
+        detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, arguments)
+        out = torch.empty_like(op(*detached, **keywords))
+        for results in [
+            torch.library.opcheck(op.default, arguments, keywords),
+            torch.library.opcheck(op.out, detached, {**keywords, "out": out}),
+        ]:
+            assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", ["activation_sum_", "_formula_activation_sum_"])
+def test_opcheck_in_place(name, device):
+    x, y, _ = operands(device=device)
+    results = torch.library.opcheck(getattr(ops, name).default, (x, y, "mish"))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_wrappers_compile_once_for_all_batch_sizes(device):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(Everything(), backend=counter, fullgraph=True, dynamic=True)
+    for batch in (2, 4, 9):
+        inputs = operands(batch, device, grad=True)
+        result, exact = compiled(*inputs), Everything(formulas)(*inputs)
+        assert_matches(result, exact, torch.float32)
+        assert_same_gradients(result, exact, inputs)
+    assert counter.frame_count == 1
+    kernels = {name for name in our_nodes(counter.graphs[0].graph) if "_formula_" not in name}
+    assert kernels == {"torch_naryeltwise.normalize_bbox.default"}
+
+
+def test_registered_ops_compile_once_for_all_batch_sizes(device):
+    def ours(x, y, v):
+        total = ops.shortcut([ops.eltwise([x, y], "max"), y[:, :3]])
+        ops.activation_sum_(total, y, "mish")
+        return ops.normalize_bbox(ops.fused_sum([total, v, x], "relu", roles="xsx"), v)
+
+    def exact(x, y, v):
+        total = formulas.shortcut([torch.maximum(x, y), y[:, :3]])
+        total = formulas.activation_sum(total, y, "mish")
+        return formulas.normalize_bbox(formulas.fused_sum([ne.Term(total, v), x], "relu"), v)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
+    for batch in (2, 4, 9):
+        inputs = operands(batch, device, grad=True)
+        assert_matches(compiled(*inputs), exact(*inputs), torch.float32)
+        assert_same_gradients(compiled(*inputs), exact(*inputs), inputs)
+    assert counter.frame_count == 1
+
+
+def test_writes_compile(device):
+    def function(x, y, v, buffer):
+        ne.eltwise([x, y], "mul", out=buffer[:, :8])
+        ne.normalize_bbox(x, v, out=buffer[:, 8:])
+        return ne.activation_sum_(x, y, ne.Activation("leaky_relu", slope=1.5))
+
+    x, y, v = operands(device=device)
+    buffer = x.new_zeros(2, 16, 3, 5)
+    parts = torch.cat([x.double() * y, formulas.normalize_bbox(x, v)], 1)
+    total = torch.nn.functional.leaky_relu(x.double(), 1.5) + y
+    assert torch.compile(function, fullgraph=True)(x, y, v, buffer) is x
+    assert_matches(buffer, parts, torch.float32)
+    assert_matches(x, total, torch.float32)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_a_compiled_call_sees_each_new_float(backend, device):
+    def function(m, x, number):
+        total = m.shortcut([ne.Term(x, number), x], coeffs=[number, 1.0])
+        return m.normalize_bbox(total, number, eps=number)
+
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    x = randn((2, 9), device=device)
+    for number in (0.5, 1.5, 2.5, 3.0):
+        assert_matches(compiled(ne, x, number), function(formulas, x, number), torch.float32)
+
+
+def test_reduce_overhead(gpu):
+    def function(x, y, v):
+        return ne.normalize_bbox(ops.activation_sum(ne.eltwise([x, y], "mul"), y, "mish"), v)
+
+    compiled = torch.compile(function, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        x, y, v = inputs = operands(device=gpu, grad=True)
+        exact = formulas.normalize_bbox(formulas.activation_sum(x.double() * y, y, "mish"), v)
+        result = compiled(*inputs)
+        assert_matches(result, exact, torch.float32)
+        assert_same_gradients(result, exact, inputs)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_each_op_and_loads_again(strict, device):
+    batch = {0: torch.export.Dim("batch", min=2)}
+    program = torch.export.export(
+        Everything(), operands(4, device), dynamic_shapes=(batch, batch, None), strict=strict
+    )
+    names = our_nodes(program.run_decompositions().graph)
+    assert len(names) == len(CALLS) and not any("_formula_" in name for name in names)
+    torch.export.save(program, file := io.BytesIO())
+    inputs = operands(7, device)
+    result = torch.export.load(file).module()(*inputs)
+    assert_matches(result, Everything(formulas)(*inputs), torch.float32)
+
+
+def test_export_of_mixed_numbers_and_writes():
+    class Model(torch.nn.Module):
+        def forward(self, x, y, v):
+            total = ne.eltwise([1, x, 2.5, True], "mul")
+            return ne.activation_sum_(total, ne.eltwise([y, y], out=torch.empty_like(y)), "relu")
+
+    x, y, _ = inputs = operands()
+    torch.export.save(torch.export.export(Model(), inputs), file := io.BytesIO())
+    result = torch.export.load(file).module()(*inputs)
+    assert_matches(result, (x.double() * 2.5).relu() + 2 * y, torch.float32)
+
+
+def test_onnx_has_standard_ops_that_onnx_runtime_runs():
+    class Model(Everything):
+        def forward(self, x, y, v):
+            sums = [ne.activation_sum(x, y, name) for name, _ in formulas.ACTIVATIONS.values()]
+            sums += [ne.eltwise([x.abs(), y], op) for op in ("mean", "min", "prelu", "mod")]
+            sums += [ne.activation_sum_(x.clone(), y, "silu")]
+            return super().forward(x, y, v), torch.stack(sums)
+
+    inputs = operands(layout="contiguous")
+    model = torch.onnx.export(Model().eval(), inputs, dynamo=True, verbose=False).model_proto
+    assert {node.domain for node in model.graph.node} == {""}
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    feeds = {name: x.numpy() for name, x in zip("xyv", inputs, strict=True)}
+    everything, sums = map(torch.from_numpy, session.run(None, feeds))
+    assert_matches(everything, Everything(formulas)(*inputs), torch.float32)
+    assert_matches(sums, Model()(*(x.double() for x in inputs))[1], torch.float32)
+
+
+def test_fx_traces_through_the_wrappers():
+    traced = torch.fx.symbolic_trace(Everything())
+    assert len(our_nodes(traced.graph)) == len(CALLS)
+    inputs = operands()
+    assert_matches(traced(*inputs), Everything(formulas)(*inputs), torch.float32)

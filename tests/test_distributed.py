@@ -1,0 +1,78 @@
+"""Two local gloo processes."""
+
+import formulas
+import torch
+import torch.distributed as dist
+from calls import CALLS
+from networks import twins
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+import torch_naryeltwise as ne
+
+
+def in_process(rank, body, store):
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    body(rank)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def spawn(body, folder):
+    torch.multiprocessing.spawn(in_process, (body, folder / "store"), nprocs=2)
+
+
+def data_parallel(rank):
+    fused, plain = twins()
+    model = DistributedDataParallel(fused)
+    optimizers = [torch.optim.SGD(twin.parameters(), lr=0.1) for twin in (fused, plain)]
+    for _ in range(3):
+        images, weights = torch.randn(4, 3, 8, 8), torch.randn(8, 8, 8)
+        (model(images.chunk(2)[rank]) * weights).mean().backward()
+        (plain(images.double()) * weights).mean().backward()
+        for own, expected in zip(fused.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(own.grad, expected.grad.float())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def sharded_tensors(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    # Five samples do not divide evenly.
+    whole = [torch.randn(shape).double().requires_grad_() for shape in [(5, 4, 3)] * 2 + [(4,)]]
+
+    def distributed(*placements):
+        pairs = zip(whole, placements, strict=True)
+        return [distribute_tensor(x.detach(), mesh, [p]).requires_grad_() for x, p in pairs]
+
+    calls = [*CALLS.values(), lambda m, x, y, v: m.fused_sum([ne.Term(x, y[:1]), v[:3]])]
+    for call in calls:
+        for placements in [(Shard(0), Shard(0), Replicate()), (Shard(0), Shard(1), Shard(0))]:
+            inputs, exact = distributed(*placements), call(formulas, *whole)
+            result = call(ne, *inputs)
+            assert result.placements == (Shard(0),)
+            torch.testing.assert_close(result.full_tensor(), exact)
+            ours = torch.autograd.grad(result.square().sum(), inputs, allow_unused=True)
+            theirs = torch.autograd.grad(exact.square().sum(), whole, allow_unused=True)
+            torch.testing.assert_close([g if g is None else g.full_tensor() for g in ours], theirs)
+
+    x, y, _ = (t.detach() for t in distributed(Shard(0), Shard(0), Replicate()))
+    across_samples = ne.normalize_bbox(x, start_dim=0).full_tensor()
+    torch.testing.assert_close(across_samples, formulas.normalize_bbox(whole[0], start_dim=0))
+    module = ne.nn.NormalizeBBox(4).double()
+    module(x).sum().backward()
+    exact = formulas.normalize_bbox(whole[0]).sum((0, 2))
+    torch.testing.assert_close(module.weight.grad, exact)
+    ne.eltwise([ne.activation_sum_(x, y, "mish"), 2], "mul", out=y)
+    assert x.placements == y.placements == (Shard(0),)
+    torch.testing.assert_close(y.full_tensor(), 2 * formulas.activation_sum(*whole[:2], "mish"))
+
+
+def test_distributed_data_parallel_matches_one_process(tmp_path):
+    spawn(data_parallel, tmp_path)
+
+
+def test_batch_sharded_dtensors_stay_sharded(tmp_path):
+    spawn(sharded_tensors, tmp_path)

@@ -1,0 +1,38 @@
+"""Chooses what a call through `torch.ops` becomes: the op, its formula, or the op on each shard."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from . import _sharding
+
+
+def _tracer() -> str | None:
+    # Importing torch.onnx here would slow down everyone who does not use it.
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        return "onnx"
+    return "export" if torch.compiler.is_exporting() else None
+
+
+# Dynamo then calls it instead of tracing it, and in torch 2.11 only a real call tells compiling
+# from exporting. This is torch.compiler.assume_constant_result without its import of Dynamo.
+_tracer._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def call(name: str, overload: str, *arguments: Any, **keywords: Any) -> Any:
+    tracer = _tracer()
+    sharded = any(_is_dtensor(value) for value in tree_leaves((arguments, keywords)))
+    # An opaque op would stop Inductor from fusing the call with its neighbours. The norm's kernel
+    # gains more than that would.
+    inductor_fuses = name != "normalize_bbox" or sharded
+    if tracer == "onnx" or (not tracer and torch.compiler.is_dynamo_compiling() and inductor_fuses):
+        name, sharded = f"_formula_{name}", False
+    op = getattr(getattr(torch.ops.torch_naryeltwise, name), overload)
+    return _sharding.call(op, arguments, keywords) if sharded else op(*arguments, **keywords)

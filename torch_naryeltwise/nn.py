@@ -1,0 +1,199 @@
+"""The ops as modules."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import _ops
+from ._activations import Activation, ActivationLike, encode_activation
+from ._terms import Term
+
+__all__ = ["ActivationSum", "Eltwise", "NormalizeBBox", "Shortcut", "WeightedSum"]
+
+_Coeffs = Sequence[float] | Tensor | None
+
+
+def _as_value(owner: str, activation: ActivationLike) -> str | Activation | None:
+    """Checks the activation now, and keeps a module from becoming a child that is never called."""
+    name, values = encode_activation(owner, activation)
+    if not isinstance(activation, torch.nn.Module):
+        return activation
+    return Activation(name, **dict(zip(Activation(name).parameters, values, strict=True)))
+
+
+def _check_positive(owner: str, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise ValueError(f"{owner}: {name} must be at least 1, but is {count}")
+
+
+class _Module(torch.nn.Module):
+    _settings: tuple[str, ...]
+
+    def extra_repr(self) -> str:
+        values = ((name, getattr(self, name)) for name in self._settings)
+        return ", ".join(
+            f"{name}=tensor{list(value.shape)}"
+            if isinstance(value, Tensor)
+            else f"{name}={value!r}"
+            for name, value in values
+            if value is not None
+        )
+
+
+class _WithCoeffs(_Module):
+    def __init__(self, coeffs: _Coeffs) -> None:
+        super().__init__()
+        self.coeffs: _Coeffs
+        if isinstance(coeffs, Tensor) and not isinstance(coeffs, torch.nn.Parameter):
+            self.register_buffer("coeffs", coeffs)
+        else:
+            self.coeffs = coeffs
+
+
+class Eltwise(_WithCoeffs):
+    """`eltwise` of the inputs. A tensor as `coeffs` becomes a buffer, or stays a parameter."""
+
+    _settings = ("op", "coeffs")
+
+    def __init__(self, op: str = "sum", coeffs: _Coeffs = None) -> None:
+        super().__init__(coeffs)
+        self.op = op
+
+    def forward(self, *inputs: Tensor | float) -> Tensor:
+        return _ops.eltwise(inputs, self.op, coeffs=self.coeffs)
+
+
+class Shortcut(_WithCoeffs):
+    """`shortcut` of the inputs. A tensor as `coeffs` becomes a buffer, or stays a parameter."""
+
+    _settings = ("coeffs", "channels", "activation", "dim")
+
+    def __init__(
+        self,
+        coeffs: _Coeffs = None,
+        channels: str = "first",
+        activation: ActivationLike = None,
+        dim: int = 1,
+    ) -> None:
+        super().__init__(coeffs)
+        self.channels = channels
+        self.activation = _as_value("Shortcut", activation)
+        self.dim = dim
+
+    def forward(self, *inputs: Tensor | Term) -> Tensor:
+        return _ops.shortcut(
+            inputs,
+            coeffs=self.coeffs,
+            channels=self.channels,
+            activation=self.activation,
+            dim=self.dim,
+        )
+
+
+class ActivationSum(_Module):
+    """`activation(x) + residual`; with `inplace`, written into `x`."""
+
+    _settings = ("activation", "inplace")
+
+    def __init__(self, activation: ActivationLike, inplace: bool = False) -> None:
+        super().__init__()
+        self.activation = _as_value("ActivationSum", activation)
+        self.inplace = inplace
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        if self.inplace:
+            return _ops.activation_sum_(x, residual, self.activation)
+        return _ops.activation_sum(x, residual, self.activation)
+
+
+class WeightedSum(_Module):
+    """`activation(sum of weight[i] * inputs[i])`, with a learned `weight` of `[n]` or `[n, C]`.
+
+    The weights are normalised over the inputs: by `relu(w) / (sum(relu(w)) + 1e-4)` for "relu", as
+    in BiFPN; by softmax for "softmax"; not at all for None. Without `num_channels` the inputs
+    broadcast. With it they may differ in width, as for `shortcut`.
+    """
+
+    _settings = ("num_inputs", "num_channels", "normalization", "activation")
+
+    def __init__(
+        self,
+        num_inputs: int,
+        num_channels: int | None = None,
+        normalization: str | None = "relu",
+        activation: ActivationLike = None,
+    ) -> None:
+        super().__init__()
+        _check_positive("WeightedSum", num_inputs=num_inputs, num_channels=num_channels)
+        self.normalization = (
+            normalization.lower() if isinstance(normalization, str) else normalization
+        )
+        if self.normalization not in ("relu", "softmax", None):
+            raise ValueError(
+                f"WeightedSum: unknown normalization {normalization!r}; "
+                "known are relu, softmax and None"
+            )
+        self.num_inputs = num_inputs
+        self.num_channels = num_channels
+        self.activation = _as_value("WeightedSum", activation)
+        shape = (num_inputs,) if num_channels is None else (num_inputs, num_channels)
+        self.weight = torch.nn.Parameter(torch.ones(shape))
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.ones_(self.weight)
+
+    def _coeffs(self) -> Tensor:
+        if self.normalization is None:
+            return self.weight
+        # Promotion leaves float64 alone, and lifts the half types, in which 1e-4 would be lost.
+        weight = self.weight * self.weight.new_ones(1, dtype=torch.float32)
+        if self.normalization == "softmax":
+            return weight.softmax(0)
+        positive = weight.relu()
+        return positive / (positive.sum(0) + 1e-4)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        if len(inputs) != self.num_inputs:
+            raise ValueError(f"WeightedSum: expected {self.num_inputs} inputs, got {len(inputs)}")
+        coeffs = self._coeffs()
+        if self.num_channels is not None:
+            return _ops.shortcut(inputs, coeffs=coeffs, activation=self.activation)
+        scales = coeffs.unbind()
+        terms = [Term(x, scales[i]) for i, x in enumerate(inputs)]
+        return _ops.fused_sum(terms, activation=self.activation)
+
+
+class NormalizeBBox(_Module):
+    """`normalize_bbox` with a learned `weight` of `[C]` or `[1]`, like SSD's `L2Norm`."""
+
+    _settings = ("num_channels", "scale", "p", "eps", "start_dim", "end_dim")
+
+    def __init__(
+        self,
+        num_channels: int | None = None,
+        scale: float = 20.0,
+        p: float = 2,
+        eps: float = 1e-10,
+        start_dim: int = 1,
+        end_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        _check_positive("NormalizeBBox", num_channels=num_channels)
+        self.num_channels = num_channels
+        self.scale = scale
+        self.p = p
+        self.eps = eps
+        self.start_dim = start_dim
+        self.end_dim = end_dim
+        self.weight = torch.nn.Parameter(torch.empty(num_channels or 1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.weight, self.scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _ops.normalize_bbox(
+            x, self.weight, p=self.p, eps=self.eps, start_dim=self.start_dim, end_dim=self.end_dim
+        )
