@@ -55,7 +55,9 @@ def main() -> None:
         t = measure(case, batch, options.device, options.device != "cpu" and not options.batch_one)
         rows.append(t)
         times = (f"{time:.1f}" for time in (t.ours, t.eager, t.ceiling))
-        table.row(case.name, str(batch), *times, f"{t.eager / t.ours:.2f}", f"{t.ceiling / t.ours:.0%}")
+        table.row(
+            case.name, str(batch), *times, f"{t.eager / t.ours:.2f}", f"{t.ceiling / t.ours:.0%}"
+        )
     speed_up = statistics.geometric_mean(t.eager / t.ours for t in rows)
     share = statistics.geometric_mean(t.ceiling / t.ours for t in rows)
     table.row("**geometric mean**", "", "", "", "", f"**{speed_up:.2f}**", f"**{share:.0%}**")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from calls import CALLS
 from formulas import assert_matches, assert_same_gradients
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.backends.common import aot_autograd
 from views import randn
 
 import torch_naryeltwise as ne
@@ -56,12 +56,12 @@ def our_nodes(graph):
 @pytest.mark.parametrize("make", OP_CALLS)
 def test_opcheck(make, device):
     name, arguments, keywords = make(*operands(device=device, grad=True))
-    for op in (getattr(ops, name), getattr(ops, f"_formula_{name}")):
+    for op, keyword in [(getattr(ops, name), "out"), (getattr(ops, f"_formula_{name}"), "into")]:
         detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, arguments)
         out = torch.empty_like(op(*detached, **keywords))
         for results in [
             torch.library.opcheck(op.default, arguments, keywords),
-            torch.library.opcheck(op.out, detached, {**keywords, "out": out}),
+            torch.library.opcheck(op.out, detached, {**keywords, keyword: out}),
         ]:
             assert set(results.values()) == {"SUCCESS"}
 
@@ -73,17 +73,31 @@ def test_opcheck_in_place(name, device):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_wrappers_compile_once_for_all_batch_sizes(device):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(Everything(), backend=counter, fullgraph=True, dynamic=True)
+def check_compiles_once_for_all_batch_sizes(function, formula, device):
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for batch in (2, 4, 9):
         inputs = operands(batch, device, grad=True)
-        result, exact = compiled(*inputs), Everything(formulas)(*inputs)
+        with torch.compiler.set_stance("default" if batch == 2 else "fail_on_recompile"):
+            result, exact = compiled(*inputs), formula(*inputs)
         assert_matches(result, exact, torch.float32)
         assert_same_gradients(result, exact, inputs)
-    assert counter.frame_count == 1
-    kernels = {name for name in our_nodes(counter.graphs[0].graph) if "_formula_" not in name}
-    assert kernels == {"torch_naryeltwise.normalize_bbox.default"}
+
+
+def test_wrappers_compile_once_for_all_batch_sizes(device):
+    check_compiles_once_for_all_batch_sizes(Everything(), Everything(formulas), device)
+
+
+def test_the_compiler_gets_the_wrappers_formulas_and_the_registered_kernels():
+    def function(x, y, v):
+        return Everything()(x, y, v), ops.normalize_bbox(x, v)
+
+    def record(graph_module, _):
+        kernels.extend(our_nodes(graph_module.graph))
+        return graph_module
+
+    kernels, backend = [], aot_autograd(fw_compiler=record)
+    torch.compile(function, backend=backend, fullgraph=True)(*operands())
+    assert kernels == ["torch_naryeltwise.normalize_bbox.default"]
 
 
 def test_registered_ops_compile_once_for_all_batch_sizes(device):
@@ -97,13 +111,7 @@ def test_registered_ops_compile_once_for_all_batch_sizes(device):
         total = formulas.activation_sum(total, y, "mish")
         return formulas.normalize_bbox(formulas.fused_sum([ne.Term(total, v), x], "relu"), v)
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
-    for batch in (2, 4, 9):
-        inputs = operands(batch, device, grad=True)
-        assert_matches(compiled(*inputs), exact(*inputs), torch.float32)
-        assert_same_gradients(compiled(*inputs), exact(*inputs), inputs)
-    assert counter.frame_count == 1
+    check_compiles_once_for_all_batch_sizes(ours, exact, device)
 
 
 def test_writes_compile(device):

@@ -54,6 +54,19 @@ def test_slices_of_one_buffer_need_no_copy(layout, gpu):
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("name", ["fused_sum", "shortcut", "normalize_bbox"])
+def test_backward_allocates_no_full_size_temporary(name, layout, gpu):
+    shape = (16, 256, 28, 28)
+    inputs = [randn(s, torch.half, gpu, layout).requires_grad_() for s in (shape, shape, (256,))]
+    result = CALLS[name](ne, inputs[0], inputs[1].detach(), inputs[2])
+    grad = torch.randn_like(result)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(result, inputs[::2], grad)
+    assert torch.cuda.max_memory_allocated() - before < 1.5 * result.nbytes
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_gpu_that_is_not_the_current_one(call):

@@ -1,5 +1,7 @@
 """First derivatives, which come from the backward kernels."""
 
+import math
+
 import formulas
 import pytest
 import torch
@@ -143,7 +145,8 @@ def test_in_place(activation, device, dtype):
 @pytest.mark.parametrize(
     "op, values, expected",
     [("prod", [0, 2, 3], [6, 0, 0]), ("prod", [0, 0, 3], [0, 0, 0]),
-     ("max", [1, 1, 1], [1 / 3] * 3), ("min", [2, 1, 1], [0, 0.5, 0.5])],
+     ("max", [1, 1, 1], [1 / 3] * 3), ("max", [math.inf, 1, math.inf], [0.5, 0, 0.5]),
+     ("min", [2, 1, 1], [0, 0.5, 0.5])],
 )  # fmt: skip
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_zeros_and_ties(op, values, expected, create_graph, device):

@@ -46,3 +46,11 @@ def test_a_narrow_input(device):
 def test_a_norm(shape, device):
     x = torch.ones(shape, dtype=torch.half, device=device)
     assert_all(ne.normalize_bbox(x, shape[1] ** 0.5, out=x), 1)
+
+
+def test_a_gradient(device):
+    x = torch.ones(2**21 + 1, 512, dtype=torch.half, device=device, requires_grad=True)
+    scale = torch.full((512,), 2.0, device=device, requires_grad=True)
+    ne.fused_sum([ne.Term(x, scale)]).backward(x.detach())
+    assert_all(x.grad, 2)
+    assert_all(scale.grad, 2**21 + 1)

@@ -19,8 +19,8 @@ def _call(name: str, out: Any, *arguments: Any, **keywords: Any) -> Tensor:
 
 
 def eltwise(inputs: Any, op: Any, coeffs: Any, out: Any) -> Tensor:
-    tensors, numbers = flatten_numbers(inputs)
     op = _arguments.text("eltwise", "op", op)
+    tensors, numbers = flatten_numbers(inputs, op)
     return _call("eltwise", out, tensors, op, *_arguments.coeffs("eltwise", coeffs), **numbers)
 
 

@@ -26,13 +26,16 @@ def _is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def _find(name: str, overload: str) -> Any:
+    return getattr(getattr(torch.ops.torch_naryeltwise, name), overload)
+
+
 def call(name: str, overload: str, *arguments: Any, **keywords: Any) -> Any:
     tracer = _tracer()
-    sharded = any(_is_dtensor(value) for value in tree_leaves((arguments, keywords)))
-    # An opaque op would stop Inductor from fusing the call with its neighbours. The norm's kernel
-    # gains more than that would.
-    inductor_fuses = name != "normalize_bbox" or sharded
-    if tracer == "onnx" or (not tracer and torch.compiler.is_dynamo_compiling() and inductor_fuses):
-        name, sharded = f"_formula_{name}", False
-    op = getattr(getattr(torch.ops.torch_naryeltwise, name), overload)
-    return _sharding.call(op, arguments, keywords) if sharded else op(*arguments, **keywords)
+    # An opaque op would stop Inductor from fusing the call with its neighbours.
+    if tracer == "onnx" or (tracer is None and torch.compiler.is_dynamo_compiling()):
+        keywords = {"into" if key == "out" else key: value for key, value in keywords.items()}
+        return _find(f"_formula_{name}", overload)(*arguments, **keywords)
+    if any(_is_dtensor(value) for value in tree_leaves((arguments, keywords))):
+        return _sharding.call(_find(name, overload), arguments, keywords)
+    return _find(name, overload)(*arguments, **keywords)

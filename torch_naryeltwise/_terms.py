@@ -55,7 +55,7 @@ def flatten_terms(op: str, inputs: object) -> tuple[list[Tensor], dict[str, Any]
     }
 
 
-def flatten_numbers(inputs: object) -> tuple[list[Tensor], dict[str, Any]]:
+def flatten_numbers(inputs: object, op: str) -> tuple[list[Tensor], dict[str, Any]]:
     """The `inputs` and keyword arguments of eltwise's schema."""
     tensors, numbers, positions = [], [], []
     for i, item in enumerate(_arguments.sequence("eltwise", "inputs", inputs)):
@@ -64,4 +64,8 @@ def flatten_numbers(inputs: object) -> tuple[list[Tensor], dict[str, Any]]:
         else:
             numbers.append(_arguments.scalar("eltwise", f"inputs[{i}]", item, _TENSOR_OR_NUMBER))
             positions.append(i)
+    # An exported program holds only lists of one type. Promotion sees just the highest one anyway.
+    if len({type(number) for number in numbers}) > 1 and op.lower() != "where":
+        highest = float if any(isinstance(number, float) for number in numbers) else int
+        numbers = [highest(number) for number in numbers]
     return tensors, {"numbers": numbers, "number_positions": positions} if numbers else {}

@@ -147,7 +147,7 @@ class WeightedSum(_Module):
     def _coeffs(self) -> Tensor:
         if self.normalization is None:
             return self.weight
-        # Promotion leaves float64 alone, and lifts the half types, in which 1e-4 would be lost.
+        # Lifts the half types, in which 1e-4 would be lost, in a way that torch.fx can trace.
         weight = self.weight * self.weight.new_ones(1, dtype=torch.float32)
         if self.normalization == "softmax":
             return weight.softmax(0)

@@ -20,8 +20,8 @@ Expression describe_as(const char* op, const Tensor& x, const Tensor& residual,
   return e;
 }
 
-Expression describe_activation_sum(const Tensor& x, const Tensor& residual, std::string_view activation,
-                    Numbers parameters) {
+Expression describe_activation_sum(const Tensor& x, const Tensor& residual,
+                                   std::string_view activation, Numbers parameters) {
   return describe_as("activation_sum", x, residual, activation, parameters);
 }
 
@@ -74,8 +74,8 @@ void autograd_in_place(c10::DispatchKeySet keys, const Tensor& x, const Tensor& 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  Family<describe_activation_sum>::define(m, "activation_sum",
-                           "Tensor x, Tensor residual, str activation, *, float[] parameters=[]");
+  Family<describe_activation_sum>::define(
+      m, "activation_sum", "Tensor x, Tensor residual, str activation, *, float[] parameters=[]");
   define_op(m, "activation_sum_",
             "(Tensor(a!) x, Tensor residual, str activation, *, float[] parameters=[]) -> ()",
             TORCH_FN(real_in_place), TORCH_FN(meta_in_place), TORCH_FN(autograd_in_place),

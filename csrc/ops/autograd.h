@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace ne {
 
@@ -13,6 +14,12 @@ inline bool has_tangent(const at::Tensor& tensor) {
 inline bool needs_derivative(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return false;
   return (tensor.requires_grad() && c10::GradMode::is_enabled()) || has_tangent(tensor);
+}
+
+// Under torch.func a tensor shows only its innermost transform.
+inline bool may_be_differentiated(const at::Tensor& tensor) {
+  return needs_derivative(tensor) ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
 }
 
 // Whether the test holds for a tensor among a schema's arguments.

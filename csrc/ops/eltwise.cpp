@@ -69,8 +69,9 @@ void describe_kernel_call(Expression& e, const EltwiseRow& row) {
 }
 
 Expression describe_eltwise(at::TensorList inputs, std::string_view op, Numbers coeffs,
-                    const OptionalTensor& coeff_tensor,
-                    std::optional<c10::ArrayRef<at::Scalar>> numbers, at::IntArrayRef positions) {
+                            const OptionalTensor& coeff_tensor,
+                            std::optional<c10::ArrayRef<at::Scalar>> numbers,
+                            at::IntArrayRef positions) {
   const EltwiseRow& row = find_eltwise_op(op);
   Expression e("eltwise");
   read_inputs(e, inputs, numbers.value_or(c10::ArrayRef<at::Scalar>()), positions);
@@ -95,9 +96,9 @@ Expression describe_eltwise(at::TensorList inputs, std::string_view op, Numbers 
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
   Family<describe_eltwise>::define(m, "eltwise",
-                           "Tensor[] inputs, str op='sum', float[] coeffs=[], "
-                           "Tensor? coeff_tensor=None, *, Scalar[]? numbers=None, "
-                           "int[] number_positions=[]");
+                                   "Tensor[] inputs, str op='sum', float[] coeffs=[], "
+                                   "Tensor? coeff_tensor=None, *, Scalar[]? numbers=None, "
+                                   "int[] number_positions=[]");
 }
 
 }  // namespace ne

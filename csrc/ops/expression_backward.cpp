@@ -71,6 +71,8 @@ class Backward {
       const at::Tensor row = gradients_.back().select(0, t);
       sinks.weight = pass_.add_sink(row, planner_.first_dim_of(row), term.width);
     }
+    const bool has_sinks = std::max({sinks.x, sinks.scale, sinks.bias, sinks.weight}) != kUnwanted;
+    if (!has_sinks && e_.fold == Fold::kSum && is_identity(pass_.plan.activation)) return;
     pass_.plan.terms.push_back(term);
     pass_.plan.term_sinks.push_back(sinks);
   }

@@ -1,9 +1,11 @@
 // An Expression in ATen's ops.
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "ops/activations.h"
+#include "ops/autograd.h"
 #include "ops/eltwise_table.h"
 
 namespace ne {
@@ -73,17 +75,24 @@ class Reference {
     return at::constant_pad_nd_symint(value, padding, 0);
   }
 
-  at::Tensor fold(std::vector<at::Tensor>& terms) const {
-    // A chain of binary maxima would not share the gradient evenly among three ties.
-    if ((e_.fold == Fold::kMax || e_.fold == Fold::kMin) && terms.size() > 2) {
-      for (at::Tensor& term : terms) {
-        term = term.to(result_.device).expand_symint(result_.layout.sizes);
-      }
-      return e_.fold == Fold::kMax ? at::stack(terms).amax(0) : at::stack(terms).amin(0);
-    }
+  at::Tensor fold(const std::vector<at::Tensor>& terms) const {
     at::Tensor value = terms[0];
     for (size_t t = 1; t < terms.size(); ++t) value = aten_op_of(e_.fold)(value, terms[t]);
-    return value;
+    const bool selects = e_.fold == Fold::kMax || e_.fold == Fold::kMin;
+    const bool has_many_ties = selects && terms.size() > 2;
+    return has_many_ties && may_be_differentiated(value) ? share_evenly(value.detach(), terms)
+                                                         : value;
+  }
+
+  // The extreme with the derivative of the mean of its ties: a chain of binary maxima would favour
+  // the last. Stacking the terms for amax would be simpler, but Inductor does not fuse it away.
+  static at::Tensor share_evenly(const at::Tensor& extreme, const std::vector<at::Tensor>& terms) {
+    at::Tensor ties = at::zeros_like(extreme), mean = ties;
+    for (const at::Tensor& term : terms) ties = ties.add(term.eq(extreme));
+    const at::Tensor share = ties.clamp_min(1).reciprocal();
+    for (const at::Tensor& term : terms)
+      mean = mean.add(at::where(term.eq(extreme), term.mul(share), 0));
+    return at::where(mean.isinf(), mean, extreme.add(mean.sub(mean.detach())));
   }
 
   const Expression& e_;

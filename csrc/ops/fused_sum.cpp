@@ -5,9 +5,10 @@
 namespace ne {
 namespace {
 
-Expression describe_fused_sum(at::TensorList inputs, std::string_view activation, Numbers parameters,
-                    int64_t dim, std::string_view roles, Numbers term_numbers,
-                    std::string_view term_activations, Numbers term_parameters) {
+Expression describe_fused_sum(at::TensorList inputs, std::string_view activation,
+                              Numbers parameters, int64_t dim, std::string_view roles,
+                              Numbers term_numbers, std::string_view term_activations,
+                              Numbers term_parameters) {
   Expression e("fused_sum");
   read_terms(e, {inputs, roles, term_numbers, term_activations, term_parameters});
   e.activation = parse_activation(e.op, activation, parameters);

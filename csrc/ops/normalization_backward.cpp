@@ -2,6 +2,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include <cfloat>
+
 #include "ops/gradient_pass.h"
 #include "ops/normalization.h"
 
@@ -34,15 +36,16 @@ std::optional<SlotTensors> Normalization::run_backward(const BackwardRequest& re
   if (wants_x) sums.plan.dot = sums.add_sink(pull, 0);
   if (!sums.run()) return std::nullopt;
 
-  total.add_(eps);
-  const at::Tensor inverse =
-      p == 1 || p == 2 ? total.pow(-1 / p) : total.to(at::kDouble).pow(-1 / p).to(real);
+  // In double and with the clamp for the same reasons as math/norm.h's inverse_norm.
+  const at::Tensor base = total.to(at::kDouble).add_(eps);
+  at::Tensor inverse = base.pow(-1 / p).to(real);
+  if (eps > 0) inverse.clamp_max_(arithmetic() == at::kFloat ? FLT_MAX : DBL_MAX);
   SlotTensors gradients(2);
   Pass last(request, arithmetic());
   add_inputs(last);
   last.plan.inverse = last.operands.add(inverse);
   if (wants_x) {
-    last.plan.pull = last.operands.add(pull.div_(total));
+    last.plan.pull = last.operands.add(pull.div_(base));
     gradients[0] = at::empty_strided(request.layout.sizes, request.layout.strides, x.options());
     last.plan.dx = last.add_sink(gradients[0], 0);
   }

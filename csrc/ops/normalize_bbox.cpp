@@ -6,8 +6,9 @@
 namespace ne {
 namespace {
 
-Normalization describe_normalize_bbox(const at::Tensor& x, const OptionalTensor& weight, double p, double eps,
-                       int64_t start_dim, std::optional<int64_t> end_dim, double weight_number) {
+Normalization describe_normalize_bbox(const at::Tensor& x, const OptionalTensor& weight, double p,
+                                      double eps, int64_t start_dim, std::optional<int64_t> end_dim,
+                                      double weight_number) {
   const char* op = Normalization::op;
   TORCH_CHECK_TYPE(x.defined() && x.is_floating_point(), op,
                    ": x must be a floating-point tensor, but has type ", x.scalar_type());
@@ -27,9 +28,10 @@ Normalization describe_normalize_bbox(const at::Tensor& x, const OptionalTensor&
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  Family<describe_normalize_bbox>::define(m, "normalize_bbox",
-                           "Tensor x, Tensor? weight=None, float p=2, float eps=1e-10, "
-                           "int start_dim=1, int? end_dim=None, *, float weight_number=1");
+  Family<describe_normalize_bbox>::define(
+      m, "normalize_bbox",
+      "Tensor x, Tensor? weight=None, float p=2, float eps=1e-10, "
+      "int start_dim=1, int? end_dim=None, *, float weight_number=1");
 }
 
 }  // namespace ne

@@ -26,8 +26,14 @@ void define_op(torch::Library& library, const std::string& name, const std::stri
   const auto implement = [&](const std::string& op, Key key, auto kernel) {
     library.impl(op.c_str(), torch::dispatch(key, std::move(kernel)));
   };
+  // Dynamo refuses a strided view for any argument that is named out.
+  std::string formula_signature = signature;
+  if (const size_t place = signature.rfind(" out)"); place != std::string::npos) {
+    formula_signature.replace(place + 1, 3, "into");
+  }
   for (const std::string& op : {name, "_formula_" + name}) {
-    library.def((op + signature).c_str(), {at::Tag::pt2_compliant_tag});
+    library.def((op + (op == name ? signature : formula_signature)).c_str(),
+                {at::Tag::pt2_compliant_tag});
     // A C++ autograd function cannot run under torch.func.
     implement(op, Key::FuncTorchDynamicLayerFrontMode, formula);
     // ATen's handlers of these views expect a mutating op to return its output.

@@ -12,10 +12,11 @@ struct ChannelsRow {
 
 constexpr ChannelsRow kChannels[] = {{"first", "", Channels::kFirst}, {"max", "", Channels::kMax}};
 
-Expression describe_shortcut(at::TensorList inputs, Numbers coeffs, const OptionalTensor& coeff_tensor,
-                    std::string_view channels, std::string_view activation, Numbers parameters,
-                    int64_t dim, std::string_view roles, Numbers term_numbers,
-                    std::string_view term_activations, Numbers term_parameters) {
+Expression describe_shortcut(at::TensorList inputs, Numbers coeffs,
+                             const OptionalTensor& coeff_tensor, std::string_view channels,
+                             std::string_view activation, Numbers parameters, int64_t dim,
+                             std::string_view roles, Numbers term_numbers,
+                             std::string_view term_activations, Numbers term_parameters) {
   Expression e("shortcut");
   read_terms(e, {inputs, roles, term_numbers, term_activations, term_parameters});
   read_coeffs(e, coeffs, coeff_tensor);
