@@ -23,7 +23,7 @@ lint: $(VENV)/created
 	$(PIP) --group lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
 	$(VENV)/bin/mypy
 
 $(VENV)/created:

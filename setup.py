@@ -69,7 +69,7 @@ class Build(cpp_extension.BuildExtension):
         cuda_kernels = [source for source in folders["cuda"] if source.endswith(".cu")]
         whole = copy.copy(extension)
         whole.sources = [*units.values(), *cuda_kernels]
-        whole.depends = [*extension.depends, *extension.sources]
+        whole.depends = [*extension.depends, *map(str, extension.sources)]
         if platform.machine() == "x86_64":
             with ThreadPoolExecutor() as pool:
                 objects = pool.map(self.compile_for, INSTRUCTION_SETS, repeat(units["cpu"]))

@@ -74,12 +74,14 @@ def compare(
     image = image.to(device, dtype)
 
     print(f"\n{device}, {dtype}, channels_last")
-    ours, theirs = (model(image)[0].float().softmax(0).topk(5) for model in (fused, stock))
-    if not torch.equal(ours.indices, theirs.indices):
-        raise SystemExit(f"The top five differ: {ours.indices} and {theirs.indices}")
+    ours, theirs = (model(image)[0].float().softmax(0) for model in (fused, stock))
+    top, stock_top = (scores.topk(5).indices.tolist() for scores in (ours, theirs))
+    # Not in order: two of this photograph's classes are closer than float16's rounding.
+    if set(top) != set(stock_top):
+        raise SystemExit(f"The top five classes differ: {top} and {stock_top}")
     labels = timm.data.ImageNetInfo()
-    for index, own, stocks in zip(ours.indices.tolist(), ours.values, theirs.values, strict=True):
-        print(f"  {labels.index_to_description(index):36} fused {own:.4f}   stock {stocks:.4f}")
+    for i in top:
+        print(f"  {labels.index_to_description(i):24} fused {ours[i]:.5f}   stock {theirs[i]:.5f}")
     for batch in batches:
         images = image.repeat(batch, 1, 1, 1).contiguous(memory_format=torch.channels_last)
         fast, slow = milliseconds(fused, images), milliseconds(stock, images)
