@@ -12,8 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from pathlib import Path
 
-import torch
 from setuptools import Extension, setup
+
+try:
+    import torch
+except ModuleNotFoundError:
+    sys.exit(
+        "torch_naryeltwise is built against your own torch. Install torch, setuptools and ninja, "
+        "then run: pip install --no-build-isolation ."
+    )
 
 ROOT = Path(__file__).resolve().parent
 

@@ -1,4 +1,4 @@
-// The CPU kernels' tuning constants.
+// The CPU kernels' tuning constants. They follow from cache sizes and rounding, not from a sweep.
 #pragma once
 
 #include <cstdint>

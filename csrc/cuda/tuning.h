@@ -47,9 +47,12 @@ constexpr int normalize_items(int vector_bytes, NormalizePath path) {
 }
 
 constexpr int kGradientThreads = 128;
-constexpr int kGradientMinBlocks = 4;
+// The backward kernels wait on latency, so more warps beat more work for each. Forward plus
+// backward of relu(x * gate + y): 316 us with these; 491 with twice the slabs in 4 blocks; 412
+// with 8 blocks and one held input.
+constexpr int kGradientMinBlocks = 6;
 constexpr int kGradientHeldInputs = 2;
-constexpr int gradient_slabs(int width) { return width == 8 ? 2 : 4; }
+constexpr int gradient_slabs(int width) { return width == 1 ? 4 : 8 / width; }
 // Longer stripes leave fewer partial sums, and shorter ones give more threads.
 constexpr int kGradientWantedThreads = 1 << 18;
 constexpr int kFewestStripeSteps = 16;

@@ -32,8 +32,10 @@ py::object eltwise(handle inputs, handle op, handle coeffs, handle out) {
   Unpacker unpack("eltwise");
   const EltwiseInputs flat = unpack.eltwise_inputs(inputs);
   const Coeffs weights = unpack.coeffs(coeffs);
+  std::optional<c10::ArrayRef<at::Scalar>> numbers;
+  if (!flat.numbers.empty()) numbers = flat.numbers;
   return call(handles, unpack, out, flat.tensors, unpack.text(op), weights.numbers, weights.tensor,
-              c10::ArrayRef<at::Scalar>(flat.numbers), flat.positions);
+              numbers, flat.positions);
 }
 
 py::object shortcut(handle inputs, handle coeffs, handle channels, handle activation, handle dim,
