@@ -181,6 +181,17 @@ def test_export_of_mixed_numbers_and_writes():
     assert_matches(result, (x.double() * 2.5).relu() + 2 * y, torch.float32)
 
 
+def test_export_of_where_between_mixed_numbers():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return ne.eltwise([x > 0, 1, 2.5], "where") + ne.eltwise([True, x, x], "where")
+
+    x = randn((9,))
+    torch.export.save(torch.export.export(Model(), (x,)), file := io.BytesIO())
+    exact = torch.where(x > 0, 1, 2.5) + x.double()
+    assert_matches(torch.export.load(file).module()(x), exact, torch.float32)
+
+
 def test_onnx_has_standard_ops_that_onnx_runtime_runs():
     class Model(Everything):
         def forward(self, x, y, v):

@@ -65,7 +65,9 @@ def flatten_numbers(inputs: object, op: str) -> tuple[list[Tensor], dict[str, An
             numbers.append(_arguments.scalar("eltwise", f"inputs[{i}]", item, _TENSOR_OR_NUMBER))
             positions.append(i)
     # An exported program holds only lists of one type. Promotion sees just the highest one anyway.
-    if len({type(number) for number in numbers}) > 1 and op.lower() != "where":
+    # A condition must stay a bool.
+    has_condition = op.lower() == "where" and 0 in positions
+    if len({type(number) for number in numbers}) > 1 and not has_condition:
         highest = float if any(isinstance(number, float) for number in numbers) else int
         numbers = [highest(number) for number in numbers]
     return tensors, {"numbers": numbers, "number_positions": positions} if numbers else {}
