@@ -6,8 +6,9 @@ from torch import Tensor
 
 import torch_naryeltwise as ne
 
-from .cases import Formula
-from .report import Table, parse_options
+from .case import Formula
+from .options import parse_options
+from .report import Report
 from .timing import Run, median_microseconds
 
 ops = torch.ops.torch_naryeltwise
@@ -61,12 +62,14 @@ def main() -> None:
     with torch.device(options.device):
         maps = [[torch.randn(shape, dtype=dtype) for _ in range(2)] for _ in range(2)]
         sets = [[*pair, torch.randn(512), torch.randn(512)] for pair in maps]
-    table = Table(options.device, ["chain", "plain, us", "wrappers, us", "torch.ops, us"])
-    for name in options.cases:
-        runs = [compiled(formula, sets) for formula in CHAINS[name]]
-        torch.testing.assert_close(runs[1](0), runs[0](0))
-        times = median_microseconds(runs, options.device, graphs=on_gpu)
-        table.row(name, *(f"{time:.0f}" for time in times))
+
+    def measure(name: str) -> dict[str, float]:
+        plain, ours, direct = (compiled(formula, sets) for formula in CHAINS[name])
+        torch.testing.assert_close(ours(0), plain(0))
+        runs = {"ours": ours, "plain": plain, "torch.ops": direct}
+        return median_microseconds(runs, options.device, graphs=on_gpu)
+
+    Report(options, "compiled").add_table("compiled", options.cases, measure)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Times several functions in turns, so that a drifting clock treats them alike."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -33,22 +34,23 @@ def _graph_timer(run: Run) -> Callable[[], float]:
 
 
 def _wall_timer(run: Run, device: str) -> Callable[[], float]:
-    def measure() -> float:
-        calls, start = 0, time.perf_counter()
-        while calls < 2 or time.perf_counter() - start < SECONDS_PER_ROUND:
-            run(calls % 2)
-            calls += 1
+    def seconds_per_call(pairs: int) -> float:
+        start = time.perf_counter()
+        for _ in range(pairs):
+            run(0)
+            run(1)
         torch.get_device_module(device).synchronize()
-        return (time.perf_counter() - start) * 1e6 / calls
+        return (time.perf_counter() - start) / (2 * pairs)
 
-    return measure
+    pairs = math.ceil(SECONDS_PER_ROUND / (2 * seconds_per_call(2)))
+    return lambda: seconds_per_call(pairs) * 1e6
 
 
-def median_microseconds(runs: Sequence[Run], device: str, graphs: bool) -> list[float]:
+def median_microseconds(runs: Mapping[str, Run], device: str, graphs: bool) -> dict[str, float]:
     """The time of one call of each: replayed from a CUDA graph, or by the wall clock."""
-    for run in runs:
+    for run in runs.values():
         run(0), run(1)
     torch.get_device_module(device).synchronize()
-    timers = [_graph_timer(run) if graphs else _wall_timer(run, device) for run in runs]
+    timers = [_graph_timer(run) if graphs else _wall_timer(run, device) for run in runs.values()]
     rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))

@@ -5,43 +5,56 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .cases import CASES, Formula
-from .report import Table, parse_options
-from .timing import Run, median_microseconds
+from .case import Case, Formula
+from .cases import CASES, TRAINED
+from .forward import time_contenders
+from .options import parse_options
+from .report import Figures, Report
+from .timing import Run
 
-TRAINED = ["mish-sum", "se-resnet", "layer-scale", "bifpn", "ssd-f32"]
+
+def gradients(formula: Formula, leaves: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(formula(*leaves), leaves, grad)
 
 
-def megabytes(formula: Formula, leaves: list[Tensor], grad: Tensor) -> tuple[float, float]:
+def check_gradients(case: Case, leaves: list[Tensor], grad: Tensor) -> None:
+    """By the norm of the error, since single elements may fall on the other side of a kink."""
+    exact = gradients(case.eager[-1], [leaf.double() for leaf in leaves], grad.double())
+    for found, expected in zip(gradients(case.ours, leaves, grad), exact, strict=True):
+        error = float((found - expected).norm() / expected.norm())
+        if not error < max(torch.finfo(found.dtype).eps, 1e-4):
+            raise AssertionError(f"{case.name}: a gradient is off by {error:.1e} of its norm")
+
+
+def megabytes(who: str, formula: Formula, leaves: list[Tensor], grad: Tensor) -> Figures:
     """What is held between the two passes, the result included, and the peak over both."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = formula(*leaves)
     held = torch.cuda.memory_allocated() - before
     torch.autograd.grad(result, leaves, grad)
-    return held / 1e6, (torch.cuda.max_memory_allocated() - before) / 1e6
+    peak = torch.cuda.max_memory_allocated() - before
+    return {f"{who} held, MB": held / 1e6, f"{who} peak, MB": peak / 1e6}
 
 
-def stepper(formula: Formula, sets: list[list[Tensor]], grad: Tensor) -> Run:
-    return lambda i: torch.autograd.grad(formula(*sets[i]), sets[i], grad)
+def measure_training(case: Case, device: str, inductor: bool) -> Figures:
+    made = [case.make(case.batch_on(device), device) for _ in range(2)]
+    sets = [[cast(Tensor, x).requires_grad_() for x in operands] for operands in made]
+    grad = torch.randn_like(case.ours(*sets[0]))
+    check_gradients(case, sets[0], grad)
 
+    def bind(formula: Formula) -> Run:
+        return lambda i: gradients(formula, sets[i], grad)
 
-def main() -> None:
-    options = parse_options(__doc__, TRAINED)
-    on_gpu = options.device != "cpu"
-    memory = ["held MB, ours", "eager", "peak MB, ours", "eager"] if on_gpu else []
-    table = Table(options.device, ["case", "ours, us", "eager, us", "times eager", *memory])
-    for case in (case for case in CASES if case.name in options.cases):
-        made = [case.make(case.batch_on(options.device), options.device) for _ in range(2)]
-        sets = [[cast(Tensor, x).requires_grad_() for x in operands] for operands in made]
-        grad = torch.randn_like(case.ours(*sets[0]))
-        formulas = case.ours, case.eager[0]
-        runs = [stepper(formula, sets, grad) for formula in formulas]
-        ours, eager = median_microseconds(runs, options.device, graphs=on_gpu)
-        sizes = [megabytes(formula, sets[0], grad) for formula in formulas if on_gpu]
-        columns = [f"{size:.0f}" for pair in zip(*sizes, strict=True) for size in pair]
-        table.row(case.name, f"{ours:.0f}", f"{eager:.0f}", f"{eager / ours:.2f}", *columns)
+    figures = time_contenders(case, bind, device, device != "cpu", inductor)
+    if device != "cpu":
+        figures |= megabytes("ours", case.ours, sets[0], grad)
+        figures |= megabytes("eager", case.eager[-1], sets[0], grad)
+    return figures
 
 
 if __name__ == "__main__":
-    main()
+    options = parse_options(__doc__, TRAINED)
+    Report(options, "training").add_table(
+        "training", options.cases, lambda name: measure_training(CASES[name], options.device, True)
+    )

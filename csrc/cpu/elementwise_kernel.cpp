@@ -20,7 +20,7 @@ class Evaluator {
     const Target running{result_.tile.data};
     const Target last = in_place<Real, Half>(out).value_or(running);
     const bool scales = plan_.post_scale != 1;
-    const bool activates = plan_.activation.kind != ActivationKind::kIdentity;
+    const bool activates = !plan_.activation.is_identity();
 
     Values<Real> result;
     for (const TermPlan& term : plan_.terms) {
@@ -65,7 +65,7 @@ class Evaluator {
       const Run<Real> scale = reader_.read_factor(term.scale, cover, first_factor_);
       const Run<Real> bias = reader_.read_factor(term.bias, cover, second_factor_);
       const bool is_final = cover.is_whole && term.weight.is_number() &&
-                            term.activation.kind == ActivationKind::kIdentity;
+                            term.activation.is_identity();
       if (is_final && !is_first) {
         const auto add = [=](V sum, V a, V s, V b) { return L::fma(L::fma(a, s, b), coeff, sum); };
         return step(to, add, result, x, scale, bias);

@@ -48,7 +48,7 @@ class ElementwiseGradient : TileSteps<Real> {
       grad = step(grad_, gate, reader_.read(plan_.relu_result, whole(), values_), grad);
     }
     if (plan_.fold != Fold::kSum) return through_fold(grad);
-    if (plan_.activation.kind != ActivationKind::kIdentity) {
+    if (!plan_.activation.is_identity()) {
       grad = chain(grad_, grad, plan_.activation, sum_of_terms());
     }
     for (size_t t = 0; t < plan_.terms.size(); ++t) {
@@ -110,7 +110,7 @@ class ElementwiseGradient : TileSteps<Real> {
     grad = multiply(other_, grad, Source{term.coeff * plan_.post_scale}, cover);
     if (wanted.weight != kUnwanted) emit_product(wanted.weight, read_activated(term, cover));
     if (wanted.x == kUnwanted && wanted.scale == kUnwanted && wanted.bias == kUnwanted) return;
-    if (term.activation.kind != ActivationKind::kIdentity) {
+    if (!term.activation.is_identity()) {
       grad = chain(other_, grad, term.activation, read_affine(term, cover));
     }
     grad = multiply(other_, grad, term.weight, cover);

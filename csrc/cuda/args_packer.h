@@ -17,7 +17,9 @@ class ArgsPacker {
   void pack(GridArgs<F>& grid) const {
     const int rank = geometry_.rank;
     grid = {};
-    grid.numel = geometry_.numel();
+    grid.slab_step = cut_.size * geometry_.elements_below(cut_.dim);
+    grid.cut_run = geometry_.elements_below(cut_.dim + 1);
+    grid.sample_share = cut_.dim == rank - 1 ? 0 : grid.slab_step;
     grid.rank = rank;
     grid.row_size = geometry_.sizes[0];
     grid.slab_size = sizes_[0];
@@ -48,23 +50,28 @@ class ArgsPacker {
   }
 
   void pack(TermArgs<F>& args, const TermPlan& term, Fold fold) const {
-    args.covered = covered_by(geometry_, term);
-    pack(args.x, term.x, args.covered);
-    pack(args.scale, term.scale, args.covered);
-    pack(args.bias, term.bias, args.covered);
-    pack(args.weight, term.weight, args.covered);
+    const int64_t covered = covered_by(geometry_, term);
+    args.cover = {term.is_narrow(), static_cast<uint32_t>(covered)};
+    pack(args.x, term.x, covered);
+    pack(args.scale, term.scale, covered);
+    pack(args.bias, term.bias, covered);
+    pack(args.weight, term.weight, covered);
     args.activation = narrowed<Real>(term.activation);
     args.coeff = term.coeff;
     args.affine = term.is_affine() ? affine_of(args.scale, args.bias) : Affine::kNone;
     args.is_just_added = fold == Fold::kSum && term.weight.is_number() && !term.is_narrow() &&
-                         term.activation.kind == ActivationKind::kIdentity;
-    args.is_narrow = term.is_narrow();
+                         term.activation.is_identity();
   }
 
  private:
   static Affine affine_of(const SourceArgs<F>& scale, const SourceArgs<F>& bias) {
-    if (is_one_value<F>(scale.access) && is_one_value<F>(bias.access)) return Affine::kBySlab;
-    return scale.slab_stride == 0 && bias.slab_stride == 0 ? Affine::kByLane : Affine::kAnyhow;
+    const bool are_one_value = is_one_value<F>(scale.access) && is_one_value<F>(bias.access);
+    if (scale.slab_stride == 0 && bias.slab_stride == 0) {
+      return are_one_value ? Affine::kUniform : Affine::kByLane;
+    }
+    if (are_one_value) return Affine::kBySlab;
+    const auto steps = [](Access how) { return is_one_value<F>(how) || how == Access::kStep; };
+    return steps(scale.access) && steps(bias.access) ? Affine::kByStep : Affine::kAnyhow;
   }
 
   const Geometry& geometry_;

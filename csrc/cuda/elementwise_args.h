@@ -24,6 +24,10 @@ enum class Access {
   kSplat,   // one element serves the whole vector
   kStep,    // one element serves up to the end of the row, and another from there on
   kGather,  // element by element
+  // Only in the backward kernels, which find these on the thread's shelf:
+  kShelvedStream,
+  kShelvedVector,
+  kShelvedSplat,
 };
 
 constexpr int kVectorRank = 3;
@@ -45,10 +49,10 @@ constexpr bool is_one_value(Access access) {
   return F::kGeneral || access == Access::kNumber || access == Access::kSplat;
 }
 
-// Group inputs are in flight at once, in each of Slabs slabs, out of at most Capacity terms.
-template <int Group, int Slabs, int Capacity, int MinBlocks>
+// Of at most Capacity terms, InFlight are being loaded at once, in each of Slabs slabs.
+template <int InFlight, int Slabs, int Capacity, int MinBlocks>
 struct Schedule {
-  static constexpr int kGroup = Group;
+  static constexpr int kInFlight = InFlight;
   static constexpr int kSlabs = Slabs;
   static constexpr int kCapacity = Capacity;
   static constexpr int kMinBlocks = MinBlocks;  // on a multiprocessor; caps the registers
@@ -63,16 +67,26 @@ struct alignas(16) SourceArgs {
   };
   DType dtype;
   Access access;
-  uint32_t slab_stride;
+  union {
+    uint32_t slab_stride;
+    int32_t place;  // if it is shelved
+  };
   uint32_t jumps[F::kRank];
 };
 
 // How a term's scale and bias differ among a thread's elements.
 enum class Affine {
   kNone,
-  kBySlab,  // both are numbers or splats
-  kByLane,  // both are the same in every slab
+  kUniform,  // not at all
+  kByLane,   // both are the same in every slab
+  kBySlab,   // both are numbers or splats
+  kByStep,   // both are numbers, splats or steps
   kAnyhow,
+};
+
+struct Cover {
+  int32_t is_narrow;
+  uint32_t covered;  // a narrow term has this many elements of each channel period
 };
 
 template <class F>
@@ -80,16 +94,17 @@ struct TermArgs {
   SourceArgs<F> x, scale, bias, weight;
   ActivationOf<typename F::Real> activation;
   typename F::Real coeff;
-  uint32_t covered;  // a narrow term has this many elements of each channel period
   Affine affine;
-  int32_t is_narrow;
+  Cover cover;
   int32_t is_just_added;  // after its scale and bias, with no activation, weight or missing channel
 };
 
 template <class F>
 struct GridArgs {
-  int32_t numel;
   int32_t slab_size;
+  // The slabs start slab_step elements apart in a run of cut_run. That is the whole output, or one
+  // sample, of which each slab then has sample_share.
+  int32_t slab_step, cut_run, sample_share;
   int32_t rank;
   uint32_t row_size;
   Divider below[F::kRank - 1];  // below[d] divides by the elements in dimensions 0 to d
@@ -115,7 +130,7 @@ Access access_of(const Geometry& geometry, const Operand& operand, int width, in
 bool fits_32_bits(const Geometry& geometry);
 int64_t covered_by(const Geometry& geometry, const TermPlan& term);
 
-// A slab has `size` of dimension `dim`. Only a cut along the outermost one may be uneven.
+// A slab has `size` of dimension `dim`; the last ones may have less.
 struct SlabCut {
   int dim;
   int64_t size;

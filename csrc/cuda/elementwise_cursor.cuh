@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/elementwise_args.h"
-#include "cuda/packet.cuh"
+#include "cuda/shelf.cuh"
 
 namespace ne::cuda {
 
@@ -14,10 +14,12 @@ class Cursor {
   using Real = typename F::Real;
   using Source = SourceArgs<F>;
   using Vector = Real[F::kWidth];
-  using Stream = Packet<F::kStreamBytes>[kSlabs];
+  struct Stream {
+ Packet<F::kStreamBytes> slabs[kSlabs];
+};
 
   NE_INLINE Cursor(const GridArgs<F>& grid, uint32_t index)
-      : Cursor(grid, index, mask_below(grid, index, grid.numel)) {}
+      : Cursor(grid, index, live_at(grid, index)) {}
 
   NE_INLINE Cursor(const GridArgs<F>& grid, uint32_t index, uint32_t live)
       : grid_(grid), index_(index), live_(live) {
@@ -32,9 +34,9 @@ class Cursor {
 
   NE_INLINE uint32_t live() const { return live_; }
 
-  NE_INLINE uint32_t mask_of(const TermArgs<F>& term) const {
-    if (!term.is_narrow) return live_;
-    const int32_t period = grid_.channel_period, covered = term.covered;
+  NE_INLINE uint32_t mask_of(const Cover& cover) const {
+    if (!cover.is_narrow) return live_;
+    const int32_t period = grid_.channel_period, covered = cover.covered;
     if (period == 0) return mask_below(grid_, index_, covered);
     // Each period that the vector meets begins with `covered` elements.
     int32_t start = grid_.by_channel_period.divide(index_) * period - index_;
@@ -50,54 +52,53 @@ class Cursor {
     return mask & 1u << (slab * kMaskBits + (F::kRagged ? k : 0));
   }
 
-  // Starts an input's loads; finish_input waits for them.
+  NE_INLINE bool is_stream(const Source& source) const { return access(source) == Access::kStream; }
+
+  // Starts an input's loads, if it is a stream.
   NE_INLINE void start_input(Stream& stream, const Source& source, uint32_t mask) const {
-    if (access(source) != Access::kStream) return;
-    const char* first = source.data + offset(source);
-    const auto load = [&](auto tag) {
-      constexpr int kBytes = kWidth * sizeof(typename decltype(tag)::Type);
-      if constexpr (kBytes <= F::kStreamBytes) {
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          load_packet<kBytes>(stream[slab], in_slab(first, source, slab), has(mask, slab));
-        }
-      }
-    };
-    if (kWidth == 8 || source.dtype < DType::kFloat32) {
-      load(TypeTag<uint16_t>{});
-    } else if (kIsDouble<Real> && source.dtype == DType::kFloat64) {
-      load(TypeTag<double>{});
-    } else {
-      load(TypeTag<float>{});
-    }
+    each_packet(source, [&](auto bytes, int slab, const char* address) {
+      load_packet<bytes.value>(stream.slabs[slab], address, has(mask, slab));
+    });
   }
 
-  NE_INLINE void finish_input(Vector (&values)[kSlabs], const Stream& stream, const Source& source,
-                              uint32_t mask) const {
-    if (access(source) != Access::kStream) return read(values, source, mask);
-    const auto convert = [&](auto tag) {
+  // The same, into a place on the shelf for each slab.
+  NE_INLINE void start_input(Shelf shelf, const Source& source, uint32_t mask) const {
+    each_packet(source, [&](auto bytes, int slab, const char* address) {
+      if (has(mask, slab)) shelf.from(slab).order<bytes.value>(address);
+    });
+  }
+
+  static NE_INLINE void take_input(Stream& stream, Shelf shelf) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) stream.slabs[slab] = shelf.from(slab).packet();
+  }
+
+  static NE_INLINE void convert(Vector (&values)[kSlabs], const Stream& stream, DType dtype) {
+    const auto convert_from = [&](auto tag) {
       using T = typename decltype(tag)::Type;
       if constexpr (kWidth * sizeof(T) <= F::kStreamBytes) {
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) unpack<T>(values[slab], stream[slab]);
+        for (int slab = 0; slab < kSlabs; ++slab) unpack<T>(values[slab], stream.slabs[slab]);
       } else {
         __builtin_unreachable();
       }
     };
-    if (kIsDouble<Real> && source.dtype == DType::kFloat64) return convert(TypeTag<double>{});
-    visit_tuned_type(source.dtype, convert);
+    if (kIsDouble<Real> && dtype == DType::kFloat64) return convert_from(TypeTag<double>{});
+    visit_tuned_type(dtype, convert_from);
   }
 
-  // For an operand whose access is_one_value: the value that serves each slab's vector.
+  // The operand at the first element of each slab's vector.
   template <int kCount>
   NE_INLINE void read_one_value(Real (&values)[kCount][1], const Source& source, uint32_t mask,
                                 int slab = 0) const {
-    if (source.access == Access::kNumber) {
-#pragma unroll
-      for (auto& value : values) value[0] = source.number;
-    } else {
-      load(values, source, offset(source), mask, slab);
-    }
+    read_value_at(values, source, offset(source), mask, slab);
+  }
+
+  // The operand at the last element.
+  template <int kCount>
+  NE_INLINE void read_last_value(Real (&values)[kCount][1], const Source& source, uint32_t mask,
+                                 int slab = 0) const {
+    read_value_at(values, source, offset_at(source, index_ + kWidth - 1), mask >> (kWidth - 1), slab);
   }
 
   // Reads kCount slabs, from the given one on.
@@ -112,7 +113,7 @@ class Cursor {
     Real first[kCount][1], last[kCount][1];
     read_one_value(first, source, mask, slab);
     if (F::kRagged && how == Access::kStep) {
-      load(last, source, offset_at(source, index_ + kWidth - 1), mask, slab);
+      read_last_value(last, source, mask, slab);
       const uint32_t left = left_in_row();
       return fill(values, [&](int s, int k) { return k < left ? first[s][0] : last[s][0]; });
     }
@@ -126,31 +127,50 @@ class Cursor {
 
   NE_INLINE void write(const Source& out, const Vector (&values)[kSlabs], uint32_t mask) const {
     char* const first = out.data + offset(out);
-    const auto store = [&](auto tag) {
+    visit_output_type(out.dtype, [&](auto tag) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        if (!has(mask, slab)) continue;
+        store_vector<typename decltype(tag)::Type>(in_slab(first, out, slab), values[slab]);
+      }
+    });
+  }
+
+  // This and scatter are for a whole warp to call together.
+  NE_INLINE bool must_scatter(const Source& out) const {
+    return __any_sync(kAllLanes, access(out) == Access::kGather);
+  }
+
+  // Writes element by element. The lanes first trade elements, so that neighbours write neighbours.
+  NE_INLINE void scatter(const Source& out, const Vector (&values)[kSlabs], Shelf shelf) const {
+    const uint32_t lane = threadIdx.x % kWarp;
+    visit_output_type(out.dtype, [&](auto tag) {
       using T = typename decltype(tag)::Type;
-      if constexpr (kWidth * sizeof(T) <= 16) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) *shelf.from(slab).as<uint4>() = pack<T>(values[slab]);
+      __syncwarp();
+#pragma unroll 1
+      for (uint32_t element = lane; element < kWarp * kWidth; element += kWarp) {
+        const uint32_t owner = element / kWidth, k = element % kWidth;
+        const uint32_t mask = __shfl_sync(kAllLanes, live_, owner) >> k;
+        char* const first = out.data + offset_at(out, index_ - lane * kWidth + element);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          if (has(mask, slab, kWidth - 1)) store_vector<T>(in_slab(first, out, slab), values[slab]);
-        }
-        if (!has_tail_) return;
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          T* const elements = reinterpret_cast<T*>(in_slab(first, out, slab));
-#pragma unroll
-          for (int k = 0; k < kWidth - 1; ++k) {
-            if (has(mask, slab, k)) elements[k] = round_to<T>(values[slab][k]);
-          }
+          const T value = shelf.of_lane(owner).from(slab).template as<T>()[k];
+          if (has(mask, slab)) *reinterpret_cast<T*>(in_slab(first, out, slab)) = value;
         }
       }
-    };
-    if (out.dtype == DType::kUInt8) {
-      store(TypeTag<uint8_t>{});
-    } else if (kIsDouble<Real> && out.dtype == DType::kFloat64) {
-      store(TypeTag<Real>{});
-    } else {
-      visit_tuned_type(out.dtype, store);
-    }
+    });
+  }
+
+  NE_INLINE uint32_t left_in_row() const { return (row_ + 1) * grid_.row_size - index_; }
+
+  // The first slab's vector, whatever the operand's strides.
+  NE_INLINE void read_anyhow(Vector& values, const Source& source, uint32_t mask) const {
+    Vector gathered[1];
+    gather(gathered, source, mask, 0);
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) values[k] = gathered[0][k];
   }
 
  private:
@@ -169,16 +189,19 @@ class Cursor {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       mask |= lowest_bits(left) << slab * kMaskBits;
-      left = max(left, 0) - grid.slab_size;
+      left = max(left, 0) - grid.slab_step;
     }
     return mask;
+  }
+
+  static NE_INLINE uint32_t live_at(const GridArgs<F>& grid, uint32_t index) {
+    if (F::kRagged && index >= grid.slab_size) return 0;
+    return mask_below(grid, index - grid.below[1].divide(index) * grid.sample_share, grid.cut_run);
   }
 
   NE_INLINE Access access(const Source& source) const {
     return has_tail_ && source.access != Access::kNumber ? Access::kGather : source.access;
   }
-
-  NE_INLINE uint32_t left_in_row() const { return (row_ + 1) * grid_.row_size - index_; }
 
   NE_INLINE uint32_t offset_at(const Source& source, uint32_t index) const {
     uint32_t bytes = index * source.jumps[0];
@@ -198,13 +221,46 @@ class Cursor {
     return first + uint64_t{slab} * source.slab_stride;
   }
 
+  template <class Visitor>
+  static NE_INLINE void visit_output_type(DType dtype, Visitor&& visitor) {
+    const auto if_it_fits = [&](auto tag) {
+      if constexpr (kWidth * sizeof(typename decltype(tag)::Type) <= 16) visitor(tag);
+    };
+    if (dtype == DType::kUInt8) return if_it_fits(TypeTag<uint8_t>{});
+    if (kIsDouble<Real> && dtype == DType::kFloat64) return if_it_fits(TypeTag<Real>{});
+    visit_tuned_type(dtype, if_it_fits);
+  }
+
+  // Calls body(bytes as a constant, slab, address) for each vector of a stream.
+  template <class Body>
+  NE_INLINE void each_packet(const Source& source, Body&& body) const {
+    if (!is_stream(source)) return;
+    const char* first = source.data + offset(source);
+    const auto each_of = [&](auto tag) {
+      constexpr int kBytes = kWidth * sizeof(typename decltype(tag)::Type);
+      if constexpr (kBytes <= F::kStreamBytes) {
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          body(std::integral_constant<int, kBytes>{}, slab, in_slab(first, source, slab));
+        }
+      }
+    };
+    if (kWidth == 8 || source.dtype < DType::kFloat32) return each_of(TypeTag<uint16_t>{});
+    if (kIsDouble<Real> && source.dtype == DType::kFloat64) return each_of(TypeTag<double>{});
+    each_of(TypeTag<float>{});
+  }
+
   template <int kCount, class ValueAt>
   static NE_INLINE void fill(Vector (&values)[kCount], ValueAt&& value_at) {
+    each_element<kCount, kWidth>([&](int s, int k) { values[s][k] = value_at(s, k); });
+  }
+
+  template <int kCount>
+  static NE_INLINE void read_value_at(Real (&values)[kCount][1], const Source& source,
+                                      uint32_t offset, uint32_t mask, int slab) {
+    if (source.access != Access::kNumber) return load(values, source, offset, mask, slab);
 #pragma unroll
-    for (int s = 0; s < kCount; ++s) {
-#pragma unroll
-      for (int k = 0; k < kWidth; ++k) values[s][k] = value_at(s, k);
-    }
+    for (auto& value : values) value[0] = source.number;
   }
 
   // kLength consecutive elements in each of kCount slabs.

@@ -30,15 +30,17 @@ int vector_width(const ElementwisePlan& plan) {
   }
   // A comparison's bool output takes its pace from an input.
   const Operand& pace = is_tuned(plan.out().dtype) ? plan.out() : geometry.operands.back();
-  for (int width = std::min(16 / size_of(pace.dtype), 8); width >= 4; width /= 2) {
-    if (is_wide(access_of(geometry, plan.out(), width, 16, 0))) return width;
-  }
-  return 1;
+  const auto stores_whole = [&](int width) {
+    return is_wide(access_of(geometry, plan.out(), width, 16, 0));
+  };
+  return size_of(pace.dtype) > 2 || (!stores_whole(8) && stores_whole(4)) ? 4 : 8;
 }
 
 bool is_ragged(const ElementwisePlan& plan, int width) {
   const Geometry& geometry = plan.geometry;
-  if (geometry.numel() % width != 0) return true;
+  if (geometry.numel() % width != 0 || !is_wide(access_of(geometry, plan.out(), width, 16, 0))) {
+    return true;
+  }
   for (const TermPlan& term : plan.terms) {
     const int64_t covered = covered_by(geometry, term);
     for (const Source* source : {&term.x, &term.scale, &term.bias, &term.weight}) {
@@ -57,6 +59,17 @@ cudaError_t launch_vectors(const ElementwisePlan& plan, cudaStream_t stream) {
                                  : launch_format<Format<float, kWidth, false>>(plan, stream);
 }
 
+// The smallest share of a dimension that makes few enough slabs, each of whole vectors.
+int64_t slab_share(const Geometry& geometry, int dim, int width, int slabs) {
+  const int64_t rows = geometry.sizes[dim], row_size = geometry.elements_below(dim);
+  const int64_t share = ceil_div(rows, slabs);
+  const auto rows_for = [&](int64_t elements) { return elements / std::gcd(elements, row_size); };
+  // Whole cache lines are worth an eighth of a slab's imbalance.
+  const int64_t to_lines = rows_for(std::max(width * kLineVectors, 64));
+  const int64_t step = to_lines * 8 <= share ? to_lines : rows_for(width);
+  return std::min(round_up(share, step), rows);
+}
+
 // Dimensions (C, HW, N) come from a gate [N, C] in channels_last, which only a cut along HW makes
 // the same in every slab.
 bool suits_cut_within_samples(const Geometry& geometry, int width, int slabs) {
@@ -64,9 +77,9 @@ bool suits_cut_within_samples(const Geometry& geometry, int width, int slabs) {
   const auto is_gate = [](const Operand& operand) {
     return operand.strides[0] != 0 && operand.strides[1] == 0 && operand.strides[2] != 0;
   };
-  const int64_t piece = geometry.sizes[0] * (geometry.sizes[1] / slabs);
-  return geometry.sizes[1] % slabs == 0 && piece % (width * kLineVectors) == 0 &&
-         std::any_of(geometry.operands.begin(), geometry.operands.end(), is_gate);
+  return geometry.elements_below(2) % width == 0 &&
+         std::any_of(geometry.operands.begin(), geometry.operands.end(), is_gate) &&
+         slab_share(geometry, 1, width, slabs) * slabs <= geometry.sizes[1] * 5 / 4;
 }
 
 // The dimension to halve so that the plan comes nearer to 32-bit arithmetic, if it needs to.
@@ -134,15 +147,8 @@ int64_t covered_by(const Geometry& geometry, const TermPlan& term) {
 }
 
 SlabCut cut_into_slabs(const Geometry& geometry, int width, int slabs) {
-  if (suits_cut_within_samples(geometry, width, slabs)) return {1, geometry.sizes[1] / slabs};
-  const int64_t rows = geometry.sizes[geometry.rank - 1];
-  const int64_t row_size = geometry.elements_below(geometry.rank - 1);
-  const int64_t share = ceil_div(rows, slabs);
-  const auto rows_for = [&](int64_t elements) { return elements / std::gcd(elements, row_size); };
-  // Whole vectors are a must. Whole cache lines are worth an eighth of a slab's imbalance.
-  const int64_t to_lines = rows_for(std::max(width * kLineVectors, 64));
-  const int64_t step = to_lines * 8 <= share ? to_lines : rows_for(width);
-  return {geometry.rank - 1, std::min(round_up(share, step), rows)};
+  const int dim = suits_cut_within_samples(geometry, width, slabs) ? 1 : geometry.rank - 1;
+  return {dim, slab_share(geometry, dim, width, slabs)};
 }
 
 cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream) {

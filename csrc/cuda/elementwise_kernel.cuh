@@ -2,8 +2,7 @@
 // all of a thread's elements, so that a handful of instantiations serves every op.
 #pragma once
 
-#include "cuda/elementwise_cursor.cuh"
-#include "cuda/scalar_lanes.cuh"
+#include "cuda/factors.cuh"
 #include "cuda/tuning.h"
 
 namespace ne::cuda {
@@ -14,22 +13,26 @@ class ElementwiseThread {
   using Real = typename F::Real;
   using Args = ElementwiseArgs<F, S::kCapacity>;
 
+  static constexpr int kPlaces = F::kGeneral ? 0 : S::kSlabs * S::kInFlight;
+
   NE_INLINE ElementwiseThread(const Args& args, uint32_t index)
       : args_(args), cursor_(args.grid, index) {}
 
   NE_INLINE void run() {
     // -0 is the identity of the sum.
     each([&](int slab, int k) { result_[slab][k] = Real(-0.0); });
-    if constexpr (S::kCapacity == S::kGroup) {
-      fold_group(0);
+    if constexpr (F::kGeneral) {
+      fold_from_registers();
     } else {
-#pragma unroll 1
-      for (int first = 0; first < args_.term_count; first += S::kGroup) fold_group(first);
+      fold_from_shelf();
     }
     if (!kLoneTerm && args_.post_scale != 1) {
       each([&](int slab, int k) { result_[slab][k] *= args_.post_scale; });
     }
     activate(result_, args_.activation);
+    if constexpr (F::kRagged) {
+      if (cursor_.must_scatter(args_.out)) return cursor_.scatter(args_.out, result_, Shelf(kPlaces));
+    }
     cursor_.write(args_.out, result_, cursor_.live());
   }
 
@@ -43,47 +46,75 @@ class ElementwiseThread {
 
   template <class Body>
   static NE_INLINE void each(Body&& body) {
-#pragma unroll
-    for (int slab = 0; slab < S::kSlabs; ++slab) {
-#pragma unroll
-      for (int k = 0; k < F::kWidth; ++k) body(slab, k);
-    }
+    each_element<S::kSlabs, F::kWidth>(body);
   }
 
   static NE_INLINE void activate(Tile& tile, const ActivationOf<Real>& activation) {
-    if (activation.kind == ActivationKind::kIdentity) return;
+    if (activation.is_identity()) return;
     visit_activation<Real>(activation, [&](auto f) {
       each([&](int slab, int k) { tile[slab][k] = f(tile[slab][k]); });
     });
   }
 
-  // Calls body(place in the group, term).
-  template <class Body>
-  NE_INLINE void each_in_group(int first, Body&& body) const {
+  NE_INLINE uint32_t mask_of(int t) const {
+    return kLoneTerm ? cursor_.live() : cursor_.mask_of(args_.terms[t].cover);
+  }
+
+  NE_INLINE bool has_term(int t) const { return t == 0 || (!kLoneTerm && t < args_.term_count); }
+
+  // Single elements are too small for the shelf.
+  NE_INLINE void fold_from_registers() {
+#pragma unroll 1
+    for (int first = 0; first < S::kCapacity && has_term(first); first += S::kInFlight) {
+      Stream streams[S::kInFlight] = {};
 #pragma unroll
-    for (int g = 0; g < S::kGroup; ++g) {
-      if (g == 0 || first + g < args_.term_count) body(g, first + g);
+      for (int i = 0, t = first; i < S::kInFlight; ++i, ++t) {
+        if (has_term(t)) cursor_.start_input(streams[i], args_.terms[t].x, mask_of(t));
+      }
+#pragma unroll
+      for (int i = 0, t = first; i < S::kInFlight; ++i, ++t) {
+        if (has_term(t)) fold_in(t, [&](Stream& stream) { stream = streams[i]; });
+      }
     }
   }
 
-  // All of a group's loads are in flight before the first is used. Starting the next group's any
-  // earlier was slower: a warp has so few scoreboards that its next wait drains them too.
-  NE_INLINE void fold_group(int first) {
-    Stream streams[S::kGroup] = {};
-    uint32_t masks[S::kGroup] = {};
-    each_in_group(first, [&](int g, int t) {
-      masks[g] = kLoneTerm ? cursor_.live() : cursor_.mask_of(args_.terms[t]);
-      cursor_.start_input(streams[g], args_.terms[t].x, masks[g]);
-    });
-    each_in_group(first, [&](int g, int t) { fold_in(t, streams[g], masks[g]); });
+  // Loads into registers could not run ahead like this: a warp has so few scoreboards that its next
+  // wait would drain them too.
+  NE_INLINE void fold_from_shelf() {
+    constexpr int kAhead = S::kInFlight - 1;
+    const auto shelf_of = [shelf = Shelf(kPlaces)](uint32_t t) {
+      return shelf.from(t % S::kInFlight * S::kSlabs);
+    };
+#pragma unroll(S::kCapacity == S::kInFlight ? 2 * S::kCapacity : 1)
+    for (int t = -kAhead; t < S::kCapacity; ++t) {
+      if (t > 0 && !has_term(t)) break;
+      if (t + kAhead < S::kCapacity && has_term(t + kAhead)) {
+        cursor_.start_input(shelf_of(t + kAhead), args_.terms[t + kAhead].x, mask_of(t + kAhead));
+      }
+      Shelf::end_batch();
+      if (t < 0) continue;
+      fold_in(t, [&](Stream& stream) {
+        Shelf::await_all_but(kAhead);
+        Place::take_input(stream, shelf_of(t));
+      });
+    }
   }
 
-  NE_INLINE void fold_in(int t, const Stream& stream, uint32_t mask) {
+  template <class Await>
+  NE_INLINE void fold_in(int t, Await&& await) {
     const TermArgs<F>& term = args_.terms[t];
-    Tile own;
+    const uint32_t mask = mask_of(t);
+    Tile own = {};
     Tile& values = kLoneTerm ? result_ : own;
-    cursor_.finish_input(values, stream, term.x, mask);
-    scale_and_shift(values, term, mask);
+    const bool is_stream = cursor_.is_stream(term.x);
+    if (!is_stream) cursor_.read(values, term.x, mask);
+    Factors<F, S::kSlabs> factors(cursor_, term, mask);
+    if (is_stream) {
+      Stream stream;
+      await(stream);
+      Place::convert(values, stream, term.x.dtype);
+    }
+    factors.apply(values);
     if constexpr (kLoneTerm) return;
 
     if (term.is_just_added) {
@@ -101,32 +132,6 @@ class ElementwiseThread {
     }
   }
 
-  NE_INLINE void scale_and_shift(Tile& values, const TermArgs<F>& term, uint32_t mask) const {
-    if (term.affine == Affine::kNone) return;
-    const auto apply = [&](int slab, int k, Real scale, Real bias) {
-      values[slab][k] = Lanes<Real>::fma(values[slab][k], scale, bias);
-    };
-    if (F::kGeneral || term.affine == Affine::kBySlab) {
-      Real scale[S::kSlabs][1], bias[S::kSlabs][1];
-      cursor_.read_one_value(scale, term.scale, mask);
-      cursor_.read_one_value(bias, term.bias, mask);
-      return each([&](int slab, int k) { apply(slab, k, scale[slab][0], bias[slab][0]); });
-    }
-    Vector scale[1], bias[1];
-    cursor_.read(scale, term.scale, mask);
-    cursor_.read(bias, term.bias, mask);
-    if (term.affine == Affine::kByLane) {
-      return each([&](int slab, int k) { apply(slab, k, scale[0][k], bias[0][k]); });
-    }
-    each([&](int slab, int k) {
-      if (slab > 0 && k == 0) {
-        cursor_.advance(scale, term.scale, mask, slab);
-        cursor_.advance(bias, term.bias, mask, slab);
-      }
-      apply(slab, k, scale[0][k], bias[0][k]);
-    });
-  }
-
   NE_INLINE void add_element(const Tile& values, const TermArgs<F>& term, int slab, int k) {
     result_[slab][k] = Lanes<Real>::fma(values[slab][k], term.coeff, result_[slab][k]);
   }
@@ -140,7 +145,7 @@ class ElementwiseThread {
         values[slab][k] *= weight[0][k];
       });
     }
-    if (term.is_narrow) {
+    if (term.cover.is_narrow) {
       each([&](int slab, int k) {
         if (Place::has(mask, slab, k)) add_element(values, term, slab, k);
       });
@@ -158,7 +163,9 @@ template <class F, class S>
 __global__ void __launch_bounds__(tuning::kElementwiseThreads, S::kMinBlocks)
     elementwise_kernel(const __grid_constant__ ElementwiseArgs<F, S::kCapacity> args) {
   const uint32_t index = (blockIdx.x * tuning::kElementwiseThreads + threadIdx.x) * F::kWidth;
-  if (index < args.grid.slab_size) ElementwiseThread<F, S>(args, index).run();
+  // A scatter needs the whole warp.
+  const uint32_t first = F::kRagged ? index - threadIdx.x % kWarp * F::kWidth : index;
+  if (first < args.grid.slab_size) ElementwiseThread<F, S>(args, index).run();
 }
 
 }  // namespace ne::cuda

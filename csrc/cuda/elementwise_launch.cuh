@@ -20,10 +20,15 @@ cudaError_t launch_schedule(const ElementwisePlan& plan, cudaStream_t stream) {
   args.term_count = plan.terms.size();
   args.fold = plan.fold;
   for (int t = 0; t < args.term_count; ++t) packer.pack(args.terms[t], plan.terms[t], plan.fold);
+  // A gather waits for its loads, so it goes first, while the other input is on its way.
+  if (args.term_count > 1 && plan.fold == Fold::kSum && args.terms[1].x.access == Access::kGather) {
+    std::swap(args.terms[0], args.terms[1]);
+  }
 
   constexpr int kThreads = tuning::kElementwiseThreads;
   const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
-  elementwise_kernel<F, S><<<blocks, kThreads, 0, stream>>>(args);
+  constexpr int kSharedBytes = ElementwiseThread<F, S>::kPlaces * kPlaceBytes * kThreads;
+  elementwise_kernel<F, S><<<blocks, kThreads, kSharedBytes, stream>>>(args);
   return cudaGetLastError();
 }
 
@@ -32,7 +37,7 @@ cudaError_t launch_format(const ElementwisePlan& plan, cudaStream_t stream) {
   using Schedules = tuning::Schedules<F>;
   const TermPlan& first = plan.terms[0];
   if (plan.terms.size() == 1 && !first.is_weighted() && plan.post_scale == 1 &&
-      first.activation.kind == ActivationKind::kIdentity) {
+      first.activation.is_identity()) {
     return launch_schedule<F, typename Schedules::LoneTerm>(plan, stream);
   }
   if (plan.terms.size() <= 2) return launch_schedule<F, typename Schedules::TwoTerms>(plan, stream);

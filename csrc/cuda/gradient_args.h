@@ -6,6 +6,9 @@
 //   bias of (N,C,H,W) in channels_last, [1, NHW, C]: stripe 5 of 100 has pixels 5, 105, 205...
 //   of 8 channels, and leaves 8 partial sums
 //   the same in NCHW, [NC, HW, 1]: a stripe has every 32nd vector of a map, and a warp leaves one
+//
+// The thread finds its operands on its shelf. Streams are ordered there one step ahead, and an
+// operand that is fixed along the stripe is put there once.
 #pragma once
 
 #include "cuda/elementwise_args.h"
@@ -16,7 +19,20 @@ namespace ne::cuda {
 template <class F>
 struct SinkArgs {
   SourceArgs<F> target;  // its data is null if the gradient is not wanted
-  int32_t slot;          // among the partial sums, or -1 if it is written element by element
+  int32_t place;         // of its sum on the shelf, or -1 if it is written element by element
+};
+
+constexpr int kMaxShelved = 24;
+
+template <class F>
+struct ShelvedArgs {
+  struct Entry {
+    SourceArgs<F> source;
+    Cover cover;
+  };
+
+  int32_t first_place, count;
+  Entry entries[F::kGeneral ? 1 : kMaxShelved];
 };
 
 template <class F>
@@ -29,6 +45,8 @@ struct WalkArgs {
   int32_t lanes;  // threads that add up their sums, if vectors lie along the stripes; else 0
   uint32_t inner, along, stripes;  // the first two count vectors
   Divider by_inner, by_stripes;
+  int32_t places, vector_places, step_places;
+  ShelvedArgs<F> fixed, streams;
 };
 
 template <class F>

@@ -1,5 +1,7 @@
 // Chooses how a backward kernel walks a plan.
 #include <algorithm>
+#include <numeric>
+#include <tuple>
 
 #include "cuda/gradient_args.h"
 #include "cuda/tuning.h"
@@ -9,36 +11,71 @@ namespace {
 
 constexpr int kMaxSharedBytes = 48 * 1024;
 
-// Vectors do not cross the ends of rows here, nor of the channels that a term covers.
-bool fits_vectors(const GradientPlan& plan, int width, const std::vector<TermPlan>& terms) {
+bool is_fixed_along(const Operand& operand, int dim) { return operand.strides[dim] == 0; }
+
+// A vector must lie within the walk's rows, and within the channels that a term covers.
+bool has_whole_vectors(const Geometry& geometry, const Walk& walk,
+                       const std::vector<TermPlan>& terms) {
+  const auto covers_whole = [&](const TermPlan& term) {
+    return !term.is_narrow() ||
+           (covered_by(geometry, term) % walk.width == 0 &&
+            geometry.elements_below(geometry.channel_dim + 1) % walk.width == 0);
+  };
+  return geometry.sizes[walk.dim] % walk.bundle == 0 &&
+         std::all_of(terms.begin(), terms.end(), covers_whole);
+}
+
+// Lists what goes on the shelf. False if an operand cannot be read or written in vectors.
+bool stock_shelf(const GradientPlan& plan, Walk& walk) {
   const Geometry& geometry = plan.geometry;
-  if (plan.in_double || geometry.rank > kVectorRank || geometry.sizes[0] % width != 0) return false;
-  for (const TermPlan& term : terms) {
-    if (covered_by(geometry, term) % width != 0) return false;
-  }
-  std::vector<bool> is_summed(geometry.operands.size());
-  for (const Sink& sink : plan.sinks) {
-    is_summed[sink.operand] = plan.is_summed(sink);
-    if (!is_summed[sink.operand] && size_of(plan.operand_of(sink).dtype) * width > 16) return false;
-  }
+  std::vector<const Sink*> sink_of(geometry.operands.size());
+  for (const Sink& sink : plan.sinks) sink_of[sink.operand] = &sink;
   for (size_t i = 1; i < geometry.operands.size(); ++i) {
     const Operand& operand = geometry.operands[i];
-    if (is_summed[i]) continue;
-    if (!is_tuned(operand.dtype) || access_of(geometry, operand, width, 16, 0) == Access::kGather) {
+    if (sink_of[i] && plan.is_summed(*sink_of[i])) continue;
+    if (!is_tuned(operand.dtype)) return false;
+    const Access access = access_of(geometry, operand, walk.width, 16, 0);
+    if (sink_of[i]) {
+      if (access != Access::kStream) return false;
+    } else if (geometry.uniform_dims(operand) == geometry.rank && access == Access::kSplat) {
+      continue;  // mostly the stand-in for a tensor that is not needed
+    } else if (is_fixed_along(operand, walk.dim)) {
+      walk.fixed.push_back(i);
+    } else if (access == Access::kStream) {
+      walk.streams.push_back(i);
+    } else if (access != Access::kSplat) {
       return false;
     }
   }
-  return true;
+  walk.step_places = walk.streams.size() * tuning::gradient_slabs(walk.width);
+  return std::max(walk.fixed.size(), walk.streams.size()) <= kMaxShelved &&
+         walk.places() * kPlaceBytes * kWarp <= kMaxSharedBytes;
+}
+
+Walk walk_of_width(const GradientPlan& plan, int dim, int width) {
+  Walk walk = {dim, width, int(width / std::gcd(plan.geometry.elements_below(dim), width))};
+  for (const Sink& sink : plan.sinks) {
+    walk.slots.push_back(plan.is_summed(sink) ? walk.slot_count++ : -1);
+  }
+  walk.vector_places = dim == 0 ? 1 : ceil_div(width * sizeof(float), kPlaceBytes);
+  return walk;
+}
+
+Walk widest_walk(const GradientPlan& plan, int dim, const std::vector<TermPlan>& terms) {
+  for (const int width : {8, 4}) {
+    if (plan.in_double || plan.geometry.rank > kVectorRank) break;
+    Walk walk = walk_of_width(plan, dim, width);
+    if (has_whole_vectors(plan.geometry, walk, terms) && stock_shelf(plan, walk)) return walk;
+  }
+  return walk_of_width(plan, dim, 1);
 }
 
 int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
-  const int64_t along = geometry.sizes[walk.dim] / (walk.dim == 0 ? walk.width : 1);
+  const int64_t along = geometry.sizes[walk.dim] / walk.bundle;
   const int slabs = tuning::gradient_slabs(walk.width);
   const int64_t to_fill_gpu = geometry.numel() / walk.width / tuning::kGradientWantedThreads;
-  const int64_t steps = walk.slot_count == 0 ? slabs
-                                             : std::clamp<int64_t>(round_up(to_fill_gpu, slabs),
-                                                                   tuning::kFewestStripeSteps,
-                                                                   tuning::kMostStripeSteps);
+  const int64_t fewest = walk.slot_count == 0 ? slabs : tuning::kFewestStripeSteps;
+  const int64_t steps = std::clamp<int64_t>(round_up(to_fill_gpu, slabs), fewest, tuning::kMostStripeSteps);
   const int64_t stripes = ceil_div(along, steps);
   if (walk.dim != 0) return stripes;
   // Whole warps, or a whole number of rows to a warp, with neighbours side by side in memory.
@@ -62,14 +99,19 @@ cudaError_t launch_in_format(const Plan& plan, const Walk& walk, void* sums, cud
 
 int dim_to_walk(const GradientPlan& plan) {
   const Geometry& geometry = plan.geometry;
-  int best = 0;
-  std::pair<int64_t, int64_t> best_merit{-1, 0};
-  for (int dim = 0; dim < geometry.rank; ++dim) {
+  const auto merit_of = [&](int dim) {
     const auto sums_here = [&](const Sink& sink) { return plan.sums_along(sink, dim); };
-    const std::pair<int64_t, int64_t> merit{
-        std::count_if(plan.sinks.begin(), plan.sinks.end(), sums_here), geometry.sizes[dim]};
+    const auto is_fixed = [&](const Operand& operand) { return is_fixed_along(operand, dim); };
     // A thread works out a term's cover once for a step, so a stripe keeps to one channel.
-    if (dim != geometry.channel_dim && merit > best_merit) best = dim, best_merit = merit;
+    return std::tuple(dim != geometry.channel_dim,
+                      std::count_if(plan.sinks.begin(), plan.sinks.end(), sums_here),
+                      geometry.elements_below(dim + 1) % 4 == 0,
+                      std::count_if(geometry.operands.begin(), geometry.operands.end(), is_fixed),
+                      geometry.sizes[dim]);
+  };
+  int best = 0;
+  for (int dim = 1; dim < geometry.rank; ++dim) {
+    if (merit_of(dim) > merit_of(best)) best = dim;
   }
   return best;
 }
@@ -81,20 +123,10 @@ std::optional<Walk> plan_walk(const GradientPlan& plan, int dim,
       plan.geometry.numel() > (int64_t{1} << 30)) {
     return std::nullopt;
   }
-  Walk walk = {dim};
-  for (const Sink& sink : plan.sinks) {
-    walk.slots.push_back(plan.is_summed(sink) ? walk.slot_count++ : -1);
-  }
-  const auto bytes_per_thread = [&] {
-    return walk.slot_count * (dim == 0 ? 1 : walk.width) * (plan.in_double ? 8 : 4);
-  };
-  for (const int width : {8, 4, 1}) {
-    walk.width = width;
-    if (bytes_per_thread() * kWarp <= kMaxSharedBytes && fits_vectors(plan, width, terms)) break;
-  }
+  Walk walk = widest_walk(plan, dim, terms);
   walk.block_threads = tuning::kGradientThreads;
-  while (bytes_per_thread() * walk.block_threads > kMaxSharedBytes) walk.block_threads /= 2;
-  walk.shared_bytes = bytes_per_thread() * walk.block_threads;
+  while (walk.places() * kPlaceBytes * walk.block_threads > kMaxSharedBytes) walk.block_threads /= 2;
+  if (walk.block_threads < kWarp) return std::nullopt;
   walk.stripes = stripes_for(plan.geometry, walk);
   walk.lanes = dim == 0 ? std::min<int64_t>(walk.stripes, kWarp) : 0;
   return walk;

@@ -1,101 +1,109 @@
 // A thread's walk along its stripe, and its sums; gradient_args.h has the picture.
 #pragma once
 
-#include "cuda/elementwise_cursor.cuh"
-#include "cuda/gradient_args.h"
-#include "cuda/scalar_lanes.cuh"
-#include "cuda/tuning.h"
+#include "cuda/gradient_step.cuh"
 
 namespace ne::cuda {
 
-// A few consecutive places of a stripe, which the cursor takes for slabs.
 template <class F>
-class Step : public Cursor<F, tuning::gradient_slabs(F::kWidth)> {
+class Stripe {
  public:
-  static constexpr int kSlabs = tuning::gradient_slabs(F::kWidth);
-  using Real = typename F::Real;
-  using Tile = Real[kSlabs][F::kWidth];
-
-  NE_INLINE Step(const WalkArgs<F>& walk, uint32_t index, uint32_t live)
-      : Cursor<F, kSlabs>(walk.grid, index, live), walk_(walk) {}
-
-  // Sets each element to f of the same element of the other tiles.
-  template <class Function, class... Tiles>
-  static NE_INLINE void map(Tile& to, Function&& f, const Tiles&... from) {
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-#pragma unroll
-      for (int k = 0; k < F::kWidth; ++k) to[slab][k] = f(from[slab][k]...);
-    }
+  NE_INLINE explicit Stripe(const WalkArgs<F>& walk)
+      : walk_(walk), shelf_(walk.places), thread_(blockIdx.x * blockDim.x + threadIdx.x) {
+    const uint32_t line = walk.by_inner.divide(thread_), outer = walk.by_stripes.divide(line);
+    first_ = outer * walk.along * walk.inner + thread_ - line * walk.inner;
+    start_ = exists() ? line - outer * walk.stripes : walk.along;
   }
 
-  static NE_INLINE bool wants(const SinkArgs<F>& sink) { return sink.target.data != nullptr; }
-
-  // A thread's sums are in shared memory, because their number is known only at run time.
-  static NE_INLINE Real& sum(int index) {
-    extern __shared__ double shared[];
-    return reinterpret_cast<Real*>(shared)[index * blockDim.x + threadIdx.x];
-  }
-
-  NE_INLINE void emit(const SinkArgs<F>& sink, const Tile& values, uint32_t mask) const {
-    if (sink.slot < 0) return this->write(sink.target, values, mask);
-    Real sums[F::kWidth] = {};
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-#pragma unroll
-      for (int k = 0; k < F::kWidth; ++k) {
-        if (this->has(mask, slab)) sums[k] += values[slab][k];
-      }
+  // Calls body(step) along the stripe, and writes out its sums.
+  template <class Body>
+  NE_INLINE void walk(Body&& body) const {
+    for (int i = 0; i < walk_.slots * walk_.vector_places; ++i) *shelf_.from(i).as<uint4>() = {};
+    int side = 0;
+    order_streams(start_, side);
+    shelve_fixed_operands();
+#pragma unroll 1
+    for (uint32_t along = start_; along < walk_.along; side = walk_.step_places - side) {
+      const uint32_t next = along + kSlabs * walk_.stripes;
+      order_streams(next, walk_.step_places - side);
+      if constexpr (!F::kGeneral) Shelf::await_all_but(1);
+      body(Step<F>(walk_, cursor_at(along), shelf_, shelf_.from(side)));
+      along = next;
     }
-    if (walk_.lanes == 0) {
-#pragma unroll
-      for (int k = 0; k < F::kWidth; ++k) sum(sink.slot * F::kWidth + k) += sums[k];
-    } else {
-#pragma unroll
-      for (int k = 1; k < F::kWidth; ++k) sums[0] += sums[k];
-      sum(sink.slot) += sums[0];
-    }
+    for (int slot = 0; slot < walk_.slots; ++slot) write_sums(slot);
   }
 
  private:
-  const WalkArgs<F>& walk_;
-};
+  using Real = typename F::Real;
+  static constexpr int kSlabs = Step<F>::kSlabs;
 
-// Calls body(step) along this thread's stripe, and writes out its sums.
-template <class F, class Body>
-NE_INLINE void walk_stripe(const WalkArgs<F>& walk, Body&& body) {
-  using S = Step<F>;
-  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
-  const bool exists = thread < walk.threads;
-  const int sums_per_slot = walk.lanes == 0 ? F::kWidth : 1;
-  for (int i = 0; i < walk.slots * sums_per_slot; ++i) S::sum(i) = 0;
+  NE_INLINE bool exists() const { return thread_ < walk_.threads; }
 
-  const uint32_t line = walk.by_inner.divide(thread), outer = walk.by_stripes.divide(line);
-  const uint32_t first = outer * walk.along * walk.inner + thread - line * walk.inner;
-#pragma unroll 1
-  for (uint32_t place = line - outer * walk.stripes; exists && place < walk.along;
-       place += S::kSlabs * walk.stripes) {
+  NE_INLINE Cursor<F, kSlabs> cursor_at(uint32_t along) const {
     uint32_t live = 0;
 #pragma unroll
-    for (int slab = 0; slab < S::kSlabs; ++slab) {
-      live |= uint32_t{place + slab * walk.stripes < walk.along} << slab;
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      live |= uint32_t{along + slab * walk_.stripes < walk_.along} << slab;
     }
-    body(S(walk, (first + place * walk.inner) * F::kWidth, live));
+    return {walk_.grid, (first_ + along * walk_.inner) * F::kWidth, live};
   }
 
-  for (int slot = 0; slot < walk.slots; ++slot) {
-    typename F::Real* const partials = walk.partial_sums + size_t{walk.partials} * slot;
-    if (walk.lanes == 0) {
+  NE_INLINE void order_streams(uint32_t along, int side) const {
+    if constexpr (!F::kGeneral) {
+      const Cursor<F, kSlabs> cursor = cursor_at(along);
+      const Shelf shelf = shelf_.from(walk_.streams.first_place + side);
+#pragma unroll 1
+      for (int i = 0; i < walk_.streams.count; ++i) {
+        const auto& entry = walk_.streams.entries[i];
+        cursor.start_input(shelf.from(i * kSlabs), entry.source, cursor.mask_of(entry.cover));
+      }
+      Shelf::end_batch();
+    }
+  }
+
+  NE_INLINE void shelve_fixed_operands() const {
+    if constexpr (!F::kGeneral) {
+      const Cursor<F, kSlabs> cursor = cursor_at(start_);
+#pragma unroll 1
+      for (int i = 0; i < walk_.fixed.count; ++i) {
+        const auto& entry = walk_.fixed.entries[i];
+        const Shelf shelf = shelf_.from(walk_.fixed.first_place + i * walk_.vector_places);
+        const uint32_t mask = cursor.mask_of(entry.cover);
+        if (walk_.lanes == 0) {
+          Real values[F::kWidth];
+          cursor.read_anyhow(values, entry.source, mask);
+          shelf.put(values);
+        } else {
+          Real value[1][1];
+          cursor.read_one_value(value, entry.source, mask);
+          shelf.put(value[0]);
+        }
+      }
+    }
+  }
+
+  NE_INLINE void write_sums(int slot) const {
+    Real* const partials = walk_.partial_sums + size_t{walk_.partials} * slot;
+    const Shelf shelf = shelf_.from(slot * walk_.vector_places);
+    if (walk_.lanes == 0) {
+      Real sums[F::kWidth];
+      shelf.get(sums);
 #pragma unroll
       for (int k = 0; k < F::kWidth; ++k) {
-        if (exists) partials[thread * F::kWidth + k] = S::sum(slot * F::kWidth + k);
+        if (exists()) partials[thread_ * F::kWidth + k] = sums[k];
       }
-      continue;
+      return;
     }
-    typename F::Real total = S::sum(slot);
-    for (int d = 1; d < walk.lanes; d *= 2) total += __shfl_xor_sync(0xffffffff, total, d);
-    if (exists && thread % walk.lanes == 0) partials[thread / walk.lanes] = total;
+    Real total = *shelf.as<Real>();
+    for (int d = 1; d < walk_.lanes; d *= 2) total += __shfl_xor_sync(kAllLanes, total, d);
+    if (exists() && thread_ % walk_.lanes == 0) partials[thread_ / walk_.lanes] = total;
   }
-}
+
+  const WalkArgs<F>& walk_;
+  const Shelf shelf_;
+  const uint32_t thread_;
+  uint32_t first_;  // the vector at index 0 of the walked dimension
+  uint32_t start_;  // the stripe's first index
+};
 
 }  // namespace ne::cuda

@@ -12,6 +12,7 @@ namespace ne::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kMaxTermsPerLaunch = 32;
+constexpr int kPlaceBytes = 16;  // of a thread's shelf in shared memory
 
 cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream);
 
@@ -28,8 +29,9 @@ struct NormalizeTiling {
   bool rows;       // neighbouring threads work on one sum
   int width;       // elements in a vector
   int lanes;       // threads of a block that share a sum
-  int slots;       // sums, or vectors of sums, in a block
-  int items;       // vectors in a thread
+  int slots;       // sums, or vectors of sums, in a group
+  int groups;      // in a block; each thread has a slot in all of them
+  int items;       // vectors in a thread, for each group
   int64_t splits;  // blocks that share a sum
   bool one_pass;   // those blocks are a single one, or a cluster
 };
@@ -49,14 +51,24 @@ cudaError_t query_clusters(bool& has_clusters);
 struct Walk {
   int dim;
   int width;
+  int bundle;  // indices of `dim` that count as one, so that they make whole vectors
   int64_t stripes;
   int lanes;  // stripes that leave one partial sum together, if dim is 0
-  int block_threads, shared_bytes;
+  int block_threads;
   int slot_count;
   std::vector<int> slots;  // of each sink among the partial sums, or -1
 
+  // A thread's shelf has its sums, then the fixed operands, then the streams of two steps.
+  std::vector<int> fixed, streams;
+  int vector_places;  // of a sum or a fixed operand
+  int step_places;    // of all streams together
+
+  int first_fixed_place() const { return slot_count * vector_places; }
+  int first_stream_place() const { return first_fixed_place() + fixed.size() * vector_places; }
+  int places() const { return first_stream_place() + 2 * step_places; }
+
   // The size that `dim` has in the partial sums.
-  int64_t partials() const { return dim == 0 ? stripes / lanes : stripes; }
+  int64_t partials() const { return dim == 0 ? stripes / lanes : stripes * bundle; }
 };
 
 // The dimension that most sinks are summed along. For plan_walk, all summed ones must be.

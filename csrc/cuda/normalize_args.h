@@ -6,6 +6,8 @@
 //                                      a cluster of 8 blocks covers the 512 channels
 //   the same in channels_last:         a tile is 16 slots of 1 pixel, by 16 lanes of 8 vectors
 //
+//   channels of (N,512,19,19):         pixels make no vectors, so a tile is 4 groups of 32 slots
+//
 // Slots run on across the end of a sample, so only the last tile has idle threads.
 #pragma once
 

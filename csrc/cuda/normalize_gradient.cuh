@@ -10,15 +10,11 @@ template <class F>
 NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args, const Step<F>& step) {
   using S = Step<F>;
   using Real = typename F::Real;
-  const auto times = [](Real a, Real b) { return a * b; };
   const uint32_t live = step.live();
-  typename S::Stream grad_stream = {}, x_stream = {};
-  typename S::Tile grad, x, factor, values;
-  step.start_input(grad_stream, args.walk.grad, live);
-  step.start_input(x_stream, args.x, live);
+  typename S::Tile grad, x, factor, values = {};
   step.read(factor, S::wants(args.dot) ? args.weight : args.inverse, live);
-  step.finish_input(grad, grad_stream, args.walk.grad, live);
-  step.finish_input(x, x_stream, args.x, live);
+  step.read(grad, args.walk.grad, live);
+  step.read(x, args.x, live);
 
   const SinkArgs<F>& product = S::wants(args.dot) ? args.dot : args.dweight;
   if (S::wants(product)) {
@@ -31,8 +27,7 @@ NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args, const St
     step.emit(args.power_sum, values, live);
   }
   if (S::wants(args.dx)) {
-    step.read(values, args.weight, live);
-    S::map(grad, times, grad, values);
+    step.combine(grad, args.weight, live, [](Real g, Real weight) { return g * weight; });
     step.read(values, args.pull, live);
     visit_power_slope<Real>(args.p, [&](auto slope) {
       const auto dx = [=](Real g, Real a, Real pull, Real inverse) {
@@ -45,9 +40,9 @@ NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args, const St
 }
 
 template <class F>
-__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kGradientMinBlocks)
-    gradient_kernel(const __grid_constant__ NormalizeGradientArgs<F> args) {
-  walk_stripe(args.walk, [&](const Step<F>& step) { normalize_gradient(args, step); });
+__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kWideGradientMinBlocks)
+    normalize_gradient_kernel(const __grid_constant__ NormalizeGradientArgs<F> args) {
+  Stripe<F>(args.walk).walk([&](const Step<F>& step) { normalize_gradient(args, step); });
 }
 
 }  // namespace ne::cuda

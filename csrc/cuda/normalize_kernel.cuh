@@ -28,8 +28,9 @@ NE_INLINE Offsets offsets_of(const NormalizeDims& dims, uint64_t index) {
   return offsets;
 }
 
-// A vector lies along the summed dimension if kSums is 1, and across kSums sums otherwise.
-template <class T, int kWidth, int kSums, NormalizePath kPath>
+// A vector lies along the summed dimension if kSums is 1, and across kSums sums otherwise. A
+// thread has its slot in each of the tile's kGroups groups.
+template <class T, int kWidth, int kSums, int kGroups, NormalizePath kPath>
 class NormalizeThread {
  public:
   using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -39,21 +40,22 @@ class NormalizeThread {
     const int lane = args.rows ? thread & (lanes() - 1) : thread >> args.slots_log2;
     slot_ = args.rows ? thread >> args.lanes_log2 : thread & (slots() - 1);
     split_ = blockIdx.x % args.splits;
-    first_kept_ = (int64_t{blockIdx.x / args.splits} << args.slots_log2) * kSums;
+    first_kept_ = (int64_t{blockIdx.x / args.splits} << args.slots_log2) * kOwnSums;
     first_ = ((Index(split_) * args.items << args.lanes_log2) + lane) * kAlong;
 
-    const int64_t kept = first_kept_ + slot_ * kSums;
     const Index count = args.summed.count;
     const Index ahead =
         first_ < count ? (count - first_ + step() - 1) / kAlong >> args.lanes_log2 : 0;
-    items_ = kept < args.kept.count ? min(Index(args.items), ahead) : 0;
-    base_ = offsets_of(args.kept, kept);
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      items_[g] = kept_in(g, slot_) < args.kept.count ? min(Index(args.items), ahead) : 0;
+    }
   }
 
   NE_INLINE void run() {
-    if (in_cluster()) ClusterMail::open(args_.splits * slots() * kSums * sizeof(Real));
+    if (in_cluster()) ClusterMail::open(args_.splits * slots() * kOwnSums * sizeof(Real));
     load();
-    Real factors[kSums] = {};
+    Real factors[kOwnSums] = {};
     if (args_.pass != NormalizePass::kApply) sum_in_warp(factors);
     if (!args_.spans_warps) {
 #pragma unroll
@@ -70,7 +72,8 @@ class NormalizeThread {
   using Index = std::conditional_t<kStrided, uint64_t, uint32_t>;
   using Vector = Real[kWidth];
   static constexpr int kBytes = kWidth * sizeof(T);
-  static constexpr int kItems = tuning::normalize_items(kBytes, kPath);
+  static constexpr int kItems = tuning::normalize_items(kBytes, kPath) / kGroups;
+  static constexpr int kOwnSums = kGroups * kSums;
   static constexpr int kAlong = kWidth / kSums;  // summed elements in a vector
 
   NE_INLINE int lanes() const { return 1 << args_.lanes_log2; }
@@ -78,6 +81,10 @@ class NormalizeThread {
   NE_INLINE Index step() const { return lanes() * kAlong; }
   NE_INLINE bool in_cluster() const {
     return args_.pass == NormalizePass::kWhole && args_.splits > 1;
+  }
+
+  NE_INLINE int64_t kept_in(int group, int slot) const {
+    return first_kept_ + ((group << args_.slots_log2) + slot) * kSums;
   }
 
   NE_INLINE Real inverse(Real sum) const {
@@ -103,35 +110,42 @@ class NormalizeThread {
   }
 
   NE_INLINE void load() {
-    const T* x = static_cast<const T*>(args_.x) + base_.x;
-    each_item<NormalizePlan::kX>([&](int item, Index, int64_t offset) {
-      load_packet<kBytes>(tile_[item], reinterpret_cast<const char*>(x + offset), item < items_);
-    });
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      const Offsets base = offsets_of(args_.kept, kept_in(g, slot_));
+      const T* x = static_cast<const T*>(args_.x) + base.x;
+      out_[g] = static_cast<T*>(args_.out) + base.out;
+      each_item<NormalizePlan::kX>([&](int item, Index, int64_t offset) {
+        load_packet<kBytes>(tile_[item][g], reinterpret_cast<const char*>(x + offset), item < items_[g]);
+      });
+    }
   }
 
-  NE_INLINE void sum_in_warp(Real (&sums)[kSums]) {
+  NE_INLINE void sum_in_warp(Real (&sums)[kOwnSums]) {
     visit_power_sum<Real, kAnyP>(Real(args_.p), [&](auto add) {
 #pragma unroll
       for (int item = 0; item < kItems; ++item) {
         if (item % 4 == 0 && item >= args_.items) break;
         Vector values;
-        unpack<T>(values, tile_[item]);
-#pragma unroll
-        for (int k = 0; k < kWidth; ++k) sums[k % kSums] = add(sums[k % kSums], values[k]);
+        each_element<kGroups, kWidth>([&](int g, int k) {
+          if (k == 0) unpack<T>(values, tile_[item][g]);
+          Real& sum = sums[g * kSums + k % kSums];
+          sum = add(sum, values[k]);
+        });
       }
     });
     const int nearest = args_.rows ? 1 : slots();
     const int limit = args_.rows ? min(lanes(), 32) : 32;
     for (int distance = nearest; distance < limit; distance *= 2) {
 #pragma unroll
-      for (Real& sum : sums) sum += __shfl_xor_sync(0xffffffff, sum, distance);
+      for (Real& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
     }
   }
 
   // Turns each warp's sums into the tile's factors. A tile has at most 32 slots here.
-  NE_INLINE void share_across_warps(Real (&values)[kSums]) const {
+  NE_INLINE void share_across_warps(Real (&values)[kOwnSums]) const {
     extern __shared__ double shared[];
-    const int tile_sums = slots() * kSums;
+    const int tile_sums = slots() * kOwnSums;
     Real* const factors = reinterpret_cast<Real*>(shared);
     Real* const block_sums = factors + tile_sums;  // [blocks of the cluster][tile_sums]
     Real* const warp_sums = block_sums + tuning::kMaxClusterBlocks * tile_sums;
@@ -139,7 +153,7 @@ class NormalizeThread {
 
     if (threadIdx.x % 32 < slots()) {
 #pragma unroll
-      for (int k = 0; k < kSums; ++k) {
+      for (int k = 0; k < kOwnSums; ++k) {
         warp_sums[threadIdx.x / 32 * tile_sums + k * slots() + slot_] = values[k];
       }
     }
@@ -155,7 +169,8 @@ class NormalizeThread {
       ClusterMail::send_to_all(&block_sums[split_ * tile_sums + j], sum, args_.splits);
     }
     for (int j = threadIdx.x; j < tile_sums; j += blockDim.x) {
-      const int64_t kept = first_kept_ + (j & (slots() - 1)) * kSums + (j >> args_.slots_log2);
+      const int own = j >> args_.slots_log2;
+      const int64_t kept = kept_in(own / kSums, j & (slots() - 1)) + own % kSums;
       if (in_cluster()) ClusterMail::wait_for_delivery();
       Real sum = in_cluster() ? total_of(block_sums, args_.splits, j)
                               : total_of(warp_sums, blockDim.x / 32, j);
@@ -168,7 +183,7 @@ class NormalizeThread {
     }
     __syncthreads();
 #pragma unroll
-    for (int k = 0; k < kSums; ++k) values[k] = factors[k * slots() + slot_];
+    for (int k = 0; k < kOwnSums; ++k) values[k] = factors[k * slots() + slot_];
   }
 
   NE_INLINE Index weight_offset(Index index) const {
@@ -195,27 +210,29 @@ class NormalizeThread {
     }
   }
 
-  NE_INLINE void scale_and_store(const Real (&factors)[kSums]) {
-    T* out = static_cast<T*>(args_.out) + base_.out;
+  NE_INLINE void scale_and_store(const Real (&factors)[kOwnSums]) {
     // Several items' weights are loaded at once, ahead of stores that might alias them.
-    constexpr int kAhead = kStrided ? 1 : 8 / kAlong;
+    constexpr int kAhead = kStrided ? 1 : kItems * kAlong < 8 ? kItems : 8 / kAlong;
     const auto store_all = [&](auto read) {
       Real weights[kAhead][kAlong];
       each_item<NormalizePlan::kOut>([&](int item, Index index, int64_t offset) {
         if (item % kAhead == 0) {
 #pragma unroll
-          for (int i = 0; i < kAhead; ++i) read(weights[i], index + i * step(), item + i < items_);
+          for (int i = 0; i < kAhead; ++i) read(weights[i], index + i * step(), item + i < items_[0]);
         }
-        // Converting again is cheaper than the registers that would keep the first conversion.
 #pragma unroll
-        for (uint32_t& word : tile_[item].words) hide_from_optimizer(word);
-        Vector values;
-        unpack<T>(values, tile_[item]);
+        for (int g = 0; g < kGroups; ++g) {
+          // Converting again is cheaper than the registers that would keep the first conversion.
 #pragma unroll
-        for (int k = 0; k < kWidth; ++k) {
-          values[k] = values[k] * factors[k % kSums] * weights[item % kAhead][k % kAlong];
+          for (uint32_t& word : tile_[item][g].words) hide_from_optimizer(word);
+          Vector values;
+          unpack<T>(values, tile_[item][g]);
+#pragma unroll
+          for (int k = 0; k < kWidth; ++k) {
+            values[k] = values[k] * factors[g * kSums + k % kSums] * weights[item % kAhead][k % kAlong];
+          }
+          if (item < items_[g]) store_vector<T>(reinterpret_cast<char*>(out_[g] + offset), values);
         }
-        if (item < items_) store_vector<T>(reinterpret_cast<char*>(out + offset), values);
       });
     };
     if (args_.weight == nullptr) {
@@ -233,19 +250,19 @@ class NormalizeThread {
   }
 
   const NormalizeArgs& args_;
-  int slot_, items_;
+  int slot_, items_[kGroups];
   uint32_t split_;
   int64_t first_kept_;  // of the tile
   Index first_;         // this thread's first summed element
-  Offsets base_;
-  Packet<kBytes> tile_[kItems];
+  T* out_[kGroups];
+  Packet<kBytes> tile_[kItems][kGroups];
 };
 
-template <class T, int kWidth, int kSums, NormalizePath kPath = NormalizePath::kTuned>
+template <class T, int kWidth, int kSums, int kGroups = 1, NormalizePath kPath = NormalizePath::kTuned>
 __global__ void __launch_bounds__(tuning::kNormalizeMaxThreads,
                                   kPath == NormalizePath::kTuned ? 2 : 1)
     normalize_kernel(const __grid_constant__ NormalizeArgs args) {
-  NormalizeThread<T, kWidth, kSums, kPath>(args).run();
+  NormalizeThread<T, kWidth, kSums, kGroups, kPath>(args).run();
 }
 
 }  // namespace ne::cuda

@@ -15,6 +15,12 @@ Kernel vector_kernel(bool rows) {
 
 template <class T>
 Kernel kernel_for(const NormalizeTiling& tiling) {
+  if constexpr (sizeof(T) <= 4) {
+    constexpr int kGroups = tuning::kNormalizeGroups, kWidest = 16 / sizeof(T);
+    if (tiling.groups > 1) {
+      return tiling.width == 1 ? normalize_kernel<T, 1, 1, kGroups> : normalize_kernel<T, kWidest, 1, kGroups>;
+    }
+  }
   if constexpr (sizeof(T) == 2) {
     if (tiling.width == 8) return vector_kernel<T, 8>(tiling.rows);
   }
@@ -22,8 +28,8 @@ Kernel kernel_for(const NormalizeTiling& tiling) {
     if (tiling.width == 4) return vector_kernel<T, 4>(tiling.rows);
   }
   if (tiling.path == NormalizePath::kTuned) return normalize_kernel<T, 1, 1>;
-  if (tiling.path == NormalizePath::kAnyP) return normalize_kernel<T, 1, 1, NormalizePath::kAnyP>;
-  return normalize_kernel<T, 1, 1, NormalizePath::kStrided>;
+  if (tiling.path == NormalizePath::kAnyP) return normalize_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
+  return normalize_kernel<T, 1, 1, 1, NormalizePath::kStrided>;
 }
 
 Kernel kernel_for(DType dtype, const NormalizeTiling& tiling) {
@@ -85,7 +91,7 @@ cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& t
   pack_dims(args.summed, plan.summed);
   if (plan.has_weight_tensor()) pack_weight(args, plan, tiling.width);
 
-  const int64_t sums_in_tile = tiling.slots * (tiling.rows ? 1 : tiling.width);
+  const int64_t sums_in_tile = tiling.slots * tiling.groups * (tiling.rows ? 1 : tiling.width);
   const int64_t blocks = ceil_div(args.kept.count, sums_in_tile) * tiling.splits;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};

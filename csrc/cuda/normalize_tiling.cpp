@@ -53,12 +53,20 @@ int vector_width(const NormalizePlan& plan, bool rows) {
   return 1;
 }
 
+// Groups widen a tile of single columns, and give a thread enough to load where rows are short.
+bool suits_groups(const NormalizePlan& plan, const NormalizeTiling& tiling, int64_t vectors) {
+  if (tiling.path != NormalizePath::kTuned || !is_tuned(plan.dtype())) return false;
+  if (!tiling.rows) return tiling.width == 1 && plan.kept.numel() > 2 * tuning::kColumnSlots;
+  if (tiling.width == 1) return vectors <= 8 * tuning::kLongestGroupedRow;
+  return tiling.width * size_of(plan.dtype()) == 16 && vectors <= tuning::kLongestGroupedRow;
+}
+
 // Up to a warp's worth of lanes, several rows share a block. Longer rows have blocks to themselves.
 void tile_rows(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t vectors) {
   const bool fits = lanes_needed <= tuning::kNormalizeThreads * most_blocks;
   const int threads = fits ? tuning::kNormalizeThreads : tuning::kNormalizeMaxThreads;
   tiling.lanes = std::max(power_of_two_for(lanes_needed, threads),
-                          power_of_two_for(vectors / 2, tuning::kFewestRowLanes));
+                          power_of_two_for(vectors / 2, tuning::kFewestRowLanes * (tiling.width == 1 ? 2 : 1)));
   tiling.slots = tiling.lanes <= kWarp ? threads / tiling.lanes : 1;
 }
 
@@ -87,9 +95,11 @@ NormalizeTiling tile_normalize(const NormalizePlan& plan, bool has_clusters) {
   tiling.rows = plan.sums_rows();
   tiling.width = tiling.path == NormalizePath::kTuned ? vector_width(plan, tiling.rows) : 1;
 
-  const int most_items = tuning::normalize_items(tiling.width * size_of(plan.dtype()), tiling.path);
-  const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
   const int64_t vectors = plan.summed.numel() / (tiling.rows ? tiling.width : 1);
+  const int vector_bytes = tiling.width * size_of(plan.dtype());
+  tiling.groups = suits_groups(plan, tiling, vectors) ? tuning::kNormalizeGroups : 1;
+  const int most_items = tuning::normalize_items(vector_bytes, tiling.path) / tiling.groups;
+  const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
   const int64_t lanes_needed = ceil_div(vectors, most_items);
   if (tiling.rows) {
     tile_rows(tiling, lanes_needed, most_blocks, vectors);

@@ -13,6 +13,8 @@
 
 namespace ne::cuda {
 
+constexpr uint32_t kAllLanes = 0xffffffff;
+
 template <int kBytes>
 struct Packet {
   uint32_t words[(kBytes + 3) / 4];
@@ -43,6 +45,16 @@ NE_INLINE void visit_any_type(DType dtype, Visitor&& visitor) {
   if (dtype == DType::kInt64) return visitor(TypeTag<int64_t>{});
   if (dtype == DType::kInt32) return visitor(TypeTag<int32_t>{});
   dtype == DType::kInt16 ? visitor(TypeTag<int16_t>{}) : visitor(TypeTag<int8_t>{});
+}
+
+// Calls body(slab, k) for each of a thread's elements.
+template <int kSlabs, int kWidth, class Body>
+NE_INLINE void each_element(Body&& body) {
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) body(slab, k);
+  }
 }
 
 // Keeps a value in its register, where the compiler would compute it again, or the reverse.
@@ -116,37 +128,42 @@ NE_INLINE Real first_of(const Packet<kRoom>& packet) {
   return value[0];
 }
 
+// The values rounded to T, in the first bytes of the result.
+template <class T, int kWidth>
+NE_INLINE uint4 pack(const float (&values)[kWidth]) {
+  uint32_t w[4] = {};
+#pragma unroll
+  for (int k = 0; k < kWidth; ++k) {
+    if constexpr (std::is_same_v<T, float>) {
+      w[k] = __float_as_uint(values[k]);
+    } else if constexpr (std::is_same_v<T, uint8_t>) {
+      w[k / 4] |= uint32_t{values[k] != 0} << k % 4 * 8;
+    } else if (k % 2 == 0) {
+      if constexpr (std::is_same_v<T, __half>) {
+        const __half2 pair = __floats2half2_rn(values[k], values[k + 1]);
+        w[k / 2] = reinterpret_cast<const uint32_t&>(pair);
+      } else {
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[k], values[k + 1]);
+        w[k / 2] = reinterpret_cast<const uint32_t&>(pair);
+      }
+    }
+  }
+  return {w[0], w[1], w[2], w[3]};
+}
+
 // Rounds the values to T and writes them with one access.
 template <class T, class Real, int kWidth>
 NE_INLINE void store_vector(char* address, const Real (&values)[kWidth]) {
   constexpr int kBytes = kWidth * sizeof(T);
   if constexpr (kWidth == 1) {
     *reinterpret_cast<T*>(address) = round_to<T>(values[0]);
+  } else if constexpr (kBytes == 16) {
+    __stwb(reinterpret_cast<uint4*>(address), pack<T>(values));
+  } else if constexpr (kBytes == 8) {
+    const uint4 words = pack<T>(values);
+    __stwb(reinterpret_cast<uint2*>(address), make_uint2(words.x, words.y));
   } else {
-    uint32_t w[kBytes / 4] = {};
-#pragma unroll
-    for (int k = 0; k < kWidth; ++k) {
-      if constexpr (std::is_same_v<T, float>) {
-        w[k] = __float_as_uint(values[k]);
-      } else if constexpr (std::is_same_v<T, uint8_t>) {
-        w[k / 4] |= uint32_t{values[k] != 0} << k % 4 * 8;
-      } else if (k % 2 == 0) {
-        if constexpr (std::is_same_v<T, __half>) {
-          const __half2 pair = __floats2half2_rn(values[k], values[k + 1]);
-          w[k / 2] = reinterpret_cast<const uint32_t&>(pair);
-        } else {
-          const __nv_bfloat162 pair = __floats2bfloat162_rn(values[k], values[k + 1]);
-          w[k / 2] = reinterpret_cast<const uint32_t&>(pair);
-        }
-      }
-    }
-    if constexpr (kBytes == 16) {
-      __stwb(reinterpret_cast<uint4*>(address), make_uint4(w[0], w[1], w[2], w[3]));
-    } else if constexpr (kBytes == 8) {
-      __stwb(reinterpret_cast<uint2*>(address), make_uint2(w[0], w[1]));
-    } else {
-      *reinterpret_cast<uint32_t*>(address) = w[0];
-    }
+    *reinterpret_cast<uint32_t*>(address) = pack<T>(values).x;
   }
 }
 

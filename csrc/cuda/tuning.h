@@ -15,10 +15,10 @@ struct Schedules {
   using LoneTerm = Schedule<1, 4, 1, 8>;
   // relu(bn(x) + y): 100%; 97% with four slabs. Gathers want more slabs to share their cost:
   // two batch norms over 255 channels_last channels gave 70% with three and 58% with two.
-  using TwoTerms = std::conditional_t<F::kRagged, Schedule<2, 3, 2, 6>, Schedule<2, 2, 2, 8>>;
+  using TwoTerms = std::conditional_t<F::kRagged, Schedule<2, 3, 2, 6>, Schedule<2, 2, 2, 7>>;
   // A term's switches cost as much as two slabs' arithmetic. Six batch norms: 83%; 58% for groups
   // of three in two slabs; 45% for groups of four in one.
-  using ManyTerms = Schedule<1, 4, kMaxTermsPerLaunch, 5>;
+  using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kRagged ? 4 : 5>;
 };
 
 // 32 bytes of each input in flight; a float64 sum reaches the ceiling.
@@ -41,6 +41,9 @@ constexpr int kFewestColumnSlots = 4;
 // 64 channels_last channels: 73% with four lanes to a row, 28% with one.
 constexpr int kFewestRowLanes = 4;
 
+constexpr int kNormalizeGroups = 4;
+constexpr int kLongestGroupedRow = 16;
+
 // The vectors that a thread holds between the sum and the scaling: 32 registers.
 constexpr int normalize_items(int vector_bytes, NormalizePath path) {
   return path == NormalizePath::kStrided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
@@ -50,9 +53,10 @@ constexpr int kGradientThreads = 128;
 // The backward kernels wait on latency, so more warps beat more work for each. Forward plus
 // backward of relu(x * gate + y): 316 us with these; 491 with twice the slabs in 4 blocks; 412
 // with 8 blocks and one held input.
-constexpr int kGradientMinBlocks = 6;
-constexpr int kGradientHeldInputs = 2;
-constexpr int gradient_slabs(int width) { return width == 1 ? 4 : 8 / width; }
+constexpr int kGradientMinBlocks = 5;
+// For the folds and the norm, which would spill registers with more.
+constexpr int kWideGradientMinBlocks = 4;
+constexpr int gradient_slabs(int width) { return width == 1 ? 8 : 16 / width; }
 // Longer stripes leave fewer partial sums, and shorter ones give more threads.
 constexpr int kGradientWantedThreads = 1 << 18;
 constexpr int kFewestStripeSteps = 16;

@@ -30,6 +30,8 @@ template <class Real>
 struct ActivationOf {
   ActivationKind kind = ActivationKind::kIdentity;
   Real parameters[kMaxActivationParameters] = {};
+
+  NE_HOST_DEVICE bool is_identity() const { return kind == ActivationKind::kIdentity; }
 };
 
 using Activation = ActivationOf<double>;

@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define NE_INLINE __device__ __forceinline__
+#define NE_HOST_DEVICE __host__ __device__
 #else
 #define NE_INLINE inline __attribute__((always_inline))
+#define NE_HOST_DEVICE
 #endif
 
 namespace ne {

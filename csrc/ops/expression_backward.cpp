@@ -11,10 +11,6 @@ namespace {
 // A term's slots, from its first.
 constexpr size_t kX = 0, kScale = 1, kBias = 2, kSlotsPerTerm = 3;
 
-bool is_identity(const Activation& activation) {
-  return activation.kind == ActivationKind::kIdentity;
-}
-
 class Backward {
  public:
   Backward(const Expression& expression, const BackwardRequest& request)
@@ -72,7 +68,7 @@ class Backward {
       sinks.weight = pass_.add_sink(row, planner_.first_dim_of(row), term.width);
     }
     const bool has_sinks = std::max({sinks.x, sinks.scale, sinks.bias, sinks.weight}) != kUnwanted;
-    if (!has_sinks && e_.fold == Fold::kSum && is_identity(pass_.plan.activation)) return;
+    if (!has_sinks && e_.fold == Fold::kSum && pass_.plan.activation.is_identity()) return;
     pass_.plan.terms.push_back(term);
     pass_.plan.term_sinks.push_back(sinks);
   }
@@ -81,10 +77,10 @@ class Backward {
   bool reuse_gradient(size_t slot, const TermPlan& term) {
     const at::Tensor& x = tensor_in(slot);
     const bool is_plain = e_.fold == Fold::kSum && !term.is_weighted() && term.scale.is_number() &&
-                          term.scale.number == 1 && is_identity(term.activation) &&
+                          term.scale.number == 1 && term.activation.is_identity() &&
                           request_.dtypes[slot] == e_.dtype;
     if (!is_plain || (!term.is_narrow() && x.sizes() != request_.grad.sizes())) return false;
-    if (!of_sum_.defined() && is_identity(e_.activation) && e_.post_scale == 1)
+    if (!of_sum_.defined() && e_.activation.is_identity() && e_.post_scale == 1)
       of_sum_ = request_.grad;
     if (!of_sum_.defined()) {
       if (!term.is_narrow()) sum_slot_ = slot;
@@ -135,14 +131,14 @@ class Backward {
 bool Expression::saves_result() const { return activation.kind == ActivationKind::kRelu; }
 
 SlotFlags Expression::needed_for(const SlotFlags& wanted) const {
-  const bool needs_sum = !is_identity(activation) && !saves_result();
+  const bool needs_sum = !activation.is_identity() && !saves_result();
   SlotFlags needed(wanted.size(), needs_sum || fold != Fold::kSum);
   const size_t wanted_count = std::count(wanted.begin(), wanted.end(), true);
   for (size_t t = 0, first = 0; !needs_sum && t < terms.size(); ++t, first += kSlotsPerTerm) {
     if (fold == Fold::kProd) needed[first] = wanted_count > size_t{wanted[first]};
     if (fold != Fold::kSum) continue;
     const bool inside = wanted[first + kX] || wanted[first + kScale] || wanted[first + kBias];
-    const bool needs_value = wanted.back() || (inside && !is_identity(terms[t].activation));
+    const bool needs_value = wanted.back() || (inside && !terms[t].activation.is_identity());
     needed[first + kX] = needs_value || wanted[first + kScale];
     needed[first + kScale] = needs_value || wanted[first + kX];
     needed[first + kBias] = needs_value;

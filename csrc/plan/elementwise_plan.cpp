@@ -30,7 +30,7 @@ void absorb_broadcast_term(ElementwisePlan& plan) {
 // A lone term's activation is the sum's.
 void hoist_activation(ElementwisePlan& plan) {
   if (plan.terms.size() == 1 && !plan.terms[0].is_weighted() && plan.post_scale == 1 &&
-      plan.activation.kind == ActivationKind::kIdentity) {
+      plan.activation.is_identity()) {
     std::swap(plan.activation, plan.terms[0].activation);
   }
 }

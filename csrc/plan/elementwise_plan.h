@@ -38,7 +38,7 @@ struct TermPlan {
   bool is_narrow() const { return width != kFullWidth; }
   bool is_plain() const {
     return !is_affine() && !is_weighted() && !is_narrow() &&
-           activation.kind == ActivationKind::kIdentity;
+           activation.is_identity();
   }
 };
 

@@ -1,0 +1,103 @@
+// A term's scale and bias. They are read while its input is still on its way, and applied later.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/elementwise_cursor.cuh"
+#include "cuda/scalar_lanes.cuh"
+
+namespace ne::cuda {
+
+template <class F, int kSlabs>
+class Factors {
+ public:
+  using Real = typename F::Real;
+  using Place = Cursor<F, kSlabs>;
+
+  NE_INLINE Factors(const Place& cursor, const TermArgs<F>& term, uint32_t mask)
+      : cursor_(cursor), term_(term), mask_(mask) {
+    if (term.affine != Affine::kNone && !F::kGeneral) read();
+  }
+
+  NE_INLINE void apply(Real (&values)[kSlabs][F::kWidth]) {
+    if (term_.affine == Affine::kNone) return;
+    const auto with = [&](auto index_of) {
+      each_element<kSlabs, F::kWidth>([&](int slab, int k) {
+        values[slab][k] = affine(values[slab][k], index_of(slab, k));
+      });
+    };
+    // The general path has too many slabs to hold their factors any earlier.
+    if constexpr (F::kGeneral) read_by_slab();
+    if (F::kGeneral || term_.affine == Affine::kBySlab) return with([](int s, int) { return s; });
+    if (term_.affine == Affine::kUniform) return with([](int, int) { return 0; });
+    if (term_.affine == Affine::kByLane) return with([](int, int k) { return k; });
+    if (F::kRagged && term_.affine == Affine::kByStep) {
+      const uint32_t left = cursor_.left_in_row();
+      return each_element<kSlabs, F::kWidth>([&](int slab, int k) {
+        Real& value = values[slab][k];
+        value = k < left ? affine(value, slab) : affine(value, kSlabs + slab);
+      });
+    }
+    with([&](int slab, int k) {
+      if (slab > 0 && k == 0) {
+        if (term_.scale.slab_stride != 0) read_by_lane(scale_, term_.scale, slab);
+        if (term_.bias.slab_stride != 0) read_by_lane(bias_, term_.bias, slab);
+      }
+      return k;
+    });
+  }
+
+ private:
+  using Source = SourceArgs<F>;
+  // Every kind of Affine uses the same registers: by lane, by slab, or by slab for two rows.
+  static constexpr int kRoom = std::max(F::kWidth, (F::kRagged ? 2 : 1) * kSlabs);
+
+  NE_INLINE void read() {
+    if (term_.affine == Affine::kUniform) return read_by_slab<1>();
+    if (term_.affine == Affine::kBySlab) return read_by_slab();
+    if (F::kRagged && term_.affine == Affine::kByStep) return read_by_step();
+    read_by_lane(scale_, term_.scale, 0), read_by_lane(bias_, term_.bias, 0);
+  }
+
+  NE_INLINE Real affine(Real x, int index) const {
+    return Lanes<Real>::fma(x, scale_[index], bias_[index]);
+  }
+
+  template <int kCount, int kFirst = 0, class Read>
+  NE_INLINE void read_both(Read&& read) {
+    Real scale[kCount][1], bias[kCount][1];
+    read(scale, term_.scale), read(bias, term_.bias);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scale_[kFirst + i] = scale[i][0], bias_[kFirst + i] = bias[i][0];
+    }
+  }
+
+  template <int kCount = kSlabs>
+  NE_INLINE void read_by_slab() {
+    read_both<kCount>(
+        [&](auto& to, const Source& source) { cursor_.read_one_value(to, source, mask_); });
+  }
+
+  NE_INLINE void read_by_step() {
+    if constexpr (F::kRagged) {
+      read_by_slab();
+      read_both<kSlabs, kSlabs>(
+          [&](auto& to, const Source& source) { cursor_.read_last_value(to, source, mask_); });
+    }
+  }
+
+  NE_INLINE void read_by_lane(Real (&to)[kRoom], const Source& source, int slab) const {
+    typename Place::Vector values[1];
+    cursor_.read(values, source, mask_, slab);
+#pragma unroll
+    for (int k = 0; k < F::kWidth; ++k) to[k] = values[0][k];
+  }
+
+  const Place& cursor_;
+  const TermArgs<F>& term_;
+  const uint32_t mask_;
+  Real scale_[kRoom] = {}, bias_[kRoom] = {};
+};
+
+}  // namespace ne::cuda
