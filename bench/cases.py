@@ -8,7 +8,19 @@ from torch import Tensor
 
 import torch_naryeltwise as ne
 
-from .case import NCHW, NHWC, Case, add_into_first, bf16, f16, f32, fused, l2_norm, relu_of_sum, with_norms
+from .case import (
+    NCHW,
+    NHWC,
+    Case,
+    add_into_first,
+    bf16,
+    f16,
+    f32,
+    fused,
+    l2_norm,
+    relu_of_sum,
+    with_norms,
+)
 
 
 def add_to_first_channels(x: Tensor, y: Tensor) -> Tensor:

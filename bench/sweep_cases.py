@@ -12,8 +12,20 @@ from torch import Tensor
 import torch_naryeltwise as ne
 
 from .case import (
-    NCHW, NHWC, Case, Formula, Maker, Operand, add_into_first, bf16, f16, f32, fused, l2_norm,
-    relu_of_sum, with_norms,
+    NCHW,
+    NHWC,
+    Case,
+    Formula,
+    Maker,
+    Operand,
+    add_into_first,
+    bf16,
+    f16,
+    f32,
+    fused,
+    l2_norm,
+    relu_of_sum,
+    with_norms,
 )
 from .forward import bytes_moved
 
@@ -139,7 +151,12 @@ def views() -> Iterator[Case]:
         width = m.shape[1]
         return m.map(3 * width)[:, width : 2 * width]
 
-    for layout, count, side in (("NCHW", 64, 40), ("NCHW", 85, 19), ("NHWC", 64, 40), ("NHWC", 85, 40)):
+    for layout, count, side in (
+        ("NCHW", 64, 40),
+        ("NCHW", 85, 19),
+        ("NHWC", 64, 40),
+        ("NHWC", 85, 40),
+    ):
         shape = f"{count}x{side}x{side} {layout}"
         sliced = relu_of_two(lambda m: [m.map(), slice_of(m)])
         yield sliced.at(f"sliced input, {shape}", count, side, layout)

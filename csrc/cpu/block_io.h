@@ -18,6 +18,12 @@ using Vec = at::vec::Vectorized<Real>;
 template <class Real>
 constexpr int64_t kChunk = 2 * Vec<Real>::size();
 
+// The elementwise kernel holds this many vectors of the result, and as many of a term, in half of
+// the registers of AVX2.
+constexpr int kGroupVectors = 4;
+template <class Real>
+constexpr int64_t kGroup = kGroupVectors * Vec<Real>::size();
+
 template <class T>
 constexpr DType kDTypeOf = std::is_same_v<T, double>      ? DType::kFloat64
                            : std::is_same_v<T, float>     ? DType::kFloat32

@@ -1,12 +1,15 @@
-// The elementwise kernel. It takes a tile through the formula one step at a time, each step a
-// tight loop over L1-sized buffers, so that every switch stays outside the loops.
+// The elementwise kernel. For each tile it brings the operands into runs, where they are none
+// already, and evaluates the formula in one pass over them.
 #include <ATen/Parallel.h>
 
+#include "cpu/formula_pass.h"
 #include "cpu/kernels.h"
 #include "cpu/term_reader.h"
 
 namespace ne::cpu::CPU_CAPABILITY {
 namespace {
+
+constexpr int kRoomsPerTerm = 4;  // for its input, scale, bias and weight
 
 template <class Real, class Half>
 class Evaluator {
@@ -15,108 +18,123 @@ class Evaluator {
       : plan_(plan), tile_(tile), reader_(plan.geometry, tile) {}
 
   void compute_tile() {
-    const Block out = tile_.block(0);
-    // Only the last step may write to the output, which can be one of the inputs.
-    const Target running{result_.tile.data};
-    const Target last = in_place<Real, Half>(out).value_or(running);
-    const bool scales = plan_.post_scale != 1;
-    const bool activates = !plan_.activation.is_identity();
-
-    Values<Real> result;
+    terms_.clear(), room_count_ = 0;
     for (const TermPlan& term : plan_.terms) {
-      const bool ends = &term == &plan_.terms.back() && !scales && !activates;
-      result = fold_in(result, term, ends ? last : running);
+      const Cover cover = reader_.cover_of(term);
+      if (cover.is_empty()) continue;
+      if (terms_.size() == tuning::kTermsPerPass || room_count_ + kRoomsPerTerm > tuning::kRooms)
+        fold_so_far();
+      terms_.push_back(cover.is_whole ? read_term(term, cover) : read_partial_term(term, cover));
     }
-    if (scales) result = times(plan_.post_scale, result, activates ? running : last);
-    result = activate(result, plan_.activation, last);
-    if (result.data != last.data || result.index_mask == 0) times(1, result, last);
-    if (last.data == running.data) write_block(out, result_.tile.data);
+    const Block out = tile_.block(0);
+    const std::optional<Target> own = is_tiny() ? std::nullopt : in_place<Real, Half>(out);
+    const Pass pass{terms_.begin(), terms_.end(), plan_.fold, Real(plan_.post_scale),
+                    narrowed<Real>(plan_.activation)};
+    pass.run(tile_.size(), own.value_or(Target{result_.data}));
+    if (!own) write_block(out, result_.data);
   }
 
  private:
-  using V = Vec<Real>;
-  using L = Lanes<V>;
+  using Pass = FormulaPass<Real, Half>;
 
-  template <class F, class... Arguments>
-  Values<Real> step(Target to, const F& f, Arguments... arguments) const {
-    return map<Half>(tile_.size(), to, f, arguments...);
+  bool is_tiny() const { return tile_.size() < kGroup<Real>; }
+
+  void fold_so_far() {
+    Pass{terms_.begin(), terms_.end(), plan_.fold}.run(tile_.size(), {result_.data});
+    terms_ = {TermValues<Real>{{result_.data}}};
+    room_count_ = 0;
   }
 
-  Values<Real> times(Real factor, Values<Real> x, Target to) const {
-    return step(to, [factor = V(factor)](V a) { return a * factor; }, x);
+  template <class InPlace>
+  Values<Real> read(const Source& source, const Cover& cover) {
+    Room<Real>& room = rooms_[room_count_];
+    Values<Real> values = reader_.template read<InPlace>(source, cover, room);
+    if (is_tiny() && values.index_mask != 0) {
+      std::memmove(room.tile.data, values.data,
+                   tile_.size() * (values.is_half ? sizeof(Half) : sizeof(Real)));
+      values.data = room.tile.data;
+    }
+    room_count_ += values.data == room.tile.data || values.data == room.splat;
+    return values;
   }
 
-  Values<Real> activate(Values<Real> x, const Activation& activation, Target to) const {
-    visit_activation<V>(narrowed<Real>(activation), [&](auto f) { x = step(to, f, x); });
-    return x;
-  }
-
-  // The fold of `result`, which is null before the first term, with the term.
-  Values<Real> fold_in(Values<Real> result, const TermPlan& term, Target to) {
-    const Cover cover = reader_.cover_of(term);
-    if (cover.is_empty()) return result;
-    const bool is_first = result.data == nullptr;
-    Room<Real>& room = is_first ? result_ : term_;
-    const Target work{room.tile.data};
-    V coeff(term.coeff);
-
-    Values<Real> x = reader_.read(term.x, cover, room);
+  TermValues<Real> read_term(const TermPlan& term, const Cover& cover) {
+    TermValues<Real> values{read<Half>(term.x, cover)};
     if (term.is_affine()) {
-      const Run<Real> scale = reader_.read_factor(term.scale, cover, first_factor_);
-      const Run<Real> bias = reader_.read_factor(term.bias, cover, second_factor_);
-      const bool is_final = cover.is_whole && term.weight.is_number() &&
-                            term.activation.is_identity();
-      if (is_final && !is_first) {
-        const auto add = [=](V sum, V a, V s, V b) { return L::fma(L::fma(a, s, b), coeff, sum); };
-        return step(to, add, result, x, scale, bias);
-      }
-      const auto affine = [](V a, V s, V b) { return L::fma(a, s, b); };
-      x = step(is_final && term.coeff == 1 ? to : work, affine, x, scale, bias);
+      values.scale = read<Real>(term.scale, cover).as_run();
+      values.bias = read<Real>(term.bias, cover).as_run();
     }
-    x = activate(x, term.activation, work);
-    if (!term.weight.is_number()) {
-      x = step(work, std::multiplies<V>(), x,
-               reader_.read_factor(term.weight, cover, first_factor_));
+    if (!term.weight.is_number()) values.weight = read<Real>(term.weight, cover).as_run();
+    values.activation = narrowed<Real>(term.activation);
+    values.coeff = term.coeff;
+    return values;
+  }
+
+  // The term's value in a buffer, with -0, the identity of the sum, where it has none.
+  TermValues<Real> read_partial_term(const TermPlan& term, const Cover& cover) {
+    const int first_room = room_count_;
+    Real* const buffer = rooms_[first_room].tile.data;
+    const TermValues<Real> values = read_term(term, cover);
+    if (values.x.data != buffer || term.is_affine() || term.is_weighted() ||
+        !term.activation.is_identity()) {
+      Pass{&values, &values + 1}.run(tile_.size(), {buffer});
     }
-    if (is_first || !cover.is_whole) {
-      if (term.coeff != 1 || (!cover.is_whole && x.data != work.data))
-        x = times(term.coeff, x, work);
-      // -0 is the identity of the sum.
-      if (!cover.is_whole) reader_.fill_uncovered(room.tile.data, cover, Real(-0.0));
-      if (is_first) return x;
-      coeff = V(1);
-    }
-    if (plan_.fold == Fold::kSum) {
-      return step(to, [=](V sum, V a) { return L::fma(a, coeff, sum); }, result, x);
-    }
-    visit_fold<V>(plan_.fold, [&](auto f) { result = step(to, f, result, x); });
-    return result;
+    reader_.fill_uncovered(buffer, cover, Real(-0.0));
+    room_count_ = first_room + 1;
+    return {{buffer}};
   }
 
   const ElementwisePlan& plan_;
   const Tiles& tile_;
   TermReader<Real, Half> reader_;
-  Room<Real> result_, term_, first_factor_, second_factor_;
+  int room_count_ = 0;
+  c10::SmallVector<TermValues<Real>, tuning::kTermsPerPass> terms_;
+  Room<Real> rooms_[tuning::kRooms];
+  Buffer<Real> result_;
 };
 
-template <class Real>
+// Whether single rows are used where they lie, so that no buffer limits a tile's size.
+template <class Real, class Half>
+bool needs_no_buffers(const ElementwisePlan& plan) {
+  const Geometry& geometry = plan.geometry;
+  const auto is_usable = [](const Operand& operand, DType other_type) {
+    return operand.strides[0] == 1 &&
+           (operand.dtype == kDTypeOf<Real> || operand.dtype == other_type);
+  };
+  const auto is_ready = [&](const Source& source, DType other_type = kDTypeOf<Real>) {
+    return source.is_number() || geometry.operands[source.operand].strides[0] == 0 ||
+           is_usable(geometry.operands[source.operand], other_type);
+  };
+  const auto are_all_ready = [&](const TermPlan& term) {
+    return is_ready(term.x, kDTypeOf<Half>) && is_ready(term.scale) && is_ready(term.bias) &&
+           is_ready(term.weight);
+  };
+  return geometry.sizes[0] > tuning::kTile && geometry.channel_dim != 0 &&
+         plan.terms.size() <= tuning::kRooms / kRoomsPerTerm &&
+         is_usable(plan.out(), kDTypeOf<Half>) &&
+         std::all_of(plan.terms.begin(), plan.terms.end(), are_all_ready);
+}
+
+template <class Real, class Half>
 void run_elementwise(const ElementwisePlan& plan) {
-  const Tiles tiles(plan.geometry, tuning::kTile, /*several_rows=*/true);
+  const bool is_long = needs_no_buffers<Real, Half>(plan);
+  const Tiles tiles(plan.geometry, is_long ? tuning::kLongTile : tuning::kTile,
+                    /*several_rows=*/!is_long);
   const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * plan.terms.size());
-  with_half_type<Real>(plan.geometry, [&](auto half) {
-    at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
-      Tiles tile = tiles;
-      tile.seek(first);
-      Evaluator<Real, decltype(half)> evaluator(plan, tile);
-      for (int64_t i = first; i < end; ++i, tile.next()) evaluator.compute_tile();
-    });
+  at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
+    Tiles tile = tiles;
+    tile.seek(first);
+    Evaluator<Real, Half> evaluator(plan, tile);
+    for (int64_t i = first; i < end; ++i, tile.next()) evaluator.compute_tile();
   });
 }
 
 }  // namespace
 
 void run(const ElementwisePlan& plan) {
-  plan.in_double ? run_elementwise<double>(plan) : run_elementwise<float>(plan);
+  if (plan.in_double) return run_elementwise<double, double>(plan);
+  with_half_type<float>(plan.geometry,
+                        [&](auto half) { run_elementwise<float, decltype(half)>(plan); });
 }
 
 }  // namespace ne::cpu::CPU_CAPABILITY

@@ -17,11 +17,11 @@ struct Cover {
   bool is_empty() const { return rows == 0; }
 };
 
-// Where a source's values can be put: a tile of them, or a chunk of one value.
+// Where a source's values can be put: a tile of them, or a group of one value.
 template <class Real>
 struct Room {
   Buffer<Real> tile;
-  Real splat[kChunk<Real>];
+  Real splat[kGroup<Real>];
 };
 
 template <class Real, class Half>
@@ -61,12 +61,8 @@ class TermReader {
     }
     caches_.resize(geometry_.operands.size());
     auto& cache = caches_[source.operand];
-    if (!cache) cache = std::make_unique<CachedBuffer<Real>>();
+    if (!cache) cache = std::unique_ptr<CachedBuffer<Real>>(new CachedBuffer<Real>);  // not zeroed
     return {cache->view(block)};
-  }
-
-  Run<Real> read_factor(const Source& source, const Cover& cover, Room<Real>& room) {
-    return read<Real>(source, cover, room).as_run();
   }
 
   void fill_uncovered(Real* values, const Cover& cover, Real value) const {
@@ -79,7 +75,7 @@ class TermReader {
 
  private:
   static Values<Real> splat(Real value, Room<Real>& room) {
-    fill(room.splat, kChunk<Real>, value);
+    fill(room.splat, kGroup<Real>, value);
     return {room.splat, false, 0};
   }
 

@@ -22,7 +22,9 @@ struct Lanes<at::vec::Vectorized<T>> {
   static NE_INLINE V reciprocal(V x) { return x.reciprocal(); }
   static NE_INLINE V min(V a, V b) { return at::vec::minimum(a, b); }
   static NE_INLINE V max(V a, V b) { return at::vec::maximum(a, b); }
-  static NE_INLINE V pow(V a, V b) { return a.pow(b); }
+  static NE_INLINE V at_most(V x, V bound) { return at::vec::clamp_max(x, bound); }
+  static NE_INLINE V at_least(V x, V bound) { return at::vec::clamp_min(x, bound); }
+  __attribute__((cold, noinline)) static V pow(V a, V b) { return a.pow(b); }
   static NE_INLINE V tanh(V x) { return x.tanh(); }
   static NE_INLINE V erfc(V x) { return x.erfc(); }
 
@@ -44,7 +46,7 @@ struct Lanes<at::vec::Vectorized<T>> {
   }
 
   // The vector routine is undefined where the quotient nears the end of the type's range.
-  static V fmod(V a, V b) {
+  __attribute__((cold, noinline)) static V fmod(V a, V b) {
     const V risky = a.abs() > b.abs() * V(0x1p64);
     if (static_cast<uint32_t>(select(risky, V(1), V(0)).zero_mask()) == (1u << V::size()) - 1) {
       return a.fmod(b);

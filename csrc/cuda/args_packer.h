@@ -1,6 +1,8 @@
 // From the parts of a plan to those of a kernel's arguments.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/elementwise_args.h"
 
 namespace ne::cuda {
@@ -59,17 +61,23 @@ class ArgsPacker {
     args.activation = narrowed<Real>(term.activation);
     args.coeff = term.coeff;
     args.affine = term.is_affine() ? affine_of(args.scale, args.bias) : Affine::kNone;
-    args.is_just_added = fold == Fold::kSum && term.weight.is_number() && !term.is_narrow() &&
-                         term.activation.is_identity();
+    args.is_just_added =
+        fold == Fold::kSum && term.weight.is_number() && term.activation.is_identity() &&
+        (!term.is_narrow() || (!F::kGeneral && !term.is_affine() && std::isfinite(args.coeff)));
+    args.blank = blank_of(term, args.x.dtype);
   }
 
  private:
+  // A missing channel must come to -0, the identity of the sum.
+  static uint32_t blank_of(const TermPlan& term, DType dtype) {
+    constexpr uint32_t kFloat16Ones = 0x3c003c00;
+    if (term.x.is_number()) return kFloat16Ones;
+    return std::signbit(term.coeff) ? 0 : size_of(dtype) == 2 ? 0x80008000 : 0x80000000;
+  }
+
   static Affine affine_of(const SourceArgs<F>& scale, const SourceArgs<F>& bias) {
-    const bool are_one_value = is_one_value<F>(scale.access) && is_one_value<F>(bias.access);
-    if (scale.slab_stride == 0 && bias.slab_stride == 0) {
-      return are_one_value ? Affine::kUniform : Affine::kByLane;
-    }
-    if (are_one_value) return Affine::kBySlab;
+    if (scale.slab_stride == 0 && bias.slab_stride == 0) return Affine::kByLane;
+    if (is_one_value<F>(scale.access) && is_one_value<F>(bias.access)) return Affine::kBySlab;
     const auto steps = [](Access how) { return is_one_value<F>(how) || how == Access::kStep; };
     return steps(scale.access) && steps(bias.access) ? Affine::kByStep : Affine::kAnyhow;
   }

@@ -1,5 +1,6 @@
 #include "cuda/backend.h"
 
+#include <ATen/cuda/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/sum.h>
 #include <c10/cuda/CUDAException.h>
@@ -53,7 +54,13 @@ void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, cudaStr
 
 }  // namespace
 
-void run(const ElementwisePlan& plan, const at::Tensor& out) {
+at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                    at::Device device) {
+  return at::detail::empty_strided_cuda(sizes, strides, dtype, device);
+}
+
+void run(ElementwisePlan plan, const at::Tensor& out) {
+  move_into_scales(plan);
   const c10::cuda::CUDAGuard guard(out.device());
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(out.get_device());
   if (plan.terms.size() > kMaxTermsPerLaunch) return launch_in_parts(plan, out, stream);

@@ -8,7 +8,10 @@
 
 namespace ne::cuda {
 
-void run(const ElementwisePlan& plan, const at::Tensor& out);
+at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                    at::Device device);
+
+void run(ElementwisePlan plan, const at::Tensor& out);
 void run(const NormalizePlan& plan, const at::Tensor& out);
 
 // These give nothing, and do nothing, for a plan beyond one launch's terms or 32-bit indices.

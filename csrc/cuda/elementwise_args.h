@@ -77,10 +77,9 @@ struct alignas(16) SourceArgs {
 // How a term's scale and bias differ among a thread's elements.
 enum class Affine {
   kNone,
-  kUniform,  // not at all
-  kByLane,   // both are the same in every slab
-  kBySlab,   // both are numbers or splats
-  kByStep,   // both are numbers, splats or steps
+  kByLane,  // both are the same in every slab
+  kBySlab,  // both are numbers or splats
+  kByStep,  // both are numbers, splats or steps
   kAnyhow,
 };
 
@@ -96,7 +95,10 @@ struct TermArgs {
   typename F::Real coeff;
   Affine affine;
   Cover cover;
-  int32_t is_just_added;  // after its scale and bias, with no activation, weight or missing channel
+  // The bits that stand in on the shelf for what is not read: for a narrow input's missing
+  // channels, and for an input that is the number 1.
+  uint32_t blank;
+  int32_t is_just_added;  // after its scale and bias, with no activation, weight or mask
 };
 
 template <class F>

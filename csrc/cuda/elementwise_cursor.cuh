@@ -15,8 +15,8 @@ class Cursor {
   using Source = SourceArgs<F>;
   using Vector = Real[F::kWidth];
   struct Stream {
- Packet<F::kStreamBytes> slabs[kSlabs];
-};
+    Packet<F::kStreamBytes> slabs[kSlabs];
+  };
 
   NE_INLINE Cursor(const GridArgs<F>& grid, uint32_t index)
       : Cursor(grid, index, live_at(grid, index)) {}
@@ -56,35 +56,70 @@ class Cursor {
 
   // Starts an input's loads, if it is a stream.
   NE_INLINE void start_input(Stream& stream, const Source& source, uint32_t mask) const {
+    if (!is_stream(source)) return;
     each_packet(source, [&](auto bytes, int slab, const char* address) {
       load_packet<bytes.value>(stream.slabs[slab], address, has(mask, slab));
     });
   }
 
-  // The same, into a place on the shelf for each slab.
-  NE_INLINE void start_input(Shelf shelf, const Source& source, uint32_t mask) const {
+  NE_INLINE void finish_input(Vector (&values)[kSlabs], const Stream& stream, const Source& source,
+                              uint32_t mask) const {
+    if (!is_stream(source)) return read(values, source, mask);
+    convert(values, stream.slabs, source.dtype);
+  }
+
+  // Into a place on the shelf for each slab.
+  NE_INLINE void order_stream(Shelf shelf, const Source& source, uint32_t mask) const {
     each_packet(source, [&](auto bytes, int slab, const char* address) {
       if (has(mask, slab)) shelf.from(slab).order<bytes.value>(address);
     });
   }
 
-  static NE_INLINE void take_input(Stream& stream, Shelf shelf) {
+  // This and gather_input bring any input onto the shelf, in its own type.
+  NE_INLINE void order_input(Shelf shelf, const TermArgs<F>& term, uint32_t mask) const {
+    if (is_stream(term.x)) order_stream(shelf, term.x, mask);
+    const bool is_number = term.x.access == Access::kNumber;
+    if (!is_number && !term.cover.is_narrow) return;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) stream.slabs[slab] = shelf.from(slab).packet();
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (!is_number && has(mask, slab)) continue;
+      *shelf.from(slab).as<uint4>() = {term.blank, term.blank, term.blank, term.blank};
+    }
   }
 
-  static NE_INLINE void convert(Vector (&values)[kSlabs], const Stream& stream, DType dtype) {
-    const auto convert_from = [&](auto tag) {
-      using T = typename decltype(tag)::Type;
-      if constexpr (kWidth * sizeof(T) <= F::kStreamBytes) {
+  NE_INLINE void gather_input(Shelf shelf, const TermArgs<F>& term, uint32_t mask) const {
+    const Source& source = term.x;
+    if (source.access == Access::kNumber || is_stream(source)) return;
+    const auto gather_as = [&](auto tag) {
+      constexpr int kSize = sizeof(typename decltype(tag)::Type);
+      if constexpr (kWidth * kSize <= kPlaceBytes) {
+        Packet<4> elements[kSlabs][kWidth];
+        // Most misaligned views still have their elements side by side.
+        const bool is_run = source.jumps[0] == kSize && !term.cover.is_narrow && !has_tail_ &&
+                            (left_in_row() >= kWidth || (source.jumps[1] | source.jumps[2]) == 0);
+        if (__all_sync(__activemask(), is_run)) {
+          const char* first = source.data + offset(source);
+          each_element<kSlabs, kWidth>([&](int s, int k) {
+            load_packet<kSize>(elements[s][k], in_slab(first, source, s) + k * kSize, has(mask, s));
+          });
+        } else {
+          uint32_t offsets[kWidth];
+          element_offsets(offsets, source);
+          load_elements<kSize>(elements, source, offsets, mask, 0, term.blank);
+        }
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) unpack<T>(values[slab], stream.slabs[slab]);
-      } else {
-        __builtin_unreachable();
+        for (int s = 0; s < kSlabs; ++s) *shelf.from(s).as<uint4>() = join<kSize>(elements[s]);
       }
     };
-    if (kIsDouble<Real> && dtype == DType::kFloat64) return convert_from(TypeTag<double>{});
-    visit_tuned_type(dtype, convert_from);
+    source.dtype < DType::kFloat32 ? gather_as(TypeTag<uint16_t>{}) : gather_as(TypeTag<float>{});
+  }
+
+  template <int kCount>
+  static NE_INLINE void take_input(Vector (&values)[kCount], Shelf shelf, DType dtype) {
+    Packet<kPlaceBytes> packets[kCount];
+#pragma unroll
+    for (int s = 0; s < kCount; ++s) packets[s] = shelf.from(s).packet();
+    convert(values, packets, dtype);
   }
 
   // The operand at the first element of each slab's vector.
@@ -98,7 +133,8 @@ class Cursor {
   template <int kCount>
   NE_INLINE void read_last_value(Real (&values)[kCount][1], const Source& source, uint32_t mask,
                                  int slab = 0) const {
-    read_value_at(values, source, offset_at(source, index_ + kWidth - 1), mask >> (kWidth - 1), slab);
+    read_value_at(values, source, offset_at(source, index_ + kWidth - 1), mask >> (kWidth - 1),
+                  slab);
   }
 
   // Reads kCount slabs, from the given one on.
@@ -118,11 +154,6 @@ class Cursor {
       return fill(values, [&](int s, int k) { return k < left ? first[s][0] : last[s][0]; });
     }
     fill(values, [&](int s, int) { return first[s][0]; });
-  }
-
-  // Makes `values`, which hold the operand at the slab before, hold it at this one.
-  NE_INLINE void advance(Vector (&values)[1], const Source& source, uint32_t mask, int slab) const {
-    if (source.slab_stride != 0) read(values, source, mask, slab);
   }
 
   NE_INLINE void write(const Source& out, const Vector (&values)[kSlabs], uint32_t mask) const {
@@ -147,7 +178,8 @@ class Cursor {
     visit_output_type(out.dtype, [&](auto tag) {
       using T = typename decltype(tag)::Type;
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) *shelf.from(slab).as<uint4>() = pack<T>(values[slab]);
+      for (int slab = 0; slab < kSlabs; ++slab)
+        *shelf.from(slab).as<uint4>() = pack<T>(values[slab]);
       __syncwarp();
 #pragma unroll 1
       for (uint32_t element = lane; element < kWarp * kWidth; element += kWarp) {
@@ -221,6 +253,23 @@ class Cursor {
     return first + uint64_t{slab} * source.slab_stride;
   }
 
+  template <int kCount, int kBytes>
+  static NE_INLINE void convert(Vector (&values)[kCount], const Packet<kBytes> (&packets)[kCount],
+                                DType dtype) {
+    const auto convert_from = [&](auto tag) {
+#pragma unroll
+      for (int s = 0; s < kCount; ++s) unpack<typename decltype(tag)::Type>(values[s], packets[s]);
+    };
+    if constexpr (kIsDouble<Real>) {
+      if (dtype == DType::kFloat64) return convert_from(TypeTag<double>{});
+    }
+    if constexpr (kWidth * sizeof(float) <= kBytes) {
+      if (dtype == DType::kFloat32) return convert_from(TypeTag<float>{});
+    }
+    if (dtype == DType::kFloat16) return convert_from(TypeTag<__half>{});
+    convert_from(TypeTag<__nv_bfloat16>{});
+  }
+
   template <class Visitor>
   static NE_INLINE void visit_output_type(DType dtype, Visitor&& visitor) {
     const auto if_it_fits = [&](auto tag) {
@@ -234,7 +283,6 @@ class Cursor {
   // Calls body(bytes as a constant, slab, address) for each vector of a stream.
   template <class Body>
   NE_INLINE void each_packet(const Source& source, Body&& body) const {
-    if (!is_stream(source)) return;
     const char* first = source.data + offset(source);
     const auto each_of = [&](auto tag) {
       constexpr int kBytes = kWidth * sizeof(typename decltype(tag)::Type);
@@ -286,13 +334,10 @@ class Cursor {
     }
   }
 
-  template <int kCount>
-  NE_INLINE void gather(Vector (&values)[kCount], const Source& source, uint32_t mask,
-                        int slab) const {
+  NE_INLINE void element_offsets(uint32_t (&offsets)[kWidth], const Source& source) const {
     // Otherwise the quotients of all elements would stay in registers through the kernel.
     uint32_t index = index_;
     hide_from_optimizer(index);
-    uint32_t offsets[kWidth];
     if (grid_.row_size >= kWidth) {
       const uint32_t step = source.jumps[0], left = left_in_row(), in_row = offset(source);
       const uint32_t in_next = offset_at(source, index + kWidth - 1) - (kWidth - 1) * step;
@@ -302,17 +347,27 @@ class Cursor {
 #pragma unroll
       for (int k = 0; k < kWidth; ++k) offsets[k] = offset_at(source, index + k);
     }
+  }
+
+  template <int kSize, int kCount>
+  static NE_INLINE void load_elements(Packet<4> (&elements)[kCount][kWidth], const Source& source,
+                                      const uint32_t (&offsets)[kWidth], uint32_t mask, int slab,
+                                      uint32_t blank = 0) {
+    each_element<kWidth, kCount>([&](int k, int s) {
+      const char* address = in_slab(source.data + offsets[k], source, slab + s);
+      load_packet<kSize>(elements[s][k], address, has(mask, slab + s, k), blank);
+    });
+  }
+
+  template <int kCount>
+  NE_INLINE void gather(Vector (&values)[kCount], const Source& source, uint32_t mask,
+                        int slab) const {
+    uint32_t offsets[kWidth];
+    element_offsets(offsets, source);
     visit_tuned_type(source.dtype, [&](auto tag) {
       using T = typename decltype(tag)::Type;
       Packet<4> elements[kCount][kWidth];
-#pragma unroll
-      for (int k = 0; k < kWidth; ++k) {
-#pragma unroll
-        for (int s = 0; s < kCount; ++s) {
-          const char* address = in_slab(source.data + offsets[k], source, slab + s);
-          load_packet<sizeof(T)>(elements[s][k], address, has(mask, slab + s, k));
-        }
-      }
+      load_elements<sizeof(T)>(elements, source, offsets, mask, slab);
       fill(values, [&](int s, int k) { return first_of<T, Real>(elements[s][k]); });
     });
   }

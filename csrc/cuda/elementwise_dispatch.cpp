@@ -24,16 +24,25 @@ bool is_wide(Access access) { return access == Access::kStream || access == Acce
 int vector_width(const ElementwisePlan& plan) {
   const Geometry& geometry = plan.geometry;
   const auto has_tuned_type = [](const Operand& operand) { return is_tuned(operand.dtype); };
+  const auto is_number_but_one = [](const TermPlan& term) {
+    return term.x.is_number() && term.x.number != 1;
+  };
   if (geometry.rank > kVectorRank ||
+      std::any_of(plan.terms.begin(), plan.terms.end(), is_number_but_one) ||
       !std::all_of(geometry.operands.begin() + 1, geometry.operands.end(), has_tuned_type)) {
     return 1;
   }
-  // A comparison's bool output takes its pace from an input.
-  const Operand& pace = is_tuned(plan.out().dtype) ? plan.out() : geometry.operands.back();
+  const auto has_float_input = [&](const TermPlan& term) {
+    return !term.x.is_number() && geometry.operands[term.x.operand].dtype == DType::kFloat32;
+  };
+  if (plan.out().dtype == DType::kFloat32 ||
+      std::any_of(plan.terms.begin(), plan.terms.end(), has_float_input)) {
+    return 4;
+  }
   const auto stores_whole = [&](int width) {
     return is_wide(access_of(geometry, plan.out(), width, 16, 0));
   };
-  return size_of(pace.dtype) > 2 || (!stores_whole(8) && stores_whole(4)) ? 4 : 8;
+  return !stores_whole(8) && stores_whole(4) ? 4 : 8;
 }
 
 bool is_ragged(const ElementwisePlan& plan, int width) {
@@ -48,6 +57,7 @@ bool is_ragged(const ElementwisePlan& plan, int width) {
       const Operand& operand = geometry.operands[source->operand];
       const Access access = access_of(geometry, operand, width, 16, covered);
       if (access == Access::kStep || access == Access::kGather) return true;
+      if (source == &term.x && access != Access::kStream) return true;
     }
   }
   return false;
@@ -114,6 +124,23 @@ ElementwisePlan slice(ElementwisePlan plan, int dim, int64_t start, int64_t size
 }
 
 }  // namespace
+
+void move_into_scales(ElementwisePlan& plan) {
+  const Geometry& geometry = plan.geometry;
+  const auto repeats = [&](const Source& source) {
+    if (source.is_number()) return true;
+    const PerDim& strides = geometry.operands[source.operand].strides;
+    return strides[0] == 0 || strides[geometry.rank - 1] == 0;
+  };
+  for (TermPlan& term : plan.terms) {
+    if (!term.scale.is_number() || term.scale.number != 1) continue;
+    if (repeats(term.x)) {
+      std::swap(term.x, term.scale);
+    } else if (!term.is_affine() && term.activation.is_identity()) {
+      std::swap(term.weight, term.scale);
+    }
+  }
+}
 
 Access access_of(const Geometry& geometry, const Operand& operand, int width, int stream_bytes,
                  int64_t covered) {

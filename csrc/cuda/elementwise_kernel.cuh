@@ -1,5 +1,5 @@
 // The elementwise kernel. Types, activations and the fold are run-time switches, taken once for
-// all of a thread's elements, so that a handful of instantiations serves every op.
+// many of a thread's elements, so that a handful of instantiations serves every op.
 #pragma once
 
 #include "cuda/factors.cuh"
@@ -16,22 +16,22 @@ class ElementwiseThread {
   static constexpr int kPlaces = F::kGeneral ? 0 : S::kSlabs * S::kInFlight;
 
   NE_INLINE ElementwiseThread(const Args& args, uint32_t index)
-      : args_(args), cursor_(args.grid, index) {}
+      : args_(args), cursor_(args.grid, index), shelf_(kPlaces) {}
 
   NE_INLINE void run() {
-    // -0 is the identity of the sum.
-    each([&](int slab, int k) { result_[slab][k] = Real(-0.0); });
     if constexpr (F::kGeneral) {
       fold_from_registers();
+    } else if constexpr (S::kInFlight == S::kCapacity) {
+      fold_all_at_once();
     } else {
-      fold_from_shelf();
+      fold_in_turns();
     }
     if (!kLoneTerm && args_.post_scale != 1) {
-      each([&](int slab, int k) { result_[slab][k] *= args_.post_scale; });
+      each(result_, [&](Real& value, int, int) { value *= args_.post_scale; });
     }
     activate(result_, args_.activation);
     if constexpr (F::kRagged) {
-      if (cursor_.must_scatter(args_.out)) return cursor_.scatter(args_.out, result_, Shelf(kPlaces));
+      if (cursor_.must_scatter(args_.out)) return cursor_.scatter(args_.out, result_, shelf_);
     }
     cursor_.write(args_.out, result_, cursor_.live());
   }
@@ -39,20 +39,23 @@ class ElementwiseThread {
  private:
   using Place = Cursor<F, S::kSlabs>;
   using Vector = typename Place::Vector;
-  using Stream = typename Place::Stream;
-  using Tile = Vector[S::kSlabs];
   // Room for one term means a term with nothing after its scale and bias.
   static constexpr bool kLoneTerm = S::kCapacity == 1;
+  // Beside the result, there are registers for only so many slabs of a term.
+  static constexpr int kPiece = kLoneTerm || F::kGeneral ? S::kSlabs : 8 / F::kWidth;
+  using Piece = Vector[kPiece];
+  static_assert(S::kSlabs % kPiece == 0);
 
-  template <class Body>
-  static NE_INLINE void each(Body&& body) {
-    each_element<S::kSlabs, F::kWidth>(body);
+  template <int kCount, class Body>
+  static NE_INLINE void each(Vector (&values)[kCount], Body&& body) {
+    each_element<kCount, F::kWidth>([&](int s, int k) { body(values[s][k], s, k); });
   }
 
-  static NE_INLINE void activate(Tile& tile, const ActivationOf<Real>& activation) {
+  template <int kCount>
+  static NE_INLINE void activate(Vector (&values)[kCount], const ActivationOf<Real>& activation) {
     if (activation.is_identity()) return;
     visit_activation<Real>(activation, [&](auto f) {
-      each([&](int slab, int k) { tile[slab][k] = f(tile[slab][k]); });
+      each(values, [&](Real& value, int, int) { value = f(value); });
     });
   }
 
@@ -60,103 +63,132 @@ class ElementwiseThread {
     return kLoneTerm ? cursor_.live() : cursor_.mask_of(args_.terms[t].cover);
   }
 
-  NE_INLINE bool has_term(int t) const { return t == 0 || (!kLoneTerm && t < args_.term_count); }
+  NE_INLINE bool has_term(int t) const {
+    return t == 0 || (t < S::kCapacity && t < args_.term_count);
+  }
+
+  // -0 is the identity of the sum.
+  NE_INLINE void clear() {
+    each(result_, [](Real& value, int, int) { value = Real(-0.0); });
+  }
 
   // Single elements are too small for the shelf.
   NE_INLINE void fold_from_registers() {
+    clear();
 #pragma unroll 1
-    for (int first = 0; first < S::kCapacity && has_term(first); first += S::kInFlight) {
-      Stream streams[S::kInFlight] = {};
+    for (int first = 0; has_term(first); first += S::kInFlight) {
+      typename Place::Stream streams[S::kInFlight] = {};
 #pragma unroll
       for (int i = 0, t = first; i < S::kInFlight; ++i, ++t) {
         if (has_term(t)) cursor_.start_input(streams[i], args_.terms[t].x, mask_of(t));
       }
 #pragma unroll
       for (int i = 0, t = first; i < S::kInFlight; ++i, ++t) {
-        if (has_term(t)) fold_in(t, [&](Stream& stream) { stream = streams[i]; });
+        if (!has_term(t)) break;
+        fold_in(t, [&](Piece& values, int) {
+          cursor_.finish_input(values, streams[i], args_.terms[t].x, mask_of(t));
+        });
       }
+    }
+  }
+
+  NE_INLINE Shelf shelf_of(uint32_t t) const { return shelf_.from(t % S::kInFlight * S::kSlabs); }
+
+  NE_INLINE void order_input(int t) const {
+    if (has_term(t)) cursor_.order_input(shelf_of(t), args_.terms[t], mask_of(t));
+  }
+
+  // A gather waits for its loads, so it comes after the orders that can travel meanwhile.
+  NE_INLINE void gather_input(int t) const {
+    if constexpr (F::kRagged) cursor_.gather_input(shelf_of(t), args_.terms[t], mask_of(t));
+  }
+
+  template <int kLaterBatches>
+  NE_INLINE void fold_from_shelf(int t) {
+    fold_in(t, [&](Piece& values, int first) {
+      if (first == 0) Shelf::await_all_but(kLaterBatches);
+      Place::take_input(values, shelf_of(t).from(first), args_.terms[t].x.dtype);
+    });
+  }
+
+  NE_INLINE void fold_all_at_once() {
+#pragma unroll
+    for (int t = 0; t < S::kCapacity; ++t) order_input(t);
+    Shelf::end_batch();
+#pragma unroll 1
+    for (int t = 0; has_term(t); ++t) gather_input(t);
+    clear();
+#pragma unroll(tuning::kUnrolledTerms)
+    for (int t = 0; t < S::kCapacity; ++t) {
+      if (has_term(t)) fold_from_shelf<0>(t);
     }
   }
 
   // Loads into registers could not run ahead like this: a warp has so few scoreboards that its next
   // wait would drain them too.
-  NE_INLINE void fold_from_shelf() {
+  NE_INLINE void fold_in_turns() {
     constexpr int kAhead = S::kInFlight - 1;
-    const auto shelf_of = [shelf = Shelf(kPlaces)](uint32_t t) {
-      return shelf.from(t % S::kInFlight * S::kSlabs);
-    };
-#pragma unroll(S::kCapacity == S::kInFlight ? 2 * S::kCapacity : 1)
-    for (int t = -kAhead; t < S::kCapacity; ++t) {
-      if (t > 0 && !has_term(t)) break;
-      if (t + kAhead < S::kCapacity && has_term(t + kAhead)) {
-        cursor_.start_input(shelf_of(t + kAhead), args_.terms[t + kAhead].x, mask_of(t + kAhead));
-      }
-      Shelf::end_batch();
-      if (t < 0) continue;
-      fold_in(t, [&](Stream& stream) {
-        Shelf::await_all_but(kAhead);
-        Place::take_input(stream, shelf_of(t));
-      });
+#pragma unroll
+    for (int t = 0; t < kAhead; ++t) order_input(t), Shelf::end_batch();
+    clear();
+#pragma unroll 1
+    for (int t = 0; t < args_.term_count; ++t) {
+      order_input(t + kAhead), Shelf::end_batch();
+      gather_input(t);
+      fold_from_shelf<kAhead>(t);
     }
   }
 
-  template <class Await>
-  NE_INLINE void fold_in(int t, Await&& await) {
+  // fetch(values, first slab) gives a piece of the term's input.
+  template <class Fetch>
+  NE_INLINE void fold_in(int t, Fetch&& fetch) {
     const TermArgs<F>& term = args_.terms[t];
     const uint32_t mask = mask_of(t);
-    Tile own = {};
-    Tile& values = kLoneTerm ? result_ : own;
-    const bool is_stream = cursor_.is_stream(term.x);
-    if (!is_stream) cursor_.read(values, term.x, mask);
     Factors<F, S::kSlabs> factors(cursor_, term, mask);
-    if (is_stream) {
-      Stream stream;
-      await(stream);
-      Place::convert(values, stream, term.x.dtype);
+    if constexpr (kLoneTerm) {
+      fetch(result_, 0);
+      factors.apply(result_, 0);
+    } else {
+#pragma unroll
+      for (int first = 0; first < S::kSlabs; first += kPiece) {
+        Piece values;
+        fetch(values, first);
+        factors.apply(values, first);
+        fold_piece(values, first, t, mask);
+      }
     }
-    factors.apply(values);
-    if constexpr (kLoneTerm) return;
+  }
 
-    if (term.is_just_added) {
-      return each([&](int slab, int k) { add_element(values, term, slab, k); });
-    }
+  NE_INLINE void fold_piece(Piece& values, int first, int t, uint32_t mask) {
+    const TermArgs<F>& term = args_.terms[t];
+    const auto fold_with = [&](auto f) {
+      each(values, [&](Real value, int s, int k) {
+        result_[first + s][k] = f(result_[first + s][k], value);
+      });
+    };
+    const auto add = [&](Real sum, Real value) { return Lanes<Real>::fma(value, term.coeff, sum); };
+    if (term.is_just_added) return fold_with(add);
     activate(values, term.activation);
-    if (args_.fold == Fold::kSum) {
-      add(values, term, mask);
-    } else if (t == 0) {
-      each([&](int slab, int k) { result_[slab][k] = values[slab][k]; });
-    } else {
-      visit_fold<Real>(args_.fold, [&](auto f) {
-        each([&](int slab, int k) { result_[slab][k] = f(result_[slab][k], values[slab][k]); });
-      });
+    if (args_.fold != Fold::kSum) {
+      if (t == 0) return fold_with([](Real, Real value) { return value; });
+      return visit_fold<Real>(args_.fold, fold_with);
     }
-  }
-
-  NE_INLINE void add_element(const Tile& values, const TermArgs<F>& term, int slab, int k) {
-    result_[slab][k] = Lanes<Real>::fma(values[slab][k], term.coeff, result_[slab][k]);
-  }
-
-  NE_INLINE void add(Tile& values, const TermArgs<F>& term, uint32_t mask) {
     if (term.weight.access != Access::kNumber) {
-      Vector weight[1];
-      cursor_.read(weight, term.weight, mask);
-      each([&](int slab, int k) {
-        if (slab > 0 && k == 0) cursor_.advance(weight, term.weight, mask, slab);
-        values[slab][k] *= weight[0][k];
-      });
+      Piece weights;
+      cursor_.read(weights, term.weight, mask, first);
+      each(values, [&](Real& value, int s, int k) { value *= weights[s][k]; });
     }
-    if (term.cover.is_narrow) {
-      each([&](int slab, int k) {
-        if (Place::has(mask, slab, k)) add_element(values, term, slab, k);
-      });
-    } else {
-      each([&](int slab, int k) { add_element(values, term, slab, k); });
-    }
+    if (!term.cover.is_narrow) return fold_with(add);
+    each(values, [&](Real value, int s, int k) {
+      Real& sum = result_[first + s][k];
+      if (Place::has(mask, first + s, k)) sum = add(sum, value);
+    });
   }
 
   const Args& args_;
   const Place cursor_;
-  Tile result_;
+  const Shelf shelf_;
+  Vector result_[S::kSlabs];
 };
 
 template <class F, class S>

@@ -20,10 +20,6 @@ cudaError_t launch_schedule(const ElementwisePlan& plan, cudaStream_t stream) {
   args.term_count = plan.terms.size();
   args.fold = plan.fold;
   for (int t = 0; t < args.term_count; ++t) packer.pack(args.terms[t], plan.terms[t], plan.fold);
-  // A gather waits for its loads, so it goes first, while the other input is on its way.
-  if (args.term_count > 1 && plan.fold == Fold::kSum && args.terms[1].x.access == Access::kGather) {
-    std::swap(args.terms[0], args.terms[1]);
-  }
 
   constexpr int kThreads = tuning::kElementwiseThreads;
   const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);

@@ -19,23 +19,23 @@ class Factors {
     if (term.affine != Affine::kNone && !F::kGeneral) read();
   }
 
-  NE_INLINE void apply(Real (&values)[kSlabs][F::kWidth]) {
+  // To the slabs from `first` on, which must come in their order.
+  template <int kCount>
+  NE_INLINE void apply(Real (&values)[kCount][F::kWidth], int first) {
     if (term_.affine == Affine::kNone) return;
     const auto with = [&](auto index_of) {
-      each_element<kSlabs, F::kWidth>([&](int slab, int k) {
-        values[slab][k] = affine(values[slab][k], index_of(slab, k));
-      });
+      each_element<kCount, F::kWidth>(
+          [&](int s, int k) { values[s][k] = affine(values[s][k], index_of(first + s, k)); });
     };
     // The general path has too many slabs to hold their factors any earlier.
     if constexpr (F::kGeneral) read_by_slab();
+    if (!F::kGeneral && term_.affine == Affine::kByLane) return with([](int, int k) { return k; });
     if (F::kGeneral || term_.affine == Affine::kBySlab) return with([](int s, int) { return s; });
-    if (term_.affine == Affine::kUniform) return with([](int, int) { return 0; });
-    if (term_.affine == Affine::kByLane) return with([](int, int k) { return k; });
     if (F::kRagged && term_.affine == Affine::kByStep) {
       const uint32_t left = cursor_.left_in_row();
-      return each_element<kSlabs, F::kWidth>([&](int slab, int k) {
-        Real& value = values[slab][k];
-        value = k < left ? affine(value, slab) : affine(value, kSlabs + slab);
+      return each_element<kCount, F::kWidth>([&](int s, int k) {
+        Real& value = values[s][k];
+        value = k < left ? affine(value, first + s) : affine(value, kSlabs + first + s);
       });
     }
     with([&](int slab, int k) {
@@ -53,38 +53,34 @@ class Factors {
   static constexpr int kRoom = std::max(F::kWidth, (F::kRagged ? 2 : 1) * kSlabs);
 
   NE_INLINE void read() {
-    if (term_.affine == Affine::kUniform) return read_by_slab<1>();
-    if (term_.affine == Affine::kBySlab) return read_by_slab();
-    if (F::kRagged && term_.affine == Affine::kByStep) return read_by_step();
-    read_by_lane(scale_, term_.scale, 0), read_by_lane(bias_, term_.bias, 0);
+    if (term_.affine == Affine::kByLane || term_.affine == Affine::kAnyhow) {
+      return read_by_lane(scale_, term_.scale, 0), read_by_lane(bias_, term_.bias, 0);
+    }
+    read_by_slab();
+    if constexpr (F::kRagged) {
+      if (term_.affine != Affine::kByStep) return;
+      read_both<kSlabs>(
+          [&](auto& to, const Source& source) { cursor_.read_last_value(to, source, mask_); });
+    }
   }
 
   NE_INLINE Real affine(Real x, int index) const {
     return Lanes<Real>::fma(x, scale_[index], bias_[index]);
   }
 
-  template <int kCount, int kFirst = 0, class Read>
+  template <int kFirst, class Read>
   NE_INLINE void read_both(Read&& read) {
-    Real scale[kCount][1], bias[kCount][1];
+    Real scale[kSlabs][1], bias[kSlabs][1];
     read(scale, term_.scale), read(bias, term_.bias);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kSlabs; ++i) {
       scale_[kFirst + i] = scale[i][0], bias_[kFirst + i] = bias[i][0];
     }
   }
 
-  template <int kCount = kSlabs>
   NE_INLINE void read_by_slab() {
-    read_both<kCount>(
+    read_both<0>(
         [&](auto& to, const Source& source) { cursor_.read_one_value(to, source, mask_); });
-  }
-
-  NE_INLINE void read_by_step() {
-    if constexpr (F::kRagged) {
-      read_by_slab();
-      read_both<kSlabs, kSlabs>(
-          [&](auto& to, const Source& source) { cursor_.read_last_value(to, source, mask_); });
-    }
   }
 
   NE_INLINE void read_by_lane(Real (&to)[kRoom], const Source& source, int slab) const {

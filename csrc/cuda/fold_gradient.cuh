@@ -62,9 +62,9 @@ NE_INLINE void fold_gradient(const ElementwiseGradientArgs<F>& args, const Step<
 }
 
 template <class F>
-__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kWideGradientMinBlocks)
+__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kFoldGradientMinBlocks)
     fold_gradient_kernel(const __grid_constant__ ElementwiseGradientArgs<F> args) {
-  Stripe<F>(args.walk).walk([&](const Step<F>& step) { fold_gradient(args, step); });
+  walk_stripe<Step<F>>(args.walk, [&](const Step<F>& step) { fold_gradient(args, step); });
 }
 
 }  // namespace ne::cuda

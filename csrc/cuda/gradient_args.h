@@ -23,6 +23,8 @@ struct SinkArgs {
 };
 
 constexpr int kMaxShelved = 24;
+constexpr int kMaxLinearTerms = 3;
+constexpr int kMaxLinearStreams = kMaxLinearTerms + 2;  // with the gradient and a ReLU's result
 
 template <class F>
 struct ShelvedArgs {
@@ -73,6 +75,9 @@ struct NormalizeGradientArgs {
   SinkArgs<F> power_sum, dot, dx, dweight;
   typename F::Real p;
 };
+
+// Whether linear_gradient.cuh's kernel can take the plan.
+bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk);
 
 // Instantiated in gradient_*.cu.
 template <class F>

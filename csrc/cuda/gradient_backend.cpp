@@ -10,8 +10,7 @@ namespace ne::cuda {
 namespace {
 
 template <class Plan>
-std::optional<PartialSums> run_gradient(Plan plan, const std::vector<TermPlan>& terms,
-                                        const at::Tensor& grad) {
+std::optional<PartialSums> run_gradient(Plan plan, const at::Tensor& grad) {
   const c10::cuda::CUDAGuard guard(grad.device());
   const auto options = grad.options().dtype(plan.in_double ? at::kDouble : at::kFloat);
   Geometry& geometry = plan.geometry;
@@ -27,7 +26,7 @@ std::optional<PartialSums> run_gradient(Plan plan, const std::vector<TermPlan>& 
     geometry.operands[sink.operand] =
         geometry.dense_operand(partials[i].data_ptr(), plan.in_double);
   }
-  const std::optional<Walk> walk = plan_walk(plan, dim, terms);
+  const std::optional<Walk> walk = plan_walk(plan, dim);
   if (!walk) return std::nullopt;
 
   at::Tensor sums;
@@ -47,11 +46,11 @@ std::optional<PartialSums> run_gradient(Plan plan, const std::vector<TermPlan>& 
 }  // namespace
 
 std::optional<PartialSums> run(const ElementwiseGradientPlan& plan, const at::Tensor& grad) {
-  return run_gradient(plan, plan.terms, grad);
+  return run_gradient(plan, grad);
 }
 
 std::optional<PartialSums> run(const NormalizeGradientPlan& plan, const at::Tensor& grad) {
-  return run_gradient(plan, {}, grad);
+  return run_gradient(plan, grad);
 }
 
 }  // namespace ne::cuda

@@ -37,8 +37,6 @@ bool stock_shelf(const GradientPlan& plan, Walk& walk) {
     const Access access = access_of(geometry, operand, walk.width, 16, 0);
     if (sink_of[i]) {
       if (access != Access::kStream) return false;
-    } else if (geometry.uniform_dims(operand) == geometry.rank && access == Access::kSplat) {
-      continue;  // mostly the stand-in for a tensor that is not needed
     } else if (is_fixed_along(operand, walk.dim)) {
       walk.fixed.push_back(i);
     } else if (access == Access::kStream) {
@@ -47,13 +45,16 @@ bool stock_shelf(const GradientPlan& plan, Walk& walk) {
       return false;
     }
   }
-  walk.step_places = walk.streams.size() * tuning::gradient_slabs(walk.width);
+  walk.step_places = walk.streams.size() * walk.slabs;
   return std::max(walk.fixed.size(), walk.streams.size()) <= kMaxShelved &&
          walk.places() * kPlaceBytes * kWarp <= kMaxSharedBytes;
 }
 
-Walk walk_of_width(const GradientPlan& plan, int dim, int width) {
-  Walk walk = {dim, width, int(width / std::gcd(plan.geometry.elements_below(dim), width))};
+using SlabsFor = int (*)(int width);
+
+Walk walk_of_width(const GradientPlan& plan, int dim, int width, SlabsFor slabs_for) {
+  Walk walk = {dim, width, slabs_for(width),
+               int(width / std::gcd(plan.geometry.elements_below(dim), width))};
   for (const Sink& sink : plan.sinks) {
     walk.slots.push_back(plan.is_summed(sink) ? walk.slot_count++ : -1);
   }
@@ -61,21 +62,23 @@ Walk walk_of_width(const GradientPlan& plan, int dim, int width) {
   return walk;
 }
 
-Walk widest_walk(const GradientPlan& plan, int dim, const std::vector<TermPlan>& terms) {
+Walk widest_walk(const GradientPlan& plan, int dim, const std::vector<TermPlan>& terms,
+                 SlabsFor slabs_for) {
   for (const int width : {8, 4}) {
     if (plan.in_double || plan.geometry.rank > kVectorRank) break;
-    Walk walk = walk_of_width(plan, dim, width);
+    Walk walk = walk_of_width(plan, dim, width, slabs_for);
     if (has_whole_vectors(plan.geometry, walk, terms) && stock_shelf(plan, walk)) return walk;
   }
-  return walk_of_width(plan, dim, 1);
+  return walk_of_width(plan, dim, 1, slabs_for);
 }
 
 int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
   const int64_t along = geometry.sizes[walk.dim] / walk.bundle;
-  const int slabs = tuning::gradient_slabs(walk.width);
+  const int slabs = walk.slabs;
   const int64_t to_fill_gpu = geometry.numel() / walk.width / tuning::kGradientWantedThreads;
   const int64_t fewest = walk.slot_count == 0 ? slabs : tuning::kFewestStripeSteps;
-  const int64_t steps = std::clamp<int64_t>(round_up(to_fill_gpu, slabs), fewest, tuning::kMostStripeSteps);
+  const int64_t steps =
+      std::clamp<int64_t>(round_up(to_fill_gpu, slabs), fewest, tuning::kMostStripeSteps);
   const int64_t stripes = ceil_div(along, steps);
   if (walk.dim != 0) return stripes;
   // Whole warps, or a whole number of rows to a warp, with neighbours side by side in memory.
@@ -83,6 +86,23 @@ int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
   int64_t lanes = 1;
   while (lanes < stripes || (lanes < kWarp && 2 * lanes * slabs <= along)) lanes *= 2;
   return lanes;
+}
+
+std::optional<Walk> checked_walk(const GradientPlan& plan, int dim,
+                                 const std::vector<TermPlan>& terms, SlabsFor slabs_for) {
+  // Rounding the stripes up can double the number of threads.
+  if (terms.size() > kMaxTermsPerLaunch || !fits_32_bits(plan.geometry) ||
+      plan.geometry.numel() > (int64_t{1} << 30)) {
+    return std::nullopt;
+  }
+  Walk walk = widest_walk(plan, dim, terms, slabs_for);
+  walk.block_threads = tuning::kGradientThreads;
+  while (walk.places() * kPlaceBytes * walk.block_threads > kMaxSharedBytes)
+    walk.block_threads /= 2;
+  if (walk.block_threads < kWarp) return std::nullopt;
+  walk.stripes = stripes_for(plan.geometry, walk);
+  walk.lanes = dim == 0 ? std::min<int64_t>(walk.stripes, kWarp) : 0;
+  return walk;
 }
 
 template <class Plan>
@@ -116,20 +136,36 @@ int dim_to_walk(const GradientPlan& plan) {
   return best;
 }
 
-std::optional<Walk> plan_walk(const GradientPlan& plan, int dim,
-                              const std::vector<TermPlan>& terms) {
-  // Rounding the stripes up can double the number of threads.
-  if (terms.size() > kMaxTermsPerLaunch || !fits_32_bits(plan.geometry) ||
-      plan.geometry.numel() > (int64_t{1} << 30)) {
-    return std::nullopt;
+std::optional<Walk> plan_walk(const ElementwiseGradientPlan& plan, int dim) {
+  return checked_walk(plan, dim, plan.terms, tuning::gradient_slabs);
+}
+
+std::optional<Walk> plan_walk(const NormalizeGradientPlan& plan, int dim) {
+  return checked_walk(plan, dim, {}, tuning::normalize_gradient_slabs);
+}
+
+bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk) {
+  const auto is_among = [](const Source& source, const std::vector<int>& operands) {
+    return std::count(operands.begin(), operands.end(), source.operand) > 0;
+  };
+  const auto is_fixed = [&](const Source& source, SinkId sink) {
+    return (source.is_number() || is_among(source, walk.fixed)) &&
+           (sink == kUnwanted || walk.slots[sink] >= 0);
+  };
+  bool linear = plan.fold == Fold::kSum && plan.terms.size() <= kMaxLinearTerms &&
+                walk.streams.size() <= kMaxLinearStreams;
+  for (size_t t = 0; linear && t < plan.terms.size(); ++t) {
+    const TermPlan& term = plan.terms[t];
+    const TermSinks& sinks = plan.term_sinks[t];
+    const bool reads_x =
+        !plan.activation.is_identity() || sinks.scale != kUnwanted || sinks.weight != kUnwanted;
+    linear = term.activation.is_identity() && !term.is_narrow() &&
+             (!reads_x || is_among(term.x, walk.streams)) &&
+             (sinks.x == kUnwanted || walk.slots[sinks.x] < 0) &&
+             is_fixed(term.scale, sinks.scale) && is_fixed(term.bias, sinks.bias) &&
+             is_fixed(term.weight, sinks.weight);
   }
-  Walk walk = widest_walk(plan, dim, terms);
-  walk.block_threads = tuning::kGradientThreads;
-  while (walk.places() * kPlaceBytes * walk.block_threads > kMaxSharedBytes) walk.block_threads /= 2;
-  if (walk.block_threads < kWarp) return std::nullopt;
-  walk.stripes = stripes_for(plan.geometry, walk);
-  walk.lanes = dim == 0 ? std::min<int64_t>(walk.stripes, kWarp) : 0;
-  return walk;
+  return linear;
 }
 
 cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,

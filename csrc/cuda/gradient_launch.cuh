@@ -5,6 +5,7 @@
 
 #include "cuda/args_packer.h"
 #include "cuda/fold_gradient.cuh"
+#include "cuda/linear_gradient.cuh"
 #include "cuda/normalize_gradient.cuh"
 #include "cuda/sum_gradient.cuh"
 
@@ -44,7 +45,8 @@ class GradientPacker {
   }
 
   template <class Args>
-  cudaError_t launch(void (*kernel)(Args), const Args& all, void* partial_sums, cudaStream_t stream) const {
+  cudaError_t launch(void (*kernel)(Args), const Args& all, void* partial_sums,
+                     cudaStream_t stream) const {
     const Geometry& geometry = plan_.geometry;
     packer_.pack(args_.grid);
     args_.partial_sums = static_cast<typename F::Real*>(partial_sums);
@@ -71,13 +73,14 @@ class GradientPacker {
   void shelve(SourceArgs<F>& args, const Source& source, Cover cover) const {
     const auto move_to = [&](ShelvedArgs<F>& shelved, const std::vector<int>& operands, int places,
                              Access access) {
-      const size_t i = std::find(operands.begin(), operands.end(), source.operand) - operands.begin();
+      const size_t i =
+          std::find(operands.begin(), operands.end(), source.operand) - operands.begin();
       if (i == operands.size()) return;
       shelved.entries[i] = {args, cover};
       args.access = access;
       args.place = shelved.first_place + i * places;
     };
-    move_to(args_.streams, walk_.streams, tuning::gradient_slabs(F::kWidth), Access::kShelvedStream);
+    move_to(args_.streams, walk_.streams, walk_.slabs, Access::kShelvedStream);
     move_to(args_.fixed, walk_.fixed, walk_.vector_places,
             walk_.dim == 0 ? Access::kShelvedSplat : Access::kShelvedVector);
   }
@@ -105,7 +108,10 @@ cudaError_t GradientLauncher<F>::launch(const ElementwiseGradientPlan& plan, con
     packer.pack(args.terms[t].bias, plan.term_sinks[t].bias);
     packer.pack(args.terms[t].weight, plan.term_sinks[t].weight);
   }
-  const auto kernel = plan.fold == Fold::kSum ? sum_gradient_kernel<F> : fold_gradient_kernel<F>;
+  auto kernel = plan.fold == Fold::kSum ? sum_gradient_kernel<F> : fold_gradient_kernel<F>;
+  if constexpr (!F::kGeneral) {
+    if (is_linear(plan, walk)) kernel = linear_gradient_kernel<F>;
+  }
   return packer.launch(kernel, args, partial_sums, stream);
 }
 

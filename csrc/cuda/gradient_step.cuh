@@ -6,19 +6,26 @@
 #include "cuda/gradient_args.h"
 #include "cuda/scalar_lanes.cuh"
 #include "cuda/tuning.h"
+#include "math/derivative.h"
 
 namespace ne::cuda {
 
-template <class F>
-class Step : public Cursor<F, tuning::gradient_slabs(F::kWidth)> {
+template <class F, int Slabs = tuning::gradient_slabs(F::kWidth)>
+class Step : public Cursor<F, Slabs> {
  public:
-  static constexpr int kSlabs = tuning::gradient_slabs(F::kWidth);
+  static constexpr int kSlabs = Slabs;
   using Base = Cursor<F, kSlabs>;
   using Real = typename F::Real;
+  using Vector = Real[F::kWidth];
   using Tile = Real[kSlabs][F::kWidth];
 
   NE_INLINE Step(const WalkArgs<F>& walk, const Base& cursor, Shelf shelf, Shelf streams)
       : Base(cursor), walk_(walk), shelf_(shelf), streams_(streams) {}
+
+  template <class Body>
+  static NE_INLINE void each(Body&& body) {
+    each_element<kSlabs, F::kWidth>(body);
+  }
 
   // Sets each element to f of the same element of the other tiles.
   template <class Function, class... Tiles>
@@ -32,10 +39,33 @@ class Step : public Cursor<F, tuning::gradient_slabs(F::kWidth)> {
     each_value(source, mask, [&](int slab, int k, Real value) { to[slab][k] = value; });
   }
 
+  // The result's gradient, through the ReLU if the result of one is given.
+  NE_INLINE void read_gated_gradient(Tile& grad, const SourceArgs<F>& relu_result) const {
+    read(grad, walk_.grad, this->live());
+    if (relu_result.access == Access::kNumber) return;
+    combine(grad, relu_result, this->live(),
+            [](Real g, Real y) { return math::relu_gradient(y, g); });
+  }
+
+  // For an operand that is fixed along the stripe.
+  NE_INLINE void read_fixed(Vector& to, const SourceArgs<F>& source) const {
+    if (source.access == Access::kShelvedVector) return shelf_.from(source.place).get(to);
+    Real value = source.number;
+    if (source.access == Access::kShelvedSplat)
+      value = *shelf_.from(source.place).template as<Real>();
+#pragma unroll
+    for (Real& lane : to) lane = value;
+  }
+
+  NE_INLINE void take_stream(Tile& to, const SourceArgs<F>& source) const {
+    Base::take_input(to, streams_.from(source.place), source.dtype);
+  }
+
   // Sets each element to f(itself, the operand's element).
   template <class Function>
   NE_INLINE void combine(Tile& to, const SourceArgs<F>& source, uint32_t mask, Function f) const {
-    each_value(source, mask, [&](int slab, int k, Real value) { to[slab][k] = f(to[slab][k], value); });
+    each_value(source, mask,
+               [&](int slab, int k, Real value) { to[slab][k] = f(to[slab][k], value); });
   }
 
   // Calls body(slab, k, the operand's element).
@@ -46,10 +76,8 @@ class Step : public Cursor<F, tuning::gradient_slabs(F::kWidth)> {
     };
     if constexpr (!F::kGeneral) {
       if (source.access == Access::kShelvedStream) {
-        typename Base::Stream stream;
         Tile values;
-        Base::take_input(stream, streams_.from(source.place));
-        Base::convert(values, stream, source.dtype);
+        take_stream(values, source);
         return with([&](int slab, int k) { return values[slab][k]; });
       }
       if (source.access == Access::kShelvedVector) {
@@ -58,7 +86,8 @@ class Step : public Cursor<F, tuning::gradient_slabs(F::kWidth)> {
         return with([&](int, int k) { return values[k]; });
       }
       if (source.access == Access::kShelvedSplat) {
-        return with([value = *shelf_.from(source.place).template as<Real>()](int, int) { return value; });
+        return with(
+            [value = *shelf_.from(source.place).template as<Real>()](int, int) { return value; });
       }
     }
     Real values[kSlabs][1];
@@ -72,6 +101,10 @@ class Step : public Cursor<F, tuning::gradient_slabs(F::kWidth)> {
     each([&](int slab, int k) {
       if (this->has(mask, slab)) sums[k] += values[slab][k];
     });
+    add_to_sum(sink, sums);
+  }
+
+  NE_INLINE void add_to_sum(const SinkArgs<F>& sink, Vector& sums) const {
     const Shelf shelf = shelf_.from(sink.place);
     if (walk_.lanes == 0) {
       Real totals[F::kWidth];
@@ -87,11 +120,6 @@ class Step : public Cursor<F, tuning::gradient_slabs(F::kWidth)> {
   }
 
  private:
-  template <class Body>
-  static NE_INLINE void each(Body&& body) {
-    each_element<kSlabs, F::kWidth>(body);
-  }
-
   const WalkArgs<F>& walk_;
   const Shelf shelf_;
   const Shelf streams_;  // the shelf, moved on to this step's side

@@ -5,7 +5,8 @@
 
 namespace ne::cuda {
 
-template <class F>
+// With kFewStreams, there are at most that many, and none is narrow.
+template <class F, int kSlabs, int kFewStreams = 0>
 class Stripe {
  public:
   NE_INLINE explicit Stripe(const WalkArgs<F>& walk)
@@ -13,29 +14,33 @@ class Stripe {
     const uint32_t line = walk.by_inner.divide(thread_), outer = walk.by_stripes.divide(line);
     first_ = outer * walk.along * walk.inner + thread_ - line * walk.inner;
     start_ = exists() ? line - outer * walk.stripes : walk.along;
+    order_streams(start_, 0);
+    for (int i = 0; i < walk.slots * walk.vector_places; ++i) *shelf_.from(i).as<uint4>() = {};
+    shelve_fixed_operands();
   }
 
-  // Calls body(step) along the stripe, and writes out its sums.
+  // Its streams are there only during the walk.
+  NE_INLINE Step<F, kSlabs> first_step() const { return step_at(start_, 0); }
+
   template <class Body>
   NE_INLINE void walk(Body&& body) const {
-    for (int i = 0; i < walk_.slots * walk_.vector_places; ++i) *shelf_.from(i).as<uint4>() = {};
     int side = 0;
-    order_streams(start_, side);
-    shelve_fixed_operands();
 #pragma unroll 1
     for (uint32_t along = start_; along < walk_.along; side = walk_.step_places - side) {
       const uint32_t next = along + kSlabs * walk_.stripes;
       order_streams(next, walk_.step_places - side);
       if constexpr (!F::kGeneral) Shelf::await_all_but(1);
-      body(Step<F>(walk_, cursor_at(along), shelf_, shelf_.from(side)));
+      body(step_at(along, side));
       along = next;
     }
-    for (int slot = 0; slot < walk_.slots; ++slot) write_sums(slot);
+  }
+
+  NE_INLINE void write_sums() const {
+    for (int slot = 0; slot < walk_.slots; ++slot) write_sum(slot);
   }
 
  private:
   using Real = typename F::Real;
-  static constexpr int kSlabs = Step<F>::kSlabs;
 
   NE_INLINE bool exists() const { return thread_ < walk_.threads; }
 
@@ -48,14 +53,20 @@ class Stripe {
     return {walk_.grid, (first_ + along * walk_.inner) * F::kWidth, live};
   }
 
+  NE_INLINE Step<F, kSlabs> step_at(uint32_t along, int side) const {
+    return {walk_, cursor_at(along), shelf_, shelf_.from(side)};
+  }
+
   NE_INLINE void order_streams(uint32_t along, int side) const {
     if constexpr (!F::kGeneral) {
       const Cursor<F, kSlabs> cursor = cursor_at(along);
       const Shelf shelf = shelf_.from(walk_.streams.first_place + side);
-#pragma unroll 1
-      for (int i = 0; i < walk_.streams.count; ++i) {
+#pragma unroll(kFewStreams == 0 ? 1 : kFewStreams)
+      for (int i = 0; i < (kFewStreams == 0 ? kMaxShelved : kFewStreams); ++i) {
+        if (i >= walk_.streams.count) break;
         const auto& entry = walk_.streams.entries[i];
-        cursor.start_input(shelf.from(i * kSlabs), entry.source, cursor.mask_of(entry.cover));
+        const uint32_t mask = kFewStreams == 0 ? cursor.mask_of(entry.cover) : cursor.live();
+        cursor.order_stream(shelf.from(i * kSlabs), entry.source, mask);
       }
       Shelf::end_batch();
     }
@@ -82,7 +93,7 @@ class Stripe {
     }
   }
 
-  NE_INLINE void write_sums(int slot) const {
+  NE_INLINE void write_sum(int slot) const {
     Real* const partials = walk_.partial_sums + size_t{walk_.partials} * slot;
     const Shelf shelf = shelf_.from(slot * walk_.vector_places);
     if (walk_.lanes == 0) {
@@ -105,5 +116,13 @@ class Stripe {
   uint32_t first_;  // the vector at index 0 of the walked dimension
   uint32_t start_;  // the stripe's first index
 };
+
+// Calls body(step) along this thread's stripe, and writes out its sums.
+template <class S, class F, class Body>
+NE_INLINE void walk_stripe(const WalkArgs<F>& walk, Body&& body) {
+  const Stripe<F, S::kSlabs> stripe(walk);
+  stripe.walk(body);
+  stripe.write_sums();
+}
 
 }  // namespace ne::cuda

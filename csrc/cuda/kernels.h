@@ -14,6 +14,9 @@ constexpr int kWarp = 32;
 constexpr int kMaxTermsPerLaunch = 32;
 constexpr int kPlaceBytes = 16;  // of a thread's shelf in shared memory
 
+// A scale is read once for all of a thread's vectors, so where a term has none, a weight or a
+// broadcast input takes its place.
+void move_into_scales(ElementwisePlan& plan);
 cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream);
 
 // Each path can do all that those before it can, more slowly. Only kTuned has vectors.
@@ -51,6 +54,7 @@ cudaError_t query_clusters(bool& has_clusters);
 struct Walk {
   int dim;
   int width;
+  int slabs;   // vectors in a step
   int bundle;  // indices of `dim` that count as one, so that they make whole vectors
   int64_t stripes;
   int lanes;  // stripes that leave one partial sum together, if dim is 0
@@ -73,8 +77,8 @@ struct Walk {
 
 // The dimension that most sinks are summed along. For plan_walk, all summed ones must be.
 int dim_to_walk(const GradientPlan& plan);
-std::optional<Walk> plan_walk(const GradientPlan& plan, int dim,
-                              const std::vector<TermPlan>& terms);
+std::optional<Walk> plan_walk(const ElementwiseGradientPlan& plan, int dim);
+std::optional<Walk> plan_walk(const NormalizeGradientPlan& plan, int dim);
 cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,
                             cudaStream_t stream);
 cudaError_t launch_gradient(const NormalizeGradientPlan& plan, const Walk& walk, void* sums,

@@ -13,7 +13,8 @@ namespace {
 
 }  // namespace
 
-void run(const ElementwisePlan&, const at::Tensor&) { refuse(); }
+at::Tensor allocate(at::IntArrayRef, at::IntArrayRef, at::ScalarType, at::Device) { refuse(); }
+void run(ElementwisePlan, const at::Tensor&) { refuse(); }
 void run(const NormalizePlan&, const at::Tensor&) { refuse(); }
 std::optional<PartialSums> run(const ElementwiseGradientPlan&, const at::Tensor&) { refuse(); }
 std::optional<PartialSums> run(const NormalizeGradientPlan&, const at::Tensor&) { refuse(); }

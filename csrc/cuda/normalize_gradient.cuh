@@ -7,8 +7,12 @@
 namespace ne::cuda {
 
 template <class F>
-NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args, const Step<F>& step) {
-  using S = Step<F>;
+using NormalizeStep = Step<F, tuning::normalize_gradient_slabs(F::kWidth)>;
+
+template <class F>
+NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args,
+                                  const NormalizeStep<F>& step) {
+  using S = NormalizeStep<F>;
   using Real = typename F::Real;
   const uint32_t live = step.live();
   typename S::Tile grad, x, factor, values = {};
@@ -40,9 +44,10 @@ NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args, const St
 }
 
 template <class F>
-__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kWideGradientMinBlocks)
+__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kNormalizeGradientMinBlocks)
     normalize_gradient_kernel(const __grid_constant__ NormalizeGradientArgs<F> args) {
-  Stripe<F>(args.walk).walk([&](const Step<F>& step) { normalize_gradient(args, step); });
+  walk_stripe<NormalizeStep<F>>(
+      args.walk, [&](const NormalizeStep<F>& step) { normalize_gradient(args, step); });
 }
 
 }  // namespace ne::cuda

@@ -116,7 +116,8 @@ class NormalizeThread {
       const T* x = static_cast<const T*>(args_.x) + base.x;
       out_[g] = static_cast<T*>(args_.out) + base.out;
       each_item<NormalizePlan::kX>([&](int item, Index, int64_t offset) {
-        load_packet<kBytes>(tile_[item][g], reinterpret_cast<const char*>(x + offset), item < items_[g]);
+        load_packet<kBytes>(tile_[item][g], reinterpret_cast<const char*>(x + offset),
+                            item < items_[g]);
       });
     }
   }
@@ -218,7 +219,8 @@ class NormalizeThread {
       each_item<NormalizePlan::kOut>([&](int item, Index index, int64_t offset) {
         if (item % kAhead == 0) {
 #pragma unroll
-          for (int i = 0; i < kAhead; ++i) read(weights[i], index + i * step(), item + i < items_[0]);
+          for (int i = 0; i < kAhead; ++i)
+            read(weights[i], index + i * step(), item + i < items_[0]);
         }
 #pragma unroll
         for (int g = 0; g < kGroups; ++g) {
@@ -229,7 +231,8 @@ class NormalizeThread {
           unpack<T>(values, tile_[item][g]);
 #pragma unroll
           for (int k = 0; k < kWidth; ++k) {
-            values[k] = values[k] * factors[g * kSums + k % kSums] * weights[item % kAhead][k % kAlong];
+            values[k] =
+                values[k] * factors[g * kSums + k % kSums] * weights[item % kAhead][k % kAlong];
           }
           if (item < items_[g]) store_vector<T>(reinterpret_cast<char*>(out_[g] + offset), values);
         }
@@ -258,7 +261,8 @@ class NormalizeThread {
   Packet<kBytes> tile_[kItems][kGroups];
 };
 
-template <class T, int kWidth, int kSums, int kGroups = 1, NormalizePath kPath = NormalizePath::kTuned>
+template <class T, int kWidth, int kSums, int kGroups = 1,
+          NormalizePath kPath = NormalizePath::kTuned>
 __global__ void __launch_bounds__(tuning::kNormalizeMaxThreads,
                                   kPath == NormalizePath::kTuned ? 2 : 1)
     normalize_kernel(const __grid_constant__ NormalizeArgs args) {

@@ -18,7 +18,8 @@ Kernel kernel_for(const NormalizeTiling& tiling) {
   if constexpr (sizeof(T) <= 4) {
     constexpr int kGroups = tuning::kNormalizeGroups, kWidest = 16 / sizeof(T);
     if (tiling.groups > 1) {
-      return tiling.width == 1 ? normalize_kernel<T, 1, 1, kGroups> : normalize_kernel<T, kWidest, 1, kGroups>;
+      return tiling.width == 1 ? normalize_kernel<float, 1, 1, kGroups>
+                               : normalize_kernel<T, kWidest, 1, kGroups>;
     }
   }
   if constexpr (sizeof(T) == 2) {
@@ -28,7 +29,8 @@ Kernel kernel_for(const NormalizeTiling& tiling) {
     if (tiling.width == 4) return vector_kernel<T, 4>(tiling.rows);
   }
   if (tiling.path == NormalizePath::kTuned) return normalize_kernel<T, 1, 1>;
-  if (tiling.path == NormalizePath::kAnyP) return normalize_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
+  if (tiling.path == NormalizePath::kAnyP)
+    return normalize_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
   return normalize_kernel<T, 1, 1, 1, NormalizePath::kStrided>;
 }
 

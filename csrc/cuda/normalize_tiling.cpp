@@ -56,6 +56,7 @@ int vector_width(const NormalizePlan& plan, bool rows) {
 // Groups widen a tile of single columns, and give a thread enough to load where rows are short.
 bool suits_groups(const NormalizePlan& plan, const NormalizeTiling& tiling, int64_t vectors) {
   if (tiling.path != NormalizePath::kTuned || !is_tuned(plan.dtype())) return false;
+  if (tiling.width == 1 && plan.dtype() != DType::kFloat32) return false;
   if (!tiling.rows) return tiling.width == 1 && plan.kept.numel() > 2 * tuning::kColumnSlots;
   if (tiling.width == 1) return vectors <= 8 * tuning::kLongestGroupedRow;
   return tiling.width * size_of(plan.dtype()) == 16 && vectors <= tuning::kLongestGroupedRow;
@@ -65,8 +66,9 @@ bool suits_groups(const NormalizePlan& plan, const NormalizeTiling& tiling, int6
 void tile_rows(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t vectors) {
   const bool fits = lanes_needed <= tuning::kNormalizeThreads * most_blocks;
   const int threads = fits ? tuning::kNormalizeThreads : tuning::kNormalizeMaxThreads;
-  tiling.lanes = std::max(power_of_two_for(lanes_needed, threads),
-                          power_of_two_for(vectors / 2, tuning::kFewestRowLanes * (tiling.width == 1 ? 2 : 1)));
+  tiling.lanes = std::max(
+      power_of_two_for(lanes_needed, threads),
+      power_of_two_for(vectors / 2, tuning::kFewestRowLanes * (tiling.width == 1 ? 2 : 1)));
   tiling.slots = tiling.lanes <= kWarp ? threads / tiling.lanes : 1;
 }
 

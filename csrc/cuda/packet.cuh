@@ -72,14 +72,15 @@ NE_INLINE T round_to(Real value) {
 }
 
 // Fills the packet's first kBytes from an address that is aligned to them, or to 16. If not
-// `wanted`, they become zeros. In C++ that would cost a branch around each load.
+// `wanted`, they become `blank`. In C++ that would cost a branch around each load.
 template <int kBytes, int kRoom>
-NE_INLINE void load_packet(Packet<kRoom>& packet, const char* address, bool wanted) {
+NE_INLINE void load_packet(Packet<kRoom>& packet, const char* address, bool wanted,
+                           uint32_t blank = 0) {
   static_assert(kBytes <= kRoom);
   uint32_t* w = packet.words;
   const uint32_t flag = wanted;
 #pragma unroll
-  for (int i = 0; i < (kBytes + 3) / 4; ++i) w[i] = 0;
+  for (int i = 0; i < (kBytes + 3) / 4; ++i) w[i] = blank;
   if constexpr (kBytes >= 16) {
 #pragma unroll
     for (int i = 0; i < kBytes; i += 16, w += 4) {
@@ -126,6 +127,18 @@ NE_INLINE Real first_of(const Packet<kRoom>& packet) {
   Real value[1];
   unpack<T>(value, packet);
   return value[0];
+}
+
+// Single elements of kSize bytes, side by side.
+template <int kSize, int kWidth>
+NE_INLINE uint4 join(const Packet<4> (&elements)[kWidth]) {
+  uint32_t w[4] = {};
+#pragma unroll
+  for (int k = 0; k < kWidth; k += 4 / kSize) {
+    const uint32_t low = elements[k].words[0];
+    w[k * kSize / 4] = kSize == 4 ? low : __byte_perm(low, elements[k | 1].words[0], 0x5410);
+  }
+  return {w[0], w[1], w[2], w[3]};
 }
 
 // The values rounded to T, in the first bytes of the result.

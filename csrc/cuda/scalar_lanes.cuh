@@ -16,6 +16,8 @@ struct ScalarLanes {
   static NE_INLINE T rsqrt(T x) { return ::rsqrt(x); }
   static NE_INLINE T min(T a, T b) { return a < b || a != a ? a : b; }
   static NE_INLINE T max(T a, T b) { return a > b || a != a ? a : b; }
+  static NE_INLINE T at_most(T x, T bound) { return Lanes<T>::min(x, bound); }
+  static NE_INLINE T at_least(T x, T bound) { return Lanes<T>::max(x, bound); }
   // Inlined at every unrolled element, these two would be most of each kernel's code.
   static __device__ __noinline__ T pow(T a, T b) { return ::pow(a, b); }
   static __device__ __noinline__ T fmod(T a, T b) { return ::fmod(a, b); }

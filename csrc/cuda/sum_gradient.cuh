@@ -18,12 +18,8 @@ class SumGradient {
   NE_INLINE void run() {
     Tile total = {};
     if (!args_.activation.is_identity()) add_terms(total);
-    step_.read(grad_, args_.walk.grad, step_.live());
+    step_.read_gated_gradient(grad_, args_.relu_result);
     visit_derivative<Real>(args_.activation, [&](auto f) { S::map(grad_, f, total, grad_); });
-    if (args_.relu_result.access != Access::kNumber) {
-      step_.combine(grad_, args_.relu_result, step_.live(),
-                    [](Real g, Real y) { return math::relu_gradient(y, g); });
-    }
 #pragma unroll 1
     for (int t = 0; t < args_.term_count; ++t) through_term(t);
   }
@@ -58,16 +54,16 @@ class SumGradient {
 
   NE_INLINE void add_terms(Tile& total) const {
 #pragma unroll 1
-      for (int t = 0; t < args_.term_count; ++t) {
-        const uint32_t mask = step_.mask_of(term(t).cover);
-        Tile values;
-        read_activated(values, t, mask);
-        multiply_by(values, term(t).weight, mask);
-        each_element<S::kSlabs, F::kWidth>([&](int slab, int k) {
-          Real& sum = total[slab][k];
-          if (S::has(mask, slab)) sum = L::fma(values[slab][k], term(t).coeff, sum);
-        });
-      }
+    for (int t = 0; t < args_.term_count; ++t) {
+      const uint32_t mask = step_.mask_of(term(t).cover);
+      Tile values;
+      read_activated(values, t, mask);
+      multiply_by(values, term(t).weight, mask);
+      each_element<S::kSlabs, F::kWidth>([&](int slab, int k) {
+        Real& sum = total[slab][k];
+        if (S::has(mask, slab)) sum = L::fma(values[slab][k], term(t).coeff, sum);
+      });
+    }
   }
 
   NE_INLINE void through_term(int t) {
@@ -93,7 +89,8 @@ class SumGradient {
     multiply_by(grad, term(t).weight, mask);
     if (S::wants(sinks.bias)) step_.emit(sinks.bias, grad, mask);
     if (S::wants(sinks.scale)) {
-      step_.each_value(term(t).x, mask, [&](int slab, int k, Real x) { values[slab][k] = x * grad[slab][k]; });
+      step_.each_value(term(t).x, mask,
+                       [&](int slab, int k, Real x) { values[slab][k] = x * grad[slab][k]; });
       step_.emit(sinks.scale, values, mask);
     }
     if (S::wants(sinks.x)) {
@@ -110,7 +107,7 @@ class SumGradient {
 template <class F>
 __global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kGradientMinBlocks)
     sum_gradient_kernel(const __grid_constant__ ElementwiseGradientArgs<F> args) {
-  Stripe<F>(args.walk).walk([&](const Step<F>& step) { SumGradient<F>(args, step).run(); });
+  walk_stripe<Step<F>>(args.walk, [&](const Step<F>& step) { SumGradient<F>(args, step).run(); });
 }
 
 }  // namespace ne::cuda

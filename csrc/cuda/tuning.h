@@ -8,6 +8,7 @@
 namespace ne::cuda::tuning {
 
 constexpr int kElementwiseThreads = 128;
+constexpr int kUnrolledTerms = 1;
 
 template <class F>
 struct Schedules {
@@ -15,10 +16,10 @@ struct Schedules {
   using LoneTerm = Schedule<1, 4, 1, 8>;
   // relu(bn(x) + y): 100%; 97% with four slabs. Gathers want more slabs to share their cost:
   // two batch norms over 255 channels_last channels gave 70% with three and 58% with two.
-  using TwoTerms = std::conditional_t<F::kRagged, Schedule<2, 3, 2, 6>, Schedule<2, 2, 2, 7>>;
+  using TwoTerms = Schedule<2, 4, 2, F::kRagged ? 5 : 6>;
   // A term's switches cost as much as two slabs' arithmetic. Six batch norms: 83%; 58% for groups
   // of three in two slabs; 45% for groups of four in one.
-  using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kRagged ? 4 : 5>;
+  using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kRagged ? 5 : 6>;
 };
 
 // 32 bytes of each input in flight; a float64 sum reaches the ceiling.
@@ -54,8 +55,11 @@ constexpr int kGradientThreads = 128;
 // backward of relu(x * gate + y): 316 us with these; 491 with twice the slabs in 4 blocks; 412
 // with 8 blocks and one held input.
 constexpr int kGradientMinBlocks = 5;
+constexpr int kLinearGradientMinBlocks = 4;
+constexpr int kNormalizeGradientMinBlocks = 6;
+constexpr int normalize_gradient_slabs(int width) { return width == 1 ? 4 : 8 / width; }
 // For the folds and the norm, which would spill registers with more.
-constexpr int kWideGradientMinBlocks = 4;
+constexpr int kFoldGradientMinBlocks = 4;
 constexpr int gradient_slabs(int width) { return width == 1 ? 8 : 16 / width; }
 // Longer stripes leave fewer partial sums, and shorter ones give more threads.
 constexpr int kGradientWantedThreads = 1 << 18;

@@ -76,9 +76,9 @@ template <class V>
 NE_INLINE V mish(V x) {
   using L = Lanes<V>;
   // tanh(softplus(x)) = n / (n + 2). Above 20 that is 1 even in double, and n would overflow.
-  const V e = L::exp2(L::min(x, V(20)) * V(kLog2e));
+  const V e = L::exp2(L::at_most(x, V(20)) * V(kLog2e));
   const V n = e * (e + V(2));
-  return x * L::min(n * L::reciprocal(n + V(2)), V(1));
+  return x * L::at_most(n * L::reciprocal(n + V(2)), V(1));
 }
 
 // The standard normal distribution function.
@@ -106,7 +106,7 @@ NE_INLINE V gelu_tanh(V x) {
 
 template <class V>
 NE_INLINE V clamp(V x, V floor, V ceiling) {
-  return Lanes<V>::min(Lanes<V>::max(x, floor), ceiling);
+  return Lanes<V>::at_most(Lanes<V>::at_least(x, floor), ceiling);
 }
 
 template <class V>
@@ -123,22 +123,13 @@ NE_INLINE V prelu(V x, V slope) {
 template <class V, class Real, class Visitor>
 NE_INLINE void visit_power(Real exponent, V scale, V shift, Visitor&& visitor) {
   using L = Lanes<V>;
-  const auto with = [&](auto raise) {
-    visitor([=](V x) { return raise(L::fma(x, scale, shift)); });
-  };
-  if (exponent == 1) {
-    with([](V base) { return base; });
-  } else if (exponent == 2) {
-    with([](V base) { return base * base; });
-  } else if (exponent == 3) {
-    with([](V base) { return base * base * base; });
-  } else if (exponent == Real(0.5)) {
-    with([](V base) { return L::sqrt(base); });
-  } else if (exponent == Real(-0.5)) {
-    with([](V base) { return L::rsqrt(base); });
-  } else {
-    with([=](V base) { return L::pow(base, V(exponent)); });
-  }
+  const auto base = [=](V x) { return L::fma(x, scale, shift); };
+  if (exponent == 1) return visitor(base);
+  if (exponent == 2) return visitor([=](V x) { return base(x) * base(x); });
+  if (exponent == 3) return visitor([=](V x) { return base(x) * base(x) * base(x); });
+  if (exponent == Real(0.5)) return visitor([=](V x) { return L::sqrt(base(x)); });
+  if (exponent == Real(-0.5)) return visitor([=](V x) { return L::rsqrt(base(x)); });
+  visitor([=](V x) { return L::pow(base(x), V(exponent)); });
 }
 
 }  // namespace math
@@ -151,7 +142,7 @@ NE_INLINE void visit_activation(const ActivationOf<Real>& activation, Visitor&& 
     case ActivationKind::kIdentity:
       return;
     case ActivationKind::kRelu:
-      return visitor([](V x) { return Lanes<V>::max(x, V(0)); });
+      return visitor([](V x) { return Lanes<V>::at_least(x, V(0)); });
     case ActivationKind::kRelu6:
       return visitor([](V x) { return math::clamp(x, V(0), V(6)); });
     case ActivationKind::kLeakyRelu:

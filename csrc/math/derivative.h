@@ -22,7 +22,7 @@ NE_INLINE V silu_slope(V x) {
 template <class V>
 NE_INLINE V mish_slope(V unclamped) {
   using L = Lanes<V>;
-  const V x = L::min(unclamped, V(20));
+  const V x = L::at_most(unclamped, V(20));
   const V e = L::exp2(x * V(kLog2e));
   const V n = e * (e + V(2));
   const V r = L::reciprocal(n + V(2));

@@ -19,6 +19,7 @@ namespace ne {
 // select(mask, a, b)        mask is the result of a comparison
 // fma, abs, sqrt, rsqrt, pow, fmod
 // min, max                  propagate NaN
+// at_most, at_least         the same for a bound that is no NaN, which can be cheaper
 // exp2, reciprocal          may be two units in the last place off, and flush subnormals
 // tanh, erfc                needed for double only
 template <class V>

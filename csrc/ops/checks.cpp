@@ -9,32 +9,6 @@ std::ostream& operator<<(std::ostream& stream, const ArgumentName& argument) {
   return stream;
 }
 
-std::optional<DType> kernel_dtype(at::ScalarType type) {
-  switch (type) {
-    case at::kHalf:
-      return DType::kFloat16;
-    case at::kBFloat16:
-      return DType::kBFloat16;
-    case at::kFloat:
-      return DType::kFloat32;
-    case at::kDouble:
-      return DType::kFloat64;
-    case at::kBool:
-    case at::kByte:
-      return DType::kUInt8;
-    case at::kChar:
-      return DType::kInt8;
-    case at::kShort:
-      return DType::kInt16;
-    case at::kInt:
-      return DType::kInt32;
-    case at::kLong:
-      return DType::kInt64;
-    default:
-      return std::nullopt;
-  }
-}
-
 void TensorChecker::check(const at::Tensor& tensor, const ArgumentName& argument) {
   TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, op_, ": ", argument,
                    " must be a dense tensor, but its layout is ", tensor.layout());

@@ -1,9 +1,12 @@
 // The steps between a described call and its result. A Call is an Expression or a Normalization.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "cuda/backend.h"
 #include "ops/checks.h"
+#include "ops/huge_pages.h"
 #include "ops/layout.h"
 #include "ops/overlap.h"
 
@@ -31,6 +34,15 @@ at::Tensor allocate(const Result<Int>& result) {
                                         result.options());
 }
 
+// Past the dispatcher, which would add a twentieth to the cost of a call.
+inline at::Tensor allocate_for_kernel(const Result<int64_t>& result) {
+  const auto& [sizes, strides] = result.layout;
+  if (result.device.is_cuda()) return cuda::allocate(sizes, strides, result.dtype, result.device);
+  at::Tensor out = at::detail::empty_strided_cpu(sizes, strides, result.dtype);
+  prefer_huge_pages(out);
+  return out;
+}
+
 template <class Call>
 at::Tensor evaluate_reference(Call& call) {
   return call.reference(infer<c10::SymInt>(call));
@@ -53,7 +65,7 @@ void run_kernel(Call& call, const at::Tensor& out) {
 template <class Call>
 at::Tensor evaluate(Call& call, const Result<int64_t>& result) {
   if (runs_kernel(call, result.device)) {
-    at::Tensor out = allocate(result);
+    at::Tensor out = allocate_for_kernel(result);
     run_kernel(call, out);
     return out;
   }

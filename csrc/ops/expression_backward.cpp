@@ -31,9 +31,13 @@ class Backward {
     }
     if (request_.wanted.back())
       gradients_.back() = at::zeros(e_.coeffs.sizes(), options(gradients_.size() - 1));
+    const SlotFlags needed = e_.needed_for(request_.wanted);
     for (size_t t = 0; t < e_.terms.size(); ++t) {
-      if (const std::optional<TermPlan> term = planner_.plan(t)) add_term(t, *term);
+      const bool* needs = &needed[t * kSlotsPerTerm];
+      const auto term = planner_.plan(t, needs[kX], needs[kScale], needs[kBias]);
+      if (term) add_term(t, *term);
     }
+    if (!e_.saves_result()) hoist_activation(plan.terms, plan.post_scale, plan.activation);
     if (!pass_.run()) return std::nullopt;
     for (size_t slot = 0; slot < gradients_.size(); ++slot) {
       // What is left belongs to terms without channels.

@@ -16,7 +16,7 @@ void Expression::run(const at::Tensor& out) const {
   plan.activation = activation;
   plan.in_double = arithmetic() == at::kDouble;
   plan.simplify();
-  launch(plan, out);
+  launch(std::move(plan), out);
 }
 
 }  // namespace ne

@@ -4,6 +4,7 @@
 #include <ATen/ops/sum.h>
 
 #include "ops/backward.h"
+#include "ops/huge_pages.h"
 #include "ops/operands.h"
 
 namespace ne {
@@ -27,6 +28,7 @@ class GradientPass {
     const int operand = operands.add(tensor, first_dim).operand;
     // A single channel is not broadcast, so nothing is summed along the channels.
     if (width == 1) plan.geometry.operands[operand].strides[plan.geometry.channel_dim] = 1;
+    prefer_huge_pages(tensor);
     plan.sinks.push_back({operand, width});
     tensors_.push_back(tensor);
     return static_cast<SinkId>(tensors_.size()) - 1;

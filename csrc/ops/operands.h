@@ -54,8 +54,8 @@ class OperandList {
 };
 
 template <class Plan>
-void launch(const Plan& plan, const at::Tensor& out) {
-  out.is_cpu() ? cpu::run(plan) : cuda::run(plan, out);
+void launch(Plan&& plan, const at::Tensor& out) {
+  out.is_cpu() ? cpu::run(plan) : cuda::run(std::forward<Plan>(plan), out);
 }
 
 }  // namespace ne

@@ -18,8 +18,9 @@ class TermPlanner {
     return parameter.dim() == 1 ? channel_dim() : geometry_.rank - parameter.dim();
   }
 
-  // Nothing for a term without channels.
-  std::optional<TermPlan> plan(size_t t) {
+  // Nothing for a term without channels. A tensor that is not needed leaves a neutral number.
+  std::optional<TermPlan> plan(size_t t, bool needs_x = true, bool needs_scale = true,
+                               bool needs_bias = true) {
     const Term& term = e_.terms[t];
     TermPlan planned;
     if (e_.channels != Channels::kBroadcast) {
@@ -30,9 +31,9 @@ class TermPlanner {
         geometry_.channel_dim = channel_dim();
       }
     }
-    planned.x = is_comparison(e_.fold) ? add_compared(term.x) : add_input(term.x);
-    planned.scale = add_parameter(term.scale);
-    planned.bias = add_parameter(term.bias);
+    if (needs_x) planned.x = is_comparison(e_.fold) ? add_compared(term.x) : add_input(term.x);
+    if (needs_scale) planned.scale = add_parameter(term.scale);
+    if (needs_bias) planned.bias = add_parameter(term.bias);
     planned.activation = term.activation;
     planned.coeff = term.coeff;
     if (e_.coeffs.defined()) planned.weight = add_weight(t);

@@ -27,20 +27,19 @@ void absorb_broadcast_term(ElementwisePlan& plan) {
   plan.fold = Fold::kSum;
 }
 
-// A lone term's activation is the sum's.
-void hoist_activation(ElementwisePlan& plan) {
-  if (plan.terms.size() == 1 && !plan.terms[0].is_weighted() && plan.post_scale == 1 &&
-      plan.activation.is_identity()) {
-    std::swap(plan.activation, plan.terms[0].activation);
+}  // namespace
+
+void hoist_activation(std::vector<TermPlan>& terms, double post_scale, Activation& activation) {
+  if (terms.size() == 1 && !terms[0].is_weighted() && !terms[0].is_narrow() && post_scale == 1 &&
+      activation.is_identity()) {
+    std::swap(activation, terms[0].activation);
   }
 }
-
-}  // namespace
 
 void ElementwisePlan::simplify() {
   geometry.simplify();
   absorb_broadcast_term(*this);
-  hoist_activation(*this);
+  hoist_activation(terms, post_scale, activation);
 }
 
 }  // namespace ne

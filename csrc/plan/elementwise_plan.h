@@ -37,10 +37,12 @@ struct TermPlan {
   bool is_weighted() const { return coeff != 1 || !weight.is_number(); }
   bool is_narrow() const { return width != kFullWidth; }
   bool is_plain() const {
-    return !is_affine() && !is_weighted() && !is_narrow() &&
-           activation.is_identity();
+    return !is_affine() && !is_weighted() && !is_narrow() && activation.is_identity();
   }
 };
+
+// Makes a lone term's activation the sum's, where that is the same.
+void hoist_activation(std::vector<TermPlan>& terms, double post_scale, Activation& activation);
 
 // Only the terms of a sum may be weighted or narrow.
 struct ElementwisePlan {

@@ -109,15 +109,40 @@ py::dict activation_defaults() {
   return table;
 }
 
+// Python's own fast calling convention, since pybind11's costs a tenth of a call.
+template <auto function, size_t... I>
+PyObject* call_fast(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == sizeof...(I), "expected ", sizeof...(I), " arguments, but got ", count);
+  return function(arguments[I]...).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+template <auto function, size_t... I>
+PyMethodDef method(const char* name, std::index_sequence<I...>) {
+  const auto erased = reinterpret_cast<void (*)()>(call_fast<function, I...>);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL};
+}
+
+template <auto function>
+PyMethodDef method(const char* name) {
+  using Traits = c10::guts::infer_function_traits_t<decltype(function)>;
+  return method<function>(name, std::make_index_sequence<Traits::number_of_parameters>());
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  m.def("eltwise", torch::wrap_pybind_function(eltwise));
-  m.def("shortcut", torch::wrap_pybind_function(shortcut));
-  m.def("fused_sum", torch::wrap_pybind_function(fused_sum));
-  m.def("activation_sum", torch::wrap_pybind_function(activation_sum));
-  m.def("activation_sum_", torch::wrap_pybind_function(activation_sum_));
-  m.def("normalize_bbox", torch::wrap_pybind_function(normalize_bbox));
+  static PyMethodDef entries[] = {
+      method<eltwise>("eltwise"),
+      method<shortcut>("shortcut"),
+      method<fused_sum>("fused_sum"),
+      method<activation_sum>("activation_sum"),
+      method<activation_sum_>("activation_sum_"),
+      method<normalize_bbox>("normalize_bbox"),
+      {},
+  };
+  if (PyModule_AddFunctions(m.ptr(), entries) != 0) throw py::error_already_set();
   m.def("bind", bind);
   m.def("activation_defaults", activation_defaults);
   m.def("cpu_instruction_set", cpu::instruction_set);
