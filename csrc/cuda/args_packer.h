@@ -16,6 +16,14 @@ class ArgsPacker {
   ArgsPacker(const Geometry& geometry, SlabCut cut, const PerDim& indexed_sizes)
       : geometry_(geometry), cut_(cut), sizes_(indexed_sizes) {}
 
+  // For the forward kernels, whose threads count the elements of the first slab.
+  static ArgsPacker for_slabs(const Geometry& geometry, int slabs) {
+    const SlabCut cut = cut_into_slabs(geometry, F::kWidth, slabs);
+    PerDim sizes = geometry.sizes;
+    sizes[cut.dim] = cut.size;
+    return {geometry, cut, sizes};
+  }
+
   void pack(GridArgs<F>& grid) const {
     const int rank = geometry_.rank;
     grid = {};

@@ -60,7 +60,7 @@ at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarTy
 }
 
 void run(ElementwisePlan plan, const at::Tensor& out) {
-  move_into_scales(plan);
+  rewrite_terms(plan);
   const c10::cuda::CUDAGuard guard(out.device());
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(out.get_device());
   if (plan.terms.size() > kMaxTermsPerLaunch) return launch_in_parts(plan, out, stream);

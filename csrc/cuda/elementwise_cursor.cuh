@@ -133,8 +133,7 @@ class Cursor {
   template <int kCount>
   NE_INLINE void read_last_value(Real (&values)[kCount][1], const Source& source, uint32_t mask,
                                  int slab = 0) const {
-    read_value_at(values, source, offset_at(source, index_ + kWidth - 1), mask >> (kWidth - 1),
-                  slab);
+    read_value_at(values, source, last_offset(source), mask >> (kWidth - 1), slab);
   }
 
   // Reads kCount slabs, from the given one on.
@@ -205,6 +204,35 @@ class Cursor {
     for (int k = 0; k < kWidth; ++k) values[k] = gathered[0][k];
   }
 
+  NE_INLINE uint32_t offset(const Source& source) const {
+    if constexpr (F::kGeneral) return offset_at(source, index_);
+    return index_ * source.jumps[0] + row_ * source.jumps[1] + plane_ * source.jumps[2];
+  }
+
+  template <class Pointer>
+  static NE_INLINE Pointer in_slab(Pointer first, const Source& source, uint32_t slab) {
+    return first + uint64_t{slab} * source.slab_stride;
+  }
+
+  NE_INLINE void element_offsets(uint32_t (&offsets)[F::kWidth], const Source& source) const {
+    // Otherwise the quotients of all elements would stay in registers through the kernel.
+    uint32_t index = index_;
+    hide_from_optimizer(index);
+    if (grid_.row_size >= kWidth) {
+      const uint32_t step = source.jumps[0], left = left_in_row(), in_row = offset(source);
+      const uint32_t in_next = offset_at(source, index + kWidth - 1) - (kWidth - 1) * step;
+#pragma unroll
+      for (int k = 0; k < kWidth; ++k) offsets[k] = (k < left ? in_row : in_next) + k * step;
+    } else {
+#pragma unroll
+      for (int k = 0; k < kWidth; ++k) offsets[k] = offset_at(source, index + k);
+    }
+  }
+
+  NE_INLINE uint32_t last_offset(const Source& source) const {
+    return offset_at(source, index_ + kWidth - 1);
+  }
+
  private:
   static constexpr int kWidth = F::kWidth;
   static constexpr int kMaskBits = F::kRagged ? kWidth : 1;
@@ -241,16 +269,6 @@ class Cursor {
 #pragma unroll(F::kGeneral ? 1 : F::kRank)
     for (int d = 1; d < rank; ++d) bytes += grid_.below[d - 1].divide(index) * source.jumps[d];
     return bytes;
-  }
-
-  NE_INLINE uint32_t offset(const Source& source) const {
-    if constexpr (F::kGeneral) return offset_at(source, index_);
-    return index_ * source.jumps[0] + row_ * source.jumps[1] + plane_ * source.jumps[2];
-  }
-
-  template <class Pointer>
-  static NE_INLINE Pointer in_slab(Pointer first, const Source& source, uint32_t slab) {
-    return first + uint64_t{slab} * source.slab_stride;
   }
 
   template <int kCount, int kBytes>
@@ -331,21 +349,6 @@ class Cursor {
       visit_any_type(source.dtype, load_as);
     } else {
       visit_tuned_type(source.dtype, load_as);
-    }
-  }
-
-  NE_INLINE void element_offsets(uint32_t (&offsets)[kWidth], const Source& source) const {
-    // Otherwise the quotients of all elements would stay in registers through the kernel.
-    uint32_t index = index_;
-    hide_from_optimizer(index);
-    if (grid_.row_size >= kWidth) {
-      const uint32_t step = source.jumps[0], left = left_in_row(), in_row = offset(source);
-      const uint32_t in_next = offset_at(source, index + kWidth - 1) - (kWidth - 1) * step;
-#pragma unroll
-      for (int k = 0; k < kWidth; ++k) offsets[k] = (k < left ? in_row : in_next) + k * step;
-    } else {
-#pragma unroll
-      for (int k = 0; k < kWidth; ++k) offsets[k] = offset_at(source, index + k);
     }
   }
 

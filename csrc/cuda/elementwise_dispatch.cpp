@@ -4,6 +4,7 @@
 
 #include "cuda/elementwise_args.h"
 #include "cuda/kernels.h"
+#include "cuda/lean_args.h"
 
 namespace ne::cuda {
 namespace {
@@ -45,11 +46,14 @@ int vector_width(const ElementwisePlan& plan) {
   return !stores_whole(8) && stores_whole(4) ? 4 : 8;
 }
 
+bool stores_whole_vectors(const ElementwisePlan& plan, int width) {
+  return plan.geometry.numel() % width == 0 &&
+         is_wide(access_of(plan.geometry, plan.out(), width, 16, 0));
+}
+
 bool is_ragged(const ElementwisePlan& plan, int width) {
   const Geometry& geometry = plan.geometry;
-  if (geometry.numel() % width != 0 || !is_wide(access_of(geometry, plan.out(), width, 16, 0))) {
-    return true;
-  }
+  if (!stores_whole_vectors(plan, width)) return true;
   for (const TermPlan& term : plan.terms) {
     const int64_t covered = covered_by(geometry, term);
     for (const Source* source : {&term.x, &term.scale, &term.bias, &term.weight}) {
@@ -63,8 +67,16 @@ bool is_ragged(const ElementwisePlan& plan, int width) {
   return false;
 }
 
+bool may_be_lean(const ElementwisePlan& plan, int width) {
+  return plan.fold <= Fold::kMin && width * size_of(plan.out().dtype) == 16 &&
+         stores_whole_vectors(plan, width);
+}
+
 template <int kWidth>
 cudaError_t launch_vectors(const ElementwisePlan& plan, cudaStream_t stream) {
+  if (may_be_lean(plan, kWidth)) {
+    if (const auto status = launch_lean<Format<float, kWidth, false>>(plan, stream)) return *status;
+  }
   return is_ragged(plan, kWidth) ? launch_format<Format<float, kWidth, true>>(plan, stream)
                                  : launch_format<Format<float, kWidth, false>>(plan, stream);
 }
@@ -124,23 +136,6 @@ ElementwisePlan slice(ElementwisePlan plan, int dim, int64_t start, int64_t size
 }
 
 }  // namespace
-
-void move_into_scales(ElementwisePlan& plan) {
-  const Geometry& geometry = plan.geometry;
-  const auto repeats = [&](const Source& source) {
-    if (source.is_number()) return true;
-    const PerDim& strides = geometry.operands[source.operand].strides;
-    return strides[0] == 0 || strides[geometry.rank - 1] == 0;
-  };
-  for (TermPlan& term : plan.terms) {
-    if (!term.scale.is_number() || term.scale.number != 1) continue;
-    if (repeats(term.x)) {
-      std::swap(term.x, term.scale);
-    } else if (!term.is_affine() && term.activation.is_identity()) {
-      std::swap(term.weight, term.scale);
-    }
-  }
-}
 
 Access access_of(const Geometry& geometry, const Operand& operand, int width, int stream_bytes,
                  int64_t covered) {

@@ -39,20 +39,16 @@ class ElementwiseThread {
  private:
   using Place = Cursor<F, S::kSlabs>;
   using Vector = typename Place::Vector;
+  using Tile = Vector[S::kSlabs];
   // Room for one term means a term with nothing after its scale and bias.
   static constexpr bool kLoneTerm = S::kCapacity == 1;
-  // Beside the result, there are registers for only so many slabs of a term.
-  static constexpr int kPiece = kLoneTerm || F::kGeneral ? S::kSlabs : 8 / F::kWidth;
-  using Piece = Vector[kPiece];
-  static_assert(S::kSlabs % kPiece == 0);
 
-  template <int kCount, class Body>
-  static NE_INLINE void each(Vector (&values)[kCount], Body&& body) {
-    each_element<kCount, F::kWidth>([&](int s, int k) { body(values[s][k], s, k); });
+  template <class Body>
+  static NE_INLINE void each(Tile& values, Body&& body) {
+    each_element<S::kSlabs, F::kWidth>([&](int s, int k) { body(values[s][k], s, k); });
   }
 
-  template <int kCount>
-  static NE_INLINE void activate(Vector (&values)[kCount], const ActivationOf<Real>& activation) {
+  static NE_INLINE void activate(Tile& values, const ActivationOf<Real>& activation) {
     if (activation.is_identity()) return;
     visit_activation<Real>(activation, [&](auto f) {
       each(values, [&](Real& value, int, int) { value = f(value); });
@@ -85,7 +81,7 @@ class ElementwiseThread {
 #pragma unroll
       for (int i = 0, t = first; i < S::kInFlight; ++i, ++t) {
         if (!has_term(t)) break;
-        fold_in(t, [&](Piece& values, int) {
+        fold_in(t, [&](Tile& values) {
           cursor_.finish_input(values, streams[i], args_.terms[t].x, mask_of(t));
         });
       }
@@ -105,9 +101,9 @@ class ElementwiseThread {
 
   template <int kLaterBatches>
   NE_INLINE void fold_from_shelf(int t) {
-    fold_in(t, [&](Piece& values, int first) {
-      if (first == 0) Shelf::await_all_but(kLaterBatches);
-      Place::take_input(values, shelf_of(t).from(first), args_.terms[t].x.dtype);
+    fold_in(t, [&](Tile& values) {
+      Shelf::await_all_but(kLaterBatches);
+      Place::take_input(values, shelf_of(t), args_.terms[t].x.dtype);
     });
   }
 
@@ -118,7 +114,7 @@ class ElementwiseThread {
 #pragma unroll 1
     for (int t = 0; has_term(t); ++t) gather_input(t);
     clear();
-#pragma unroll(tuning::kUnrolledTerms)
+#pragma unroll
     for (int t = 0; t < S::kCapacity; ++t) {
       if (has_term(t)) fold_from_shelf<0>(t);
     }
@@ -139,32 +135,20 @@ class ElementwiseThread {
     }
   }
 
-  // fetch(values, first slab) gives a piece of the term's input.
+  // fetch(values) waits for the term's input.
   template <class Fetch>
   NE_INLINE void fold_in(int t, Fetch&& fetch) {
     const TermArgs<F>& term = args_.terms[t];
     const uint32_t mask = mask_of(t);
     Factors<F, S::kSlabs> factors(cursor_, term, mask);
-    if constexpr (kLoneTerm) {
-      fetch(result_, 0);
-      factors.apply(result_, 0);
-    } else {
-#pragma unroll
-      for (int first = 0; first < S::kSlabs; first += kPiece) {
-        Piece values;
-        fetch(values, first);
-        factors.apply(values, first);
-        fold_piece(values, first, t, mask);
-      }
-    }
-  }
+    Tile own;
+    Tile& values = kLoneTerm ? result_ : own;
+    fetch(values);
+    factors.apply(values);
+    if constexpr (kLoneTerm) return;
 
-  NE_INLINE void fold_piece(Piece& values, int first, int t, uint32_t mask) {
-    const TermArgs<F>& term = args_.terms[t];
     const auto fold_with = [&](auto f) {
-      each(values, [&](Real value, int s, int k) {
-        result_[first + s][k] = f(result_[first + s][k], value);
-      });
+      each(result_, [&](Real& result, int s, int k) { result = f(result, values[s][k]); });
     };
     const auto add = [&](Real sum, Real value) { return Lanes<Real>::fma(value, term.coeff, sum); };
     if (term.is_just_added) return fold_with(add);
@@ -173,22 +157,25 @@ class ElementwiseThread {
       if (t == 0) return fold_with([](Real, Real value) { return value; });
       return visit_fold<Real>(args_.fold, fold_with);
     }
-    if (term.weight.access != Access::kNumber) {
-      Piece weights;
-      cursor_.read(weights, term.weight, mask, first);
-      each(values, [&](Real& value, int s, int k) { value *= weights[s][k]; });
-    }
+    if (term.weight.access != Access::kNumber) weigh(values, term.weight, mask);
     if (!term.cover.is_narrow) return fold_with(add);
-    each(values, [&](Real value, int s, int k) {
-      Real& sum = result_[first + s][k];
-      if (Place::has(mask, first + s, k)) sum = add(sum, value);
+    each(result_, [&](Real& sum, int s, int k) {
+      if (Place::has(mask, s, k)) sum = add(sum, values[s][k]);
+    });
+  }
+
+  NE_INLINE void weigh(Tile& values, const SourceArgs<F>& weight, uint32_t mask) const {
+    Vector weights[1];
+    each(values, [&](Real& value, int s, int k) {
+      if (k == 0 && (s == 0 || weight.slab_stride != 0)) cursor_.read(weights, weight, mask, s);
+      value *= weights[0][k];
     });
   }
 
   const Args& args_;
   const Place cursor_;
   const Shelf shelf_;
-  Vector result_[S::kSlabs];
+  Tile result_;
 };
 
 template <class F, class S>

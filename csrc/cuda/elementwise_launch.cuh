@@ -8,10 +8,7 @@ namespace ne::cuda {
 
 template <class F, class S>
 cudaError_t launch_schedule(const ElementwisePlan& plan, cudaStream_t stream) {
-  const SlabCut cut = cut_into_slabs(plan.geometry, F::kWidth, S::kSlabs);
-  PerDim slab = plan.geometry.sizes;
-  slab[cut.dim] = cut.size;
-  const ArgsPacker<F> packer(plan.geometry, cut, slab);
+  const ArgsPacker<F> packer = ArgsPacker<F>::for_slabs(plan.geometry, S::kSlabs);
   ElementwiseArgs<F, S::kCapacity> args;
   packer.pack(args.grid);
   packer.pack(args.out, Source{0, /*operand=*/0}, 0);
@@ -31,11 +28,7 @@ cudaError_t launch_schedule(const ElementwisePlan& plan, cudaStream_t stream) {
 template <class F>
 cudaError_t launch_format(const ElementwisePlan& plan, cudaStream_t stream) {
   using Schedules = tuning::Schedules<F>;
-  const TermPlan& first = plan.terms[0];
-  if (plan.terms.size() == 1 && !first.is_weighted() && plan.post_scale == 1 &&
-      first.activation.is_identity()) {
-    return launch_schedule<F, typename Schedules::LoneTerm>(plan, stream);
-  }
+  if (plan.is_lone_term()) return launch_schedule<F, typename Schedules::LoneTerm>(plan, stream);
   if (plan.terms.size() <= 2) return launch_schedule<F, typename Schedules::TwoTerms>(plan, stream);
   return launch_schedule<F, typename Schedules::ManyTerms>(plan, stream);
 }

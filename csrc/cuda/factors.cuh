@@ -19,13 +19,11 @@ class Factors {
     if (term.affine != Affine::kNone && !F::kGeneral) read();
   }
 
-  // To the slabs from `first` on, which must come in their order.
-  template <int kCount>
-  NE_INLINE void apply(Real (&values)[kCount][F::kWidth], int first) {
+  NE_INLINE void apply(Real (&values)[kSlabs][F::kWidth]) {
     if (term_.affine == Affine::kNone) return;
     const auto with = [&](auto index_of) {
-      each_element<kCount, F::kWidth>(
-          [&](int s, int k) { values[s][k] = affine(values[s][k], index_of(first + s, k)); });
+      each_element<kSlabs, F::kWidth>(
+          [&](int s, int k) { values[s][k] = affine(values[s][k], index_of(s, k)); });
     };
     // The general path has too many slabs to hold their factors any earlier.
     if constexpr (F::kGeneral) read_by_slab();
@@ -33,9 +31,9 @@ class Factors {
     if (F::kGeneral || term_.affine == Affine::kBySlab) return with([](int s, int) { return s; });
     if (F::kRagged && term_.affine == Affine::kByStep) {
       const uint32_t left = cursor_.left_in_row();
-      return each_element<kCount, F::kWidth>([&](int s, int k) {
+      return each_element<kSlabs, F::kWidth>([&](int s, int k) {
         Real& value = values[s][k];
-        value = k < left ? affine(value, first + s) : affine(value, kSlabs + first + s);
+        value = k < left ? affine(value, s) : affine(value, kSlabs + s);
       });
     }
     with([&](int slab, int k) {

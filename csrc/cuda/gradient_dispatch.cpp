@@ -11,6 +11,12 @@ namespace {
 
 constexpr int kMaxSharedBytes = 48 * 1024;
 
+// How a kernel reads its operands.
+struct Reading {
+  int (*slabs_for)(int width);
+  bool from_shelf;
+};
+
 bool is_fixed_along(const Operand& operand, int dim) { return operand.strides[dim] == 0; }
 
 // A vector must lie within the walk's rows, and within the channels that a term covers.
@@ -26,7 +32,7 @@ bool has_whole_vectors(const Geometry& geometry, const Walk& walk,
 }
 
 // Lists what goes on the shelf. False if an operand cannot be read or written in vectors.
-bool stock_shelf(const GradientPlan& plan, Walk& walk) {
+bool stock_shelf(const GradientPlan& plan, const Reading& reading, Walk& walk) {
   const Geometry& geometry = plan.geometry;
   std::vector<const Sink*> sink_of(geometry.operands.size());
   for (const Sink& sink : plan.sinks) sink_of[sink.operand] = &sink;
@@ -37,6 +43,8 @@ bool stock_shelf(const GradientPlan& plan, Walk& walk) {
     const Access access = access_of(geometry, operand, walk.width, 16, 0);
     if (sink_of[i]) {
       if (access != Access::kStream) return false;
+    } else if (!reading.from_shelf) {
+      if (access == Access::kStep || access == Access::kGather) return false;
     } else if (is_fixed_along(operand, walk.dim)) {
       walk.fixed.push_back(i);
     } else if (access == Access::kStream) {
@@ -50,10 +58,8 @@ bool stock_shelf(const GradientPlan& plan, Walk& walk) {
          walk.places() * kPlaceBytes * kWarp <= kMaxSharedBytes;
 }
 
-using SlabsFor = int (*)(int width);
-
-Walk walk_of_width(const GradientPlan& plan, int dim, int width, SlabsFor slabs_for) {
-  Walk walk = {dim, width, slabs_for(width),
+Walk walk_of_width(const GradientPlan& plan, int dim, int width, const Reading& reading) {
+  Walk walk = {dim, width, reading.slabs_for(width),
                int(width / std::gcd(plan.geometry.elements_below(dim), width))};
   for (const Sink& sink : plan.sinks) {
     walk.slots.push_back(plan.is_summed(sink) ? walk.slot_count++ : -1);
@@ -63,19 +69,21 @@ Walk walk_of_width(const GradientPlan& plan, int dim, int width, SlabsFor slabs_
 }
 
 Walk widest_walk(const GradientPlan& plan, int dim, const std::vector<TermPlan>& terms,
-                 SlabsFor slabs_for) {
+                 const Reading& reading) {
   for (const int width : {8, 4}) {
     if (plan.in_double || plan.geometry.rank > kVectorRank) break;
-    Walk walk = walk_of_width(plan, dim, width, slabs_for);
-    if (has_whole_vectors(plan.geometry, walk, terms) && stock_shelf(plan, walk)) return walk;
+    Walk walk = walk_of_width(plan, dim, width, reading);
+    if (has_whole_vectors(plan.geometry, walk, terms) && stock_shelf(plan, reading, walk))
+      return walk;
   }
-  return walk_of_width(plan, dim, 1, slabs_for);
+  return walk_of_width(plan, dim, 1, reading);
 }
 
 int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
   const int64_t along = geometry.sizes[walk.dim] / walk.bundle;
   const int slabs = walk.slabs;
-  const int64_t to_fill_gpu = geometry.numel() / walk.width / tuning::kGradientWantedThreads;
+  const int64_t to_fill_gpu =
+      geometry.numel() / walk.width / tuning::gradient_threads(!walk.streams.empty());
   const int64_t fewest = walk.slot_count == 0 ? slabs : tuning::kFewestStripeSteps;
   const int64_t steps =
       std::clamp<int64_t>(round_up(to_fill_gpu, slabs), fewest, tuning::kMostStripeSteps);
@@ -89,13 +97,13 @@ int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
 }
 
 std::optional<Walk> checked_walk(const GradientPlan& plan, int dim,
-                                 const std::vector<TermPlan>& terms, SlabsFor slabs_for) {
+                                 const std::vector<TermPlan>& terms, const Reading& reading) {
   // Rounding the stripes up can double the number of threads.
   if (terms.size() > kMaxTermsPerLaunch || !fits_32_bits(plan.geometry) ||
       plan.geometry.numel() > (int64_t{1} << 30)) {
     return std::nullopt;
   }
-  Walk walk = widest_walk(plan, dim, terms, slabs_for);
+  Walk walk = widest_walk(plan, dim, terms, reading);
   walk.block_threads = tuning::kGradientThreads;
   while (walk.places() * kPlaceBytes * walk.block_threads > kMaxSharedBytes)
     walk.block_threads /= 2;
@@ -137,11 +145,11 @@ int dim_to_walk(const GradientPlan& plan) {
 }
 
 std::optional<Walk> plan_walk(const ElementwiseGradientPlan& plan, int dim) {
-  return checked_walk(plan, dim, plan.terms, tuning::gradient_slabs);
+  return checked_walk(plan, dim, plan.terms, {tuning::gradient_slabs, true});
 }
 
 std::optional<Walk> plan_walk(const NormalizeGradientPlan& plan, int dim) {
-  return checked_walk(plan, dim, {}, tuning::normalize_gradient_slabs);
+  return checked_walk(plan, dim, {}, {tuning::normalize_gradient_slabs, false});
 }
 
 bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk) {

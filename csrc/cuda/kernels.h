@@ -14,9 +14,8 @@ constexpr int kWarp = 32;
 constexpr int kMaxTermsPerLaunch = 32;
 constexpr int kPlaceBytes = 16;  // of a thread's shelf in shared memory
 
-// A scale is read once for all of a thread's vectors, so where a term has none, a weight or a
-// broadcast input takes its place.
-void move_into_scales(ElementwisePlan& plan);
+// Into others of the same value, which the kernels read faster.
+void rewrite_terms(ElementwisePlan& plan);
 cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream);
 
 // Each path can do all that those before it can, more slowly. Only kTuned has vectors.

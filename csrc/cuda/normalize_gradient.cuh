@@ -15,10 +15,15 @@ NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args,
   using S = NormalizeStep<F>;
   using Real = typename F::Real;
   const uint32_t live = step.live();
+  // Four streams on the shelf would leave room for too few threads.
+  const typename S::Base& cursor = step;
+  typename S::Stream grad_stream = {}, x_stream = {};
   typename S::Tile grad, x, factor, values = {};
-  step.read(factor, S::wants(args.dot) ? args.weight : args.inverse, live);
-  step.read(grad, args.walk.grad, live);
-  step.read(x, args.x, live);
+  cursor.start_input(grad_stream, args.walk.grad, live);
+  cursor.start_input(x_stream, args.x, live);
+  cursor.read(factor, S::wants(args.dot) ? args.weight : args.inverse, live);
+  cursor.finish_input(grad, grad_stream, args.walk.grad, live);
+  cursor.finish_input(x, x_stream, args.x, live);
 
   const SinkArgs<F>& product = S::wants(args.dot) ? args.dot : args.dweight;
   if (S::wants(product)) {
@@ -31,8 +36,9 @@ NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args,
     step.emit(args.power_sum, values, live);
   }
   if (S::wants(args.dx)) {
-    step.combine(grad, args.weight, live, [](Real g, Real weight) { return g * weight; });
-    step.read(values, args.pull, live);
+    cursor.read(values, args.weight, live);
+    S::map(grad, [](Real g, Real weight) { return g * weight; }, grad, values);
+    cursor.read(values, args.pull, live);
     visit_power_slope<Real>(args.p, [&](auto slope) {
       const auto dx = [=](Real g, Real a, Real pull, Real inverse) {
         return inverse * (g - pull * slope(a));

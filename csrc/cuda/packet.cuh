@@ -25,6 +25,14 @@ struct TypeTag {
   using Type = T;
 };
 
+// Words full of a tuned type's 1, and of its -0.
+template <class T>
+constexpr uint32_t kOnes = sizeof(T) == 4              ? 0x3f800000
+                           : std::is_same_v<T, __half> ? 0x3c003c00
+                                                       : 0x3f803f80;
+template <class T>
+constexpr uint32_t kNegativeZeros = sizeof(T) == 4 ? 0x80000000 : 0x80008000;
+
 // Calls visitor with the TypeTag of a tuned type.
 template <class Visitor>
 NE_INLINE void visit_tuned_type(DType dtype, Visitor&& visitor) {

@@ -8,7 +8,12 @@
 namespace ne::cuda::tuning {
 
 constexpr int kElementwiseThreads = 128;
-constexpr int kUnrolledTerms = 1;
+
+struct LeanSchedules {
+  using LoneTerm = Schedule<1, 4, 1, 8>;
+  using TwoTerms = Schedule<2, 2, 2, 8>;
+  using ManyTerms = Schedule<4, 2, kMaxTermsPerLaunch, 5>;
+};
 
 template <class F>
 struct Schedules {
@@ -16,10 +21,10 @@ struct Schedules {
   using LoneTerm = Schedule<1, 4, 1, 8>;
   // relu(bn(x) + y): 100%; 97% with four slabs. Gathers want more slabs to share their cost:
   // two batch norms over 255 channels_last channels gave 70% with three and 58% with two.
-  using TwoTerms = Schedule<2, 4, 2, F::kRagged ? 5 : 6>;
+  using TwoTerms = Schedule<2, 3, 2, F::kRagged ? 5 : 6>;
   // A term's switches cost as much as two slabs' arithmetic. Six batch norms: 83%; 58% for groups
   // of three in two slabs; 45% for groups of four in one.
-  using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kRagged ? 5 : 6>;
+  using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kRagged ? 4 : 5>;
 };
 
 // 32 bytes of each input in flight; a float64 sum reaches the ceiling.
@@ -62,8 +67,8 @@ constexpr int normalize_gradient_slabs(int width) { return width == 1 ? 4 : 8 / 
 constexpr int kFoldGradientMinBlocks = 4;
 constexpr int gradient_slabs(int width) { return width == 1 ? 8 : 16 / width; }
 // Longer stripes leave fewer partial sums, and shorter ones give more threads.
-constexpr int kGradientWantedThreads = 1 << 18;
+constexpr int gradient_threads(bool prefetches) { return prefetches ? 1 << 16 : 1 << 18; }
 constexpr int kFewestStripeSteps = 16;
-constexpr int kMostStripeSteps = 128;
+constexpr int kMostStripeSteps = 256;
 
 }  // namespace ne::cuda::tuning

@@ -55,7 +55,12 @@ struct ElementwisePlan {
 
   const Operand& out() const { return geometry.operands[0]; }
 
-  // Simplifies the geometry, and rewrites the terms into fewer where the value stays the same.
+  // Whether the result is activation(x * scale + bias).
+  bool is_lone_term() const {
+    return terms.size() == 1 && !terms[0].is_weighted() && post_scale == 1 &&
+           terms[0].activation.is_identity();
+  }
+
   void simplify();
 };
 
