@@ -43,7 +43,12 @@ def _wall_timer(run: Run, device: str) -> Callable[[], float]:
         return (time.perf_counter() - start) / (2 * pairs)
 
     pairs = math.ceil(SECONDS_PER_ROUND / (2 * seconds_per_call(2)))
-    return lambda: seconds_per_call(pairs) * 1e6
+
+    def measure() -> float:
+        seconds_per_call(1)  # or it would matter whose data the last contender left in the cache
+        return seconds_per_call(pairs) * 1e6
+
+    return measure
 
 
 def median_microseconds(runs: Mapping[str, Run], device: str, graphs: bool) -> dict[str, float]:

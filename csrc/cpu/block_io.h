@@ -19,8 +19,8 @@ template <class Real>
 constexpr int64_t kChunk = 2 * Vec<Real>::size();
 
 // The elementwise kernel holds this many vectors of the result, and as many of a term, in half of
-// the registers of AVX2.
-constexpr int kGroupVectors = 4;
+// the registers.
+constexpr int kGroupVectors = sizeof(Vec<float>) == 64 ? 8 : 4;
 template <class Real>
 constexpr int64_t kGroup = kGroupVectors * Vec<Real>::size();
 
@@ -75,6 +75,13 @@ NE_INLINE void visit_elements(const Block& block, Visitor&& visitor) {
   }
 }
 
+template <class Real>
+NE_INLINE Real first_element(const Block& block) {
+  Real value = 0;
+  visit_elements(block, [&](const auto* element) { value = static_cast<Real>(*element); });
+  return value;
+}
+
 template <class T, class Real>
 constexpr bool kWidensInVectors =
     std::is_same_v<Real, float> && c10::is_reduced_floating_point_v<T>;
@@ -90,7 +97,13 @@ template <class Real>
 NE_INLINE void fill(Real* to, int64_t count, Real value) {
   constexpr int64_t kSize = Vec<Real>::size();
   if (count < kSize) return void(std::fill_n(to, count, value));
-  each_chunk<kSize>(count, [&](int64_t i) { Vec<Real>(value).store(to + i); });
+  // Only the first and the last store may straddle two cache lines.
+  const Vec<Real> values(value);
+  values.store(to);
+  const int64_t to_boundary = kSize - reinterpret_cast<uintptr_t>(to) / sizeof(Real) % kSize;
+#pragma GCC unroll 4
+  for (int64_t i = to_boundary; i < count - kSize; i += kSize) values.store(to + i);
+  values.store(to + count - kSize);
 }
 
 template <class Real, class T>

@@ -34,23 +34,21 @@ class Normalizer {
     for (int64_t c = 0; c < kept_.columns(); ++c) {
       per_column_.data[c] = inverse_norm<Real>(sums[c], plan_.p, plan_.eps);
     }
+    const auto with_weight = [&](Real weight, Run<Real> factors) {
+      scale_block([weight = V(weight)](V x, V factor) { return x * factor * weight; }, factors);
+    };
     Real splat[kChunk<Real>];
-    fill(splat, kChunk<Real>, rows_ ? per_column_.data[0] : Real(plan_.weight_number));
+    fill(splat, kChunk<Real>, per_column_.data[0]);
+    const Run<Real> factors = rows_ ? Run<Real>{splat, 0} : Run<Real>{per_column_.data};
     summed_.seek(first);
     for (int64_t i = first; i < end; ++i, summed_.next()) {
-      const Real* weights =
-          plan_.has_weight_tensor() ? weights_.view(summed_.block(kWeight)) : nullptr;
-      if (!rows_) {
-        if (weights) fill(splat, kChunk<Real>, weights[0]);
-        scale_block([](V x, V factor, V weight) { return x * factor * weight; },
-                    Run<Real>{per_column_.data}, Run<Real>{splat, 0});
-      } else if (weights) {
-        scale_block([](V x, V factor, V weight) { return x * factor * weight; },
-                    Run<Real>{splat, 0}, Run<Real>{weights});
+      if (!plan_.has_weight_tensor()) {
+        with_weight(plan_.weight_number, factors);
+      } else if (!rows_) {
+        with_weight(first_element<Real>(summed_.block(kWeight)), factors);
       } else {
-        scale_block(
-            [weight = V(plan_.weight_number)](V x, V factor) { return x * factor * weight; },
-            Run<Real>{splat, 0});
+        scale_block([](V x, V factor, V weight) { return x * factor * weight; }, factors,
+                    Run<Real>{weights_.view(summed_.block(kWeight))});
       }
     }
   }
@@ -103,7 +101,7 @@ template <class Real, class Half>
 void run_normalize(const NormalizePlan& plan) {
   const bool rows = plan.sums_rows() ? plan.summed.numel() >= tuning::kShortestRow
                                      : plan.kept.sizes[0] < tuning::kShortestRow;
-  const Tiles kept(plan.kept, rows ? 1 : tuning::kColumns, /*several_rows=*/false);
+  const Tiles kept(plan.kept, rows ? 1 : tuning::kTile, /*several_rows=*/false);
   const Tiles summed(plan.summed, rows ? tuning::kTile : 1, /*several_rows=*/true);
   const int64_t width = kept.full_size();
   const int64_t tile_elements = width * plan.summed.numel();
@@ -113,7 +111,7 @@ void run_normalize(const NormalizePlan& plan) {
     return at::parallel_for(0, kept.count(), grain, [&](int64_t first, int64_t end) {
       Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
       normalizer.kept().seek(first);
-      double sums[tuning::kColumns];
+      double sums[tuning::kTile];
       for (int64_t i = first; i < end; ++i, normalizer.kept().next()) {
         normalizer.sum(0, summed.count(), sums);
         normalizer.scale(0, summed.count(), sums);
@@ -121,7 +119,9 @@ void run_normalize(const NormalizePlan& plan) {
     });
   }
 
-  const int64_t piece_tiles = ceil_div(tuning::kPiece, width * summed.full_size());
+  // Along columns, each piece pays for a tile's worth of roots.
+  const int64_t piece_tiles = std::max(ceil_div(tuning::kPiece, width * summed.full_size()),
+                                       rows ? 1 : tuning::kAdditionsPerBlock);
   const int64_t pieces = ceil_div(summed.count(), piece_tiles);
   std::vector<double> sums(kept.count() * pieces * width);
   const auto each_piece = [&](auto body) {

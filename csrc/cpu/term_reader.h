@@ -47,9 +47,7 @@ class TermReader {
     Block block = tile_.block(source.operand);
     block.columns = cover.columns, block.rows = cover.rows;
     if (block.column_stride == 0 && (block.rows == 1 || block.row_stride == 0)) {
-      Real value = 0;
-      visit_elements(block, [&](const auto* element) { value = static_cast<Real>(*element); });
-      return splat(value, room);
+      return splat(first_element<Real>(block), room);
     }
     if (!cover.is_whole) {
       std::fill_n(room.tile.data, tile_.size(), Real(0));

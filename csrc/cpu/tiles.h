@@ -16,7 +16,9 @@ class Tiles {
   Tiles(const Geometry& geometry, int64_t most_elements, bool several_rows)
       : geometry_(geometry), rank_(geometry.rank) {
     steps_.fill(1);
-    steps_[0] = std::min(geometry.sizes[0], most_elements);
+    // Equal parts of whole cache lines, rather than a short last one.
+    const int64_t row = geometry.sizes[0], share = ceil_div(row, ceil_div(row, most_elements));
+    steps_[0] = std::min({row, round_up(share, 128), most_elements});
     if (several_rows && rank_ > 1)
       steps_[1] = std::min(geometry.sizes[1], most_elements / steps_[0]);
     for (int d = 0; d < rank_; ++d) count_ *= ceil_div(geometry.sizes[d], steps_[d]);

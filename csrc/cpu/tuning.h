@@ -21,9 +21,6 @@ constexpr int64_t kGrain = 32768;
 // A vector accumulator takes this many additions before it is emptied into a double.
 constexpr int64_t kAdditionsPerBlock = 64;
 
-// A norm's tile of neighbouring columns, which is read again from the L2 cache.
-constexpr int64_t kColumns = 512;
-
 // Fewer sums than this are shared among the threads in pieces of about kPiece elements.
 constexpr int64_t kFewSums = 32;
 constexpr int64_t kPiece = 32768;

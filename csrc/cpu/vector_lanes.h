@@ -22,6 +22,7 @@ struct Lanes<at::vec::Vectorized<T>> {
   static NE_INLINE V reciprocal(V x) { return x.reciprocal(); }
   static NE_INLINE V min(V a, V b) { return at::vec::minimum(a, b); }
   static NE_INLINE V max(V a, V b) { return at::vec::maximum(a, b); }
+  static NE_INLINE V saturate(V x) { return at::vec::clamp(x, V(0), V(1)); }
   static NE_INLINE V at_most(V x, V bound) { return at::vec::clamp_max(x, bound); }
   static NE_INLINE V at_least(V x, V bound) { return at::vec::clamp_min(x, bound); }
   __attribute__((cold, noinline)) static V pow(V a, V b) { return a.pow(b); }

@@ -3,8 +3,21 @@
 
 #include "cuda/elementwise_args.h"
 #include "cuda/shelf.cuh"
+#include "cuda/tuning.h"
 
 namespace ne::cuda {
+
+// A forward kernel's thread starts at this element.
+template <class F>
+NE_INLINE uint32_t first_index() {
+  return (blockIdx.x * tuning::kElementwiseThreads + threadIdx.x) * F::kWidth;
+}
+
+// A scatter needs the whole warp.
+template <class F>
+NE_INLINE bool has_work(const GridArgs<F>& grid, uint32_t index) {
+  return index - (F::kRagged ? threadIdx.x % kWarp * F::kWidth : 0) < grid.slab_size;
+}
 
 // A mask says which of a thread's elements exist: kMaskBits bits for each slab, slab 0 lowest.
 // Whatever a read gives outside its mask is not used.
@@ -48,7 +61,7 @@ class Cursor {
     return bits * kEverySlab & live_;
   }
 
-  static NE_INLINE bool has(uint32_t mask, int slab, int k = 0) {
+  static NE_INLINE uint32_t has(uint32_t mask, int slab, int k = 0) {
     return mask & 1u << (slab * kMaskBits + (F::kRagged ? k : 0));
   }
 
@@ -87,6 +100,23 @@ class Cursor {
     }
   }
 
+  template <int kSize>
+  NE_INLINE void start_gather(Packet<4> (&elements)[kSlabs][F::kWidth], const Source& source,
+                              const Cover& cover, uint32_t mask, uint32_t blank) const {
+    // Most misaligned views still have their elements side by side.
+    const bool is_run = source.jumps[0] == kSize && !cover.is_narrow && !has_tail_ &&
+                        (left_in_row() >= kWidth || (source.jumps[1] | source.jumps[2]) == 0);
+    if (__all_sync(__activemask(), is_run)) {
+      const char* first = source.data + offset(source);
+      return each_element<kSlabs, kWidth>([&](int s, int k) {
+        load_packet<kSize>(elements[s][k], in_slab(first, source, s) + k * kSize, has(mask, s));
+      });
+    }
+    uint32_t offsets[kWidth];
+    element_offsets(offsets, source);
+    load_elements<kSize>(elements, source, offsets, mask, 0, blank);
+  }
+
   NE_INLINE void gather_input(Shelf shelf, const TermArgs<F>& term, uint32_t mask) const {
     const Source& source = term.x;
     if (source.access == Access::kNumber || is_stream(source)) return;
@@ -94,21 +124,9 @@ class Cursor {
       constexpr int kSize = sizeof(typename decltype(tag)::Type);
       if constexpr (kWidth * kSize <= kPlaceBytes) {
         Packet<4> elements[kSlabs][kWidth];
-        // Most misaligned views still have their elements side by side.
-        const bool is_run = source.jumps[0] == kSize && !term.cover.is_narrow && !has_tail_ &&
-                            (left_in_row() >= kWidth || (source.jumps[1] | source.jumps[2]) == 0);
-        if (__all_sync(__activemask(), is_run)) {
-          const char* first = source.data + offset(source);
-          each_element<kSlabs, kWidth>([&](int s, int k) {
-            load_packet<kSize>(elements[s][k], in_slab(first, source, s) + k * kSize, has(mask, s));
-          });
-        } else {
-          uint32_t offsets[kWidth];
-          element_offsets(offsets, source);
-          load_elements<kSize>(elements, source, offsets, mask, 0, term.blank);
-        }
+        start_gather<kSize>(elements, source, term.cover, mask, term.blank);
 #pragma unroll
-        for (int s = 0; s < kSlabs; ++s) *shelf.from(s).as<uint4>() = join<kSize>(elements[s]);
+        for (int s = 0; s < kSlabs; ++s) shelf.from(s).put(join<kSize>(elements[s]));
       }
     };
     source.dtype < DType::kFloat32 ? gather_as(TypeTag<uint16_t>{}) : gather_as(TypeTag<float>{});
@@ -160,8 +178,8 @@ class Cursor {
     visit_output_type(out.dtype, [&](auto tag) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        if (!has(mask, slab)) continue;
-        store_vector<typename decltype(tag)::Type>(in_slab(first, out, slab), values[slab]);
+        store_vector<typename decltype(tag)::Type>(in_slab(first, out, slab), values[slab],
+                                                   has(mask, slab));
       }
     });
   }

@@ -67,16 +67,23 @@ bool is_ragged(const ElementwisePlan& plan, int width) {
   return false;
 }
 
-bool may_be_lean(const ElementwisePlan& plan, int width) {
-  return plan.fold <= Fold::kMin && width * size_of(plan.out().dtype) == 16 &&
-         stores_whole_vectors(plan, width);
+// A lone term has few switches anyway, and is faster from the shelf.
+template <int kWidth>
+std::optional<cudaError_t> launch_if_lean(const ElementwisePlan& plan, cudaStream_t stream) {
+  if (plan.is_lone_term() || plan.fold > Fold::kMin || kWidth * size_of(plan.out().dtype) != 16) {
+    return std::nullopt;
+  }
+  if (stores_whole_vectors(plan, kWidth)) {
+    if (const auto status = launch_lean<Format<float, kWidth, false>>(plan, stream)) return status;
+  }
+  // Gathers of float32 reach the ceiling without it.
+  if constexpr (kWidth == 8) return launch_lean<Format<float, kWidth, true>>(plan, stream);
+  return std::nullopt;
 }
 
 template <int kWidth>
 cudaError_t launch_vectors(const ElementwisePlan& plan, cudaStream_t stream) {
-  if (may_be_lean(plan, kWidth)) {
-    if (const auto status = launch_lean<Format<float, kWidth, false>>(plan, stream)) return *status;
-  }
+  if (const auto status = launch_if_lean<kWidth>(plan, stream)) return *status;
   return is_ragged(plan, kWidth) ? launch_format<Format<float, kWidth, true>>(plan, stream)
                                  : launch_format<Format<float, kWidth, false>>(plan, stream);
 }

@@ -181,10 +181,8 @@ class ElementwiseThread {
 template <class F, class S>
 __global__ void __launch_bounds__(tuning::kElementwiseThreads, S::kMinBlocks)
     elementwise_kernel(const __grid_constant__ ElementwiseArgs<F, S::kCapacity> args) {
-  const uint32_t index = (blockIdx.x * tuning::kElementwiseThreads + threadIdx.x) * F::kWidth;
-  // A scatter needs the whole warp.
-  const uint32_t first = F::kRagged ? index - threadIdx.x % kWarp * F::kWidth : index;
-  if (first < args.grid.slab_size) ElementwiseThread<F, S>(args, index).run();
+  if (const uint32_t index = first_index<F>(); has_work(args.grid, index))
+    ElementwiseThread<F, S>(args, index).run();
 }
 
 }  // namespace ne::cuda

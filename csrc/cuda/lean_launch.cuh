@@ -31,7 +31,9 @@ std::optional<cudaError_t> launch_lean_schedule(const ElementwisePlan& plan, cud
     packer.pack(term, plan.terms[t], Fold::kSum);
     LeanTermArgs<F>& lean =
         args.terms[t] = {term.x, nullptr, nullptr, term.cover, term.blank, term.coeff};
-    if (!term.is_just_added || term.x.access != Access::kStream || term.x.dtype != args.out.dtype ||
+    const bool is_readable =
+        term.x.access == Access::kStream || (F::kRagged && term.x.access == Access::kGather);
+    if (!term.is_just_added || !is_readable || term.x.dtype != args.out.dtype ||
         !pack_lean_factor(lean.scale, args.factors, term.scale, 1) ||
         !pack_lean_factor(lean.bias, args.factors, term.bias, 0)) {
       return std::nullopt;
@@ -56,16 +58,21 @@ std::optional<cudaError_t> launch_lean_schedule(const ElementwisePlan& plan, cud
 
   constexpr int kThreads = tuning::kElementwiseThreads;
   const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
-  lean_kernel<F, S><<<blocks, kThreads, 0, stream>>>(args);
+  constexpr int kSharedBytes = LeanThread<F, S>::kPlaces * kPlaceBytes * kThreads;
+  lean_kernel<F, S><<<blocks, kThreads, kSharedBytes, stream>>>(args);
   return cudaGetLastError();
 }
 
 template <class F>
 std::optional<cudaError_t> launch_lean(const ElementwisePlan& plan, cudaStream_t stream) {
   using Schedules = tuning::LeanSchedules;
-  if (plan.is_lone_term()) return launch_lean_schedule<F, Schedules::LoneTerm>(plan, stream);
-  if (plan.terms.size() <= 2) return launch_lean_schedule<F, Schedules::TwoTerms>(plan, stream);
-  return launch_lean_schedule<F, Schedules::ManyTerms>(plan, stream);
+  if constexpr (F::kRagged) {
+    if (plan.terms.size() > 2) return std::nullopt;
+    return launch_lean_schedule<F, Schedules::TwoRaggedTerms>(plan, stream);
+  } else {
+    if (plan.terms.size() <= 2) return launch_lean_schedule<F, Schedules::TwoTerms>(plan, stream);
+    return launch_lean_schedule<F, Schedules::ManyTerms>(plan, stream);
+  }
 }
 
 }  // namespace ne::cuda

@@ -34,11 +34,12 @@ struct NormalizeArgs {
   bool rows;
   bool spans_warps;  // a sum does, and is shared through memory
   bool weight_has_x_type;
-  bool weight_in_vectors;
+  bool weight_in_vectors;  // which lie one constant step apart
   int32_t lanes_log2, slots_log2, items;
   uint32_t splits;
 
-  // Unless strided, summed element r has the weight at r * jumps[0] + (r / row) * jumps[1].
+  // Otherwise, unless strided, summed element r has the weight at r * jumps[0] + (r / row) *
+  // jumps[1].
   uint32_t weight_jumps[2];
   Divider by_weight_row;
 

@@ -11,7 +11,7 @@
 namespace ne::cuda {
 
 struct Offsets {
-  int64_t x, out, weight;
+  int64_t of[3];  // x, out and the weight
 };
 
 NE_INLINE Offsets offsets_of(const NormalizeDims& dims, uint64_t index) {
@@ -20,9 +20,8 @@ NE_INLINE Offsets offsets_of(const NormalizeDims& dims, uint64_t index) {
   for (int d = 0; d < dims.rank; ++d) {
     const uint64_t outer = d + 1 < dims.rank ? index / dims.sizes[d] : 0;
     const int64_t place = index - outer * dims.sizes[d];
-    offsets.x += place * dims.strides[NormalizePlan::kX][d];
-    offsets.out += place * dims.strides[NormalizePlan::kOut][d];
-    offsets.weight += place * dims.strides[NormalizePlan::kWeight][d];
+#pragma unroll
+    for (int i = 0; i < 3; ++i) offsets.of[i] += place * dims.strides[i][d];
     index = outer;
   }
   return offsets;
@@ -57,13 +56,16 @@ class NormalizeThread {
     load();
     Real factors[kOwnSums] = {};
     if (args_.pass != NormalizePass::kApply) sum_in_warp(factors);
+    Weights weights;
+    each_element<kAhead, kAlong>([&](int i, int k) { weights[i][k] = args_.weight_number; });
+    read_weights(weights, 0);  // these travel while the sums are shared
     if (!args_.spans_warps) {
 #pragma unroll
       for (Real& factor : factors) factor = inverse(factor);
     } else {
       share_across_warps(factors);
     }
-    if (args_.pass != NormalizePass::kPartialSums) scale_and_store(factors);
+    if (args_.pass != NormalizePass::kPartialSums) scale_and_store(factors, weights);
   }
 
  private:
@@ -75,6 +77,11 @@ class NormalizeThread {
   static constexpr int kItems = tuning::normalize_items(kBytes, kPath) / kGroups;
   static constexpr int kOwnSums = kGroups * kSums;
   static constexpr int kAlong = kWidth / kSums;  // summed elements in a vector
+  // Several items' weights are loaded at once, ahead of stores that might alias them.
+  static constexpr int kAhead = kStrided ? 1 : kItems * kAlong < 8 ? kItems : 8 / kAlong;
+  using Weights = Real[kAhead][kAlong];
+  static constexpr int kX = NormalizePlan::kX, kOut = NormalizePlan::kOut,
+                       kWeight = NormalizePlan::kWeight;
 
   NE_INLINE int lanes() const { return 1 << args_.lanes_log2; }
   NE_INLINE int slots() const { return 1 << args_.slots_log2; }
@@ -91,21 +98,30 @@ class NormalizeThread {
     return inverse_norm<Real, kAnyP>(sum, args_.p, args_.eps);
   }
 
-  // Calls body(item, summed index, offset in the given operand) for each vector there is room for.
-  template <int kOperand, class Body>
+  // Calls body(item) for each vector that the tile has room for.
+  template <class Body>
   NE_INLINE void each_item(Body&& body) const {
-    const int64_t stride = args_.summed.strides[kOperand][0];
-    int64_t offset = first_ * stride;
 #pragma unroll
-    for (int item = 0; item < kItems; ++item, offset += step() * stride) {
-      if (item % 4 == 0 && item >= args_.items) break;
-      const Index index = first_ + item * step();
-      if constexpr (kStrided) {
-        const Offsets offsets = offsets_of(args_.summed, index);
-        body(item, offsets.weight, kOperand == NormalizePlan::kX ? offsets.x : offsets.out);
-      } else {
-        body(item, index, offset);
-      }
+    for (int item = 0; item < kItems; ++item) {
+      if (item % 4 == 0 && item > 0 && item >= args_.items) break;
+      body(item);
+    }
+  }
+
+  // Where the thread's first item is in an operand, from the start of its sum.
+  template <int kOperand>
+  NE_INLINE int64_t first_offset() const {
+    return kStrided ? 0 : first_ * args_.summed.strides[kOperand][0];
+  }
+
+  // An item's bytes from there.
+  template <int kOperand, class Element = T>
+  NE_INLINE uint64_t item_bytes(int item) const {
+    if constexpr (kStrided) {
+      return offsets_of(args_.summed, first_ + item * step()).of[kOperand] * sizeof(Element);
+    } else {
+      const uint32_t step_bytes = step() * args_.summed.strides[kOperand][0] * sizeof(Element);
+      return uint64_t{step_bytes} * item;
     }
   }
 
@@ -113,27 +129,25 @@ class NormalizeThread {
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       const Offsets base = offsets_of(args_.kept, kept_in(g, slot_));
-      const T* x = static_cast<const T*>(args_.x) + base.x;
-      out_[g] = static_cast<T*>(args_.out) + base.out;
-      each_item<NormalizePlan::kX>([&](int item, Index, int64_t offset) {
-        load_packet<kBytes>(tile_[item][g], reinterpret_cast<const char*>(x + offset),
-                            item < items_[g]);
+      const char* x =
+          static_cast<const char*>(args_.x) + (base.of[kX] + first_offset<kX>()) * sizeof(T);
+      out_[g] = static_cast<char*>(args_.out) + (base.of[kOut] + first_offset<kOut>()) * sizeof(T);
+      each_item([&](int item) {
+        load_packet<kBytes>(tile_[item][g], x + item_bytes<kX>(item), item < items_[g]);
       });
     }
   }
 
   NE_INLINE void sum_in_warp(Real (&sums)[kOwnSums]) {
     visit_power_sum<Real, kAnyP>(Real(args_.p), [&](auto add) {
-#pragma unroll
-      for (int item = 0; item < kItems; ++item) {
-        if (item % 4 == 0 && item >= args_.items) break;
+      each_item([&](int item) {
         Vector values;
         each_element<kGroups, kWidth>([&](int g, int k) {
           if (k == 0) unpack<T>(values, tile_[item][g]);
           Real& sum = sums[g * kSums + k % kSums];
           sum = add(sum, values[k]);
         });
-      }
+      });
     });
     const int nearest = args_.rows ? 1 : slots();
     const int limit = args_.rows ? min(lanes(), 32) : 32;
@@ -162,6 +176,7 @@ class NormalizeThread {
     if (in_cluster()) ClusterMail::wait_until_open();
     const auto total_of = [&](const Real* rows, int count, int j) {
       Real sum = 0;
+#pragma unroll 4
       for (int row = 0; row < count; ++row) sum += rows[row * tile_sums + j];
       return sum;
     };
@@ -187,69 +202,58 @@ class NormalizeThread {
     for (int k = 0; k < kOwnSums; ++k) values[k] = factors[k * slots() + slot_];
   }
 
-  NE_INLINE Index weight_offset(Index index) const {
-    if constexpr (kStrided) return index;
-    return index * args_.weight_jumps[0] +
-           args_.by_weight_row.divide(index) * args_.weight_jumps[1];
-  }
-
+  // The weights of kAhead items, from the given one on.
   template <class W>
-  NE_INLINE void read_weights(Real (&weights)[kAlong], Index index, bool wanted) const {
-    const auto at = [&](Index i) {
-      return reinterpret_cast<const char*>(static_cast<const W*>(args_.weight) + weight_offset(i));
-    };
-    if (kAlong == 1 || args_.weight_in_vectors) {
-      Packet<kAlong * sizeof(W)> packet;
-      load_packet<kAlong * sizeof(W)>(packet, at(index), wanted);
-      unpack<W>(weights, packet);
-    } else {
-      Packet<sizeof(W)> packets[kAlong];
+  NE_INLINE void read_weights_as(Weights& weights, int first) const {
+    const char* const data = static_cast<const char*>(args_.weight);
+    const auto is_wanted = [&](int i) { return first + i < items_[0]; };
+    if (kStrided || args_.weight_in_vectors) {
 #pragma unroll
-      for (int k = 0; k < kAlong; ++k) load_packet<sizeof(W)>(packets[k], at(index + k), wanted);
-#pragma unroll
-      for (int k = 0; k < kAlong; ++k) weights[k] = first_of<W, Real>(packets[k]);
+      for (int i = 0; i < kAhead; ++i) {
+        const uint64_t bytes =
+            first_offset<kWeight>() * sizeof(W) + item_bytes<kWeight, W>(first + i);
+        Packet<kAlong * sizeof(W)> packet;
+        load_packet<kAlong * sizeof(W)>(packet, data + bytes, is_wanted(i));
+        unpack<W>(weights[i], packet);
+      }
+      return;
     }
+    Packet<sizeof(W)> packets[kAhead][kAlong];
+    each_element<kAhead, kAlong>([&](int i, int k) {
+      const uint32_t index = first_ + (first + i) * step() + k;
+      const uint32_t offset =
+          index * args_.weight_jumps[0] + args_.by_weight_row.divide(index) * args_.weight_jumps[1];
+      load_packet<sizeof(W)>(packets[i][k], data + uint64_t{offset} * sizeof(W), is_wanted(i));
+    });
+    each_element<kAhead, kAlong>(
+        [&](int i, int k) { weights[i][k] = first_of<W, Real>(packets[i][k]); });
   }
 
-  NE_INLINE void scale_and_store(const Real (&factors)[kOwnSums]) {
-    // Several items' weights are loaded at once, ahead of stores that might alias them.
-    constexpr int kAhead = kStrided ? 1 : kItems * kAlong < 8 ? kItems : 8 / kAlong;
-    const auto store_all = [&](auto read) {
-      Real weights[kAhead][kAlong];
-      each_item<NormalizePlan::kOut>([&](int item, Index index, int64_t offset) {
-        if (item % kAhead == 0) {
+  NE_INLINE void read_weights(Weights& weights, int first) const {
+    if (args_.weight == nullptr) return;
+    if (!std::is_same_v<T, Real> && args_.weight_has_x_type)
+      return read_weights_as<T>(weights, first);
+    read_weights_as<Real>(weights, first);
+  }
+
+  NE_INLINE void scale_and_store(const Real (&factors)[kOwnSums], Weights& weights) {
+    each_item([&](int item) {
+      if (item > 0 && item % kAhead == 0) read_weights(weights, item);
 #pragma unroll
-          for (int i = 0; i < kAhead; ++i)
-            read(weights[i], index + i * step(), item + i < items_[0]);
+      for (int g = 0; g < kGroups; ++g) {
+        // Converting again is cheaper than the registers that would keep the first conversion.
+#pragma unroll
+        for (uint32_t& word : tile_[item][g].words) hide_from_optimizer(word);
+        Vector values;
+        unpack<T>(values, tile_[item][g]);
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k) {
+          values[k] =
+              values[k] * factors[g * kSums + k % kSums] * weights[item % kAhead][k % kAlong];
         }
-#pragma unroll
-        for (int g = 0; g < kGroups; ++g) {
-          // Converting again is cheaper than the registers that would keep the first conversion.
-#pragma unroll
-          for (uint32_t& word : tile_[item][g].words) hide_from_optimizer(word);
-          Vector values;
-          unpack<T>(values, tile_[item][g]);
-#pragma unroll
-          for (int k = 0; k < kWidth; ++k) {
-            values[k] =
-                values[k] * factors[g * kSums + k % kSums] * weights[item % kAhead][k % kAlong];
-          }
-          if (item < items_[g]) store_vector<T>(reinterpret_cast<char*>(out_[g] + offset), values);
-        }
-      });
-    };
-    if (args_.weight == nullptr) {
-      const Real number = args_.weight_number;
-      store_all([&](Real(&weights)[kAlong], Index, bool) {
-#pragma unroll
-        for (Real& weight : weights) weight = number;
-      });
-    } else if (!std::is_same_v<T, Real> && args_.weight_has_x_type) {
-      store_all([&](auto& weights, Index i, bool wanted) { read_weights<T>(weights, i, wanted); });
-    } else {
-      store_all(
-          [&](auto& weights, Index i, bool wanted) { read_weights<Real>(weights, i, wanted); });
-    }
+        store_vector<T>(out_[g] + item_bytes<kOut>(item), values, item < items_[g]);
+      }
+    });
   }
 
   const NormalizeArgs& args_;
@@ -257,7 +261,7 @@ class NormalizeThread {
   uint32_t split_;
   int64_t first_kept_;  // of the tile
   Index first_;         // this thread's first summed element
-  T* out_[kGroups];
+  char* out_[kGroups];
   Packet<kBytes> tile_[kItems][kGroups];
 };
 

@@ -9,25 +9,25 @@ namespace {
 using Kernel = void (*)(NormalizeArgs);
 
 template <class T, int kWidth>
-Kernel vector_kernel(bool rows) {
-  return rows ? normalize_kernel<T, kWidth, 1> : normalize_kernel<T, kWidth, kWidth>;
+Kernel vector_kernel(const NormalizeTiling& tiling) {
+  constexpr int kBytes = kWidth * sizeof(T);
+  if (!tiling.rows) return normalize_kernel<T, kWidth, kWidth, tuning::column_groups(kBytes)>;
+  if constexpr (kBytes == 16) {
+    if (tiling.groups > 1) return normalize_kernel<T, kWidth, 1, tuning::kShortRowGroups>;
+  }
+  return normalize_kernel<T, kWidth, 1>;
 }
 
 template <class T>
 Kernel kernel_for(const NormalizeTiling& tiling) {
-  if constexpr (sizeof(T) <= 4) {
-    constexpr int kGroups = tuning::kNormalizeGroups, kWidest = 16 / sizeof(T);
-    if (tiling.groups > 1) {
-      return tiling.width == 1 ? normalize_kernel<float, 1, 1, kGroups>
-                               : normalize_kernel<T, kWidest, 1, kGroups>;
-    }
-  }
   if constexpr (sizeof(T) == 2) {
-    if (tiling.width == 8) return vector_kernel<T, 8>(tiling.rows);
+    if (tiling.width == 8) return vector_kernel<T, 8>(tiling);
   }
   if constexpr (sizeof(T) <= 4) {
-    if (tiling.width == 4) return vector_kernel<T, 4>(tiling.rows);
+    if (tiling.width == 4) return vector_kernel<T, 4>(tiling);
   }
+  static_assert(tuning::column_groups(sizeof(float)) == tuning::kShortRowGroups);
+  if (tiling.groups > 1) return normalize_kernel<float, 1, 1, tuning::kShortRowGroups>;
   if (tiling.path == NormalizePath::kTuned) return normalize_kernel<T, 1, 1>;
   if (tiling.path == NormalizePath::kAnyP)
     return normalize_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
@@ -56,7 +56,7 @@ void pack_dims(NormalizeDims& dims, const Geometry& geometry) {
   }
 }
 
-void pack_weight(NormalizeArgs& args, const NormalizePlan& plan, int width) {
+void pack_weight(NormalizeArgs& args, const NormalizePlan& plan, int along) {
   const Operand& weight = plan.summed.operands[NormalizePlan::kWeight];
   const int64_t row = plan.summed.sizes[0];
   args.weight = weight.data;
@@ -66,9 +66,9 @@ void pack_weight(NormalizeArgs& args, const NormalizePlan& plan, int width) {
     args.weight_jumps[1] = weight.strides[1] - row * weight.strides[0];
     args.by_weight_row = Divider::by(row);
   }
-  args.weight_in_vectors = weight.strides[0] == 1 && row % width == 0 &&
-                           weight.strides[1] % width == 0 &&
-                           reinterpret_cast<uintptr_t>(weight.data) % 16 == 0;
+  args.weight_in_vectors = plan.summed.uniform_dims(weight) == plan.summed.rank &&
+                           (along == 1 || (weight.strides[0] == 1 &&
+                                           reinterpret_cast<uintptr_t>(weight.data) % 16 == 0));
 }
 
 }  // namespace
@@ -91,7 +91,7 @@ cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& t
   args.splits = tiling.splits;
   pack_dims(args.kept, plan.kept);
   pack_dims(args.summed, plan.summed);
-  if (plan.has_weight_tensor()) pack_weight(args, plan, tiling.width);
+  if (plan.has_weight_tensor()) pack_weight(args, plan, tiling.rows ? tiling.width : 1);
 
   const int64_t sums_in_tile = tiling.slots * tiling.groups * (tiling.rows ? 1 : tiling.width);
   const int64_t blocks = ceil_div(args.kept.count, sums_in_tile) * tiling.splits;
@@ -116,7 +116,7 @@ cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& t
 cudaError_t query_clusters(bool& has_clusters) {
   // The device alone does not tell: it may run PTX that was made for an older architecture.
   cudaFuncAttributes attributes = {};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, vector_kernel<float, 4>(true));
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, normalize_kernel<float, 4, 1>);
   has_clusters = attributes.ptxVersion >= 90;
   return status;
 }

@@ -16,9 +16,13 @@ int power_of_two_for(int64_t wanted, int most) {
 
 bool needs_strided(const NormalizePlan& plan) {
   const Geometry& summed = plan.summed;
-  return summed.rank > 2 || summed.numel() > (int64_t{1} << 30) ||
-         summed.uniform_dims(summed.operands[NormalizePlan::kX]) < summed.rank ||
-         summed.uniform_dims(summed.operands[NormalizePlan::kOut]) < summed.rank;
+  const auto has_one_short_step = [&](const Operand& operand) {
+    return summed.uniform_dims(operand) == summed.rank &&
+           summed.numel() * operand.strides[0] * size_of(operand.dtype) < (int64_t{1} << 32);
+  };
+  return summed.rank > 2 || summed.numel() > (int64_t{1} << 29) ||
+         !has_one_short_step(summed.operands[NormalizePlan::kX]) ||
+         !has_one_short_step(summed.operands[NormalizePlan::kOut]);
 }
 
 NormalizePath path_for(const NormalizePlan& plan) {
@@ -53,22 +57,25 @@ int vector_width(const NormalizePlan& plan, bool rows) {
   return 1;
 }
 
-// Groups widen a tile of single columns, and give a thread enough to load where rows are short.
-bool suits_groups(const NormalizePlan& plan, const NormalizeTiling& tiling, int64_t vectors) {
-  if (tiling.path != NormalizePath::kTuned || !is_tuned(plan.dtype())) return false;
-  if (tiling.width == 1 && plan.dtype() != DType::kFloat32) return false;
-  if (!tiling.rows) return tiling.width == 1 && plan.kept.numel() > 2 * tuning::kColumnSlots;
-  if (tiling.width == 1) return vectors <= 8 * tuning::kLongestGroupedRow;
-  return tiling.width * size_of(plan.dtype()) == 16 && vectors <= tuning::kLongestGroupedRow;
+// Groups widen a tile of narrow columns, and give a thread enough to load where rows are short.
+int groups_for(const NormalizePlan& plan, const NormalizeTiling& tiling, int64_t vectors) {
+  const int bytes = tiling.width * size_of(plan.dtype());
+  const bool is_single = tiling.width == 1;
+  if (tiling.path != NormalizePath::kTuned || (is_single && plan.dtype() != DType::kFloat32))
+    return 1;
+  if (!tiling.rows) return tuning::column_groups(bytes);
+  const bool is_short = vectors * bytes <= tuning::kLongestGroupedRowBytes;
+  return is_short && (is_single || bytes == 16) ? tuning::kShortRowGroups : 1;
 }
 
 // Up to a warp's worth of lanes, several rows share a block. Longer rows have blocks to themselves.
 void tile_rows(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t vectors) {
   const bool fits = lanes_needed <= tuning::kNormalizeThreads * most_blocks;
   const int threads = fits ? tuning::kNormalizeThreads : tuning::kNormalizeMaxThreads;
-  tiling.lanes = std::max(
-      power_of_two_for(lanes_needed, threads),
-      power_of_two_for(vectors / 2, tuning::kFewestRowLanes * (tiling.width == 1 ? 2 : 1)));
+  tiling.lanes =
+      std::max(power_of_two_for(lanes_needed, threads),
+               power_of_two_for(vectors / 2,
+                                tuning::fewest_row_lanes(tiling.width == 1 && tiling.groups > 1)));
   tiling.slots = tiling.lanes <= kWarp ? threads / tiling.lanes : 1;
 }
 
@@ -99,14 +106,15 @@ NormalizeTiling tile_normalize(const NormalizePlan& plan, bool has_clusters) {
 
   const int64_t vectors = plan.summed.numel() / (tiling.rows ? tiling.width : 1);
   const int vector_bytes = tiling.width * size_of(plan.dtype());
-  tiling.groups = suits_groups(plan, tiling, vectors) ? tuning::kNormalizeGroups : 1;
+  tiling.groups = groups_for(plan, tiling, vectors);
   const int most_items = tuning::normalize_items(vector_bytes, tiling.path) / tiling.groups;
   const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
   const int64_t lanes_needed = ceil_div(vectors, most_items);
   if (tiling.rows) {
     tile_rows(tiling, lanes_needed, most_blocks, vectors);
   } else {
-    tile_columns(tiling, lanes_needed, most_blocks, plan.kept.numel() / tiling.width);
+    tile_columns(tiling, lanes_needed, most_blocks,
+                 ceil_div(plan.kept.numel(), tiling.width * tiling.groups));
   }
   tiling.splits = ceil_div(lanes_needed, tiling.lanes);
   tiling.items = ceil_div(vectors, tiling.splits * tiling.lanes);

@@ -82,11 +82,10 @@ NE_INLINE T round_to(Real value) {
 // Fills the packet's first kBytes from an address that is aligned to them, or to 16. If not
 // `wanted`, they become `blank`. In C++ that would cost a branch around each load.
 template <int kBytes, int kRoom>
-NE_INLINE void load_packet(Packet<kRoom>& packet, const char* address, bool wanted,
+NE_INLINE void load_packet(Packet<kRoom>& packet, const char* address, uint32_t wanted,
                            uint32_t blank = 0) {
   static_assert(kBytes <= kRoom);
   uint32_t* w = packet.words;
-  const uint32_t flag = wanted;
 #pragma unroll
   for (int i = 0; i < (kBytes + 3) / 4; ++i) w[i] = blank;
   if constexpr (kBytes >= 16) {
@@ -94,16 +93,16 @@ NE_INLINE void load_packet(Packet<kRoom>& packet, const char* address, bool want
     for (int i = 0; i < kBytes; i += 16, w += 4) {
       asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%4];}"
                    : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
-                   : "l"(address + i), "r"(flag));
+                   : "l"(address + i), "r"(wanted));
     }
   } else if constexpr (kBytes == 8) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0,%1}, [%2];}"
                  : "+r"(w[0]), "+r"(w[1])
-                 : "l"(address), "r"(flag));
+                 : "l"(address), "r"(wanted));
   } else {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u%3 %0, [%1];}"
                  : "+r"(w[0])
-                 : "l"(address), "r"(flag), "n"(8 * kBytes));
+                 : "l"(address), "r"(wanted), "n"(8 * kBytes));
   }
 }
 
@@ -139,14 +138,14 @@ NE_INLINE Real first_of(const Packet<kRoom>& packet) {
 
 // Single elements of kSize bytes, side by side.
 template <int kSize, int kWidth>
-NE_INLINE uint4 join(const Packet<4> (&elements)[kWidth]) {
+NE_INLINE Packet<16> join(const Packet<4> (&elements)[kWidth]) {
   uint32_t w[4] = {};
 #pragma unroll
   for (int k = 0; k < kWidth; k += 4 / kSize) {
     const uint32_t low = elements[k].words[0];
     w[k * kSize / 4] = kSize == 4 ? low : __byte_perm(low, elements[k | 1].words[0], 0x5410);
   }
-  return {w[0], w[1], w[2], w[3]};
+  return {{w[0], w[1], w[2], w[3]}};
 }
 
 // The values rounded to T, in the first bytes of the result.
@@ -161,10 +160,10 @@ NE_INLINE uint4 pack(const float (&values)[kWidth]) {
       w[k / 4] |= uint32_t{values[k] != 0} << k % 4 * 8;
     } else if (k % 2 == 0) {
       if constexpr (std::is_same_v<T, __half>) {
-        const __half2 pair = __floats2half2_rn(values[k], values[k + 1]);
+        const __half2 pair = __floats2half2_rn(values[k], values[(k + 1) % kWidth]);
         w[k / 2] = reinterpret_cast<const uint32_t&>(pair);
       } else {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[k], values[k + 1]);
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[k], values[(k + 1) % kWidth]);
         w[k / 2] = reinterpret_cast<const uint32_t&>(pair);
       }
     }
@@ -172,19 +171,26 @@ NE_INLINE uint4 pack(const float (&values)[kWidth]) {
   return {w[0], w[1], w[2], w[3]};
 }
 
-// Rounds the values to T and writes them with one access.
+// Rounds the values to T and, if `wanted`, writes them with one access.
 template <class T, class Real, int kWidth>
-NE_INLINE void store_vector(char* address, const Real (&values)[kWidth]) {
+NE_INLINE void store_vector(char* address, const Real (&values)[kWidth], uint32_t wanted) {
   constexpr int kBytes = kWidth * sizeof(T);
-  if constexpr (kWidth == 1) {
-    *reinterpret_cast<T*>(address) = round_to<T>(values[0]);
+  if constexpr (std::is_same_v<Real, double>) {
+    if (wanted) *reinterpret_cast<T*>(address) = round_to<T>(values[0]);
   } else if constexpr (kBytes == 16) {
-    __stwb(reinterpret_cast<uint4*>(address), pack<T>(values));
+    const uint4 w = pack<T>(values);
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3};}" ::"r"(w.x),
+        "r"(w.y), "r"(w.z), "r"(w.w), "l"(address), "r"(wanted));
   } else if constexpr (kBytes == 8) {
-    const uint4 words = pack<T>(values);
-    __stwb(reinterpret_cast<uint2*>(address), make_uint2(words.x, words.y));
+    const uint4 w = pack<T>(values);
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%2], {%0,%1};}" ::"r"(w.x),
+        "r"(w.y), "l"(address), "r"(wanted));
   } else {
-    *reinterpret_cast<uint32_t*>(address) = pack<T>(values).x;
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u%3 [%1], %0;}" ::"r"(pack<T>(values).x),
+        "l"(address), "r"(wanted), "n"(8 * kBytes));
   }
 }
 

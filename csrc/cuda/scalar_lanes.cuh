@@ -25,6 +25,7 @@ struct ScalarLanes {
 
 template <>
 struct Lanes<float> : ScalarLanes<float> {
+  static NE_INLINE float saturate(float x) { return __saturatef(x); }
   static NE_INLINE float exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -41,6 +41,10 @@ class Shelf {
     return {{words.x, words.y, words.z, words.w}};
   }
 
+  NE_INLINE void put(const Packet<kPlaceBytes>& packet) const {
+    *as<uint4>() = {packet.words[0], packet.words[1], packet.words[2], packet.words[3]};
+  }
+
   // One value, or floats in whole places.
   template <class Real, int kCount>
   NE_INLINE void get(Real (&values)[kCount]) const {

@@ -35,14 +35,11 @@ void absorb_broadcast_term(ElementwisePlan& plan) {
   plan.fold = Fold::kSum;
 }
 
-// A scale is read once for all of a thread's vectors. Where a term has none, a broadcast input or
-// a weight trades places with its 1.
+// A scale is read once for all of a thread's vectors. Where a term has none, a broadcast input
+// trades places with its 1.
 void move_into_scale(const Geometry& geometry, TermPlan& term) {
-  if (!term.scale.is_number() || term.scale.number != 1) return;
-  if (repeats_within_thread(geometry, term.x)) {
+  if (term.scale.is_number() && term.scale.number == 1 && repeats_within_thread(geometry, term.x)) {
     std::swap(term.x, term.scale);
-  } else if (!term.is_affine() && term.activation.is_identity()) {
-    std::swap(term.weight, term.scale);
   }
 }
 

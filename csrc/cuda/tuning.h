@@ -10,9 +10,9 @@ namespace ne::cuda::tuning {
 constexpr int kElementwiseThreads = 128;
 
 struct LeanSchedules {
-  using LoneTerm = Schedule<1, 4, 1, 8>;
   using TwoTerms = Schedule<2, 2, 2, 8>;
-  using ManyTerms = Schedule<4, 2, kMaxTermsPerLaunch, 5>;
+  using TwoRaggedTerms = Schedule<2, 3, 2, 6>;
+  using ManyTerms = Schedule<3, 2, round_up(kMaxTermsPerLaunch, 3), 6>;
 };
 
 template <class F>
@@ -45,10 +45,11 @@ constexpr int kMaxClusterBlocks = 8;  // the most that every GPU with clusters a
 constexpr int kColumnSlots = 32;
 constexpr int kFewestColumnSlots = 4;
 // 64 channels_last channels: 73% with four lanes to a row, 28% with one.
-constexpr int kFewestRowLanes = 4;
+constexpr int fewest_row_lanes(bool grouped_singles) { return grouped_singles ? 8 : 4; }
 
-constexpr int kNormalizeGroups = 4;
-constexpr int kLongestGroupedRow = 16;
+constexpr int column_groups(int vector_bytes) { return 16 / vector_bytes; }
+constexpr int kShortRowGroups = 4;
+constexpr int kLongestGroupedRowBytes = 256;
 
 // The vectors that a thread holds between the sum and the scaling: 32 registers.
 constexpr int normalize_items(int vector_bytes, NormalizePath path) {

@@ -115,6 +115,16 @@ NE_INLINE V hardsigmoid(V x) {
 }
 
 template <class V>
+NE_INLINE V hardswish(V x) {
+  // The float64 nearest to 1/6 is below it, and would leave a trace at -3.
+  if constexpr (kIsDouble<V>) {
+    return x * hardsigmoid(x);
+  } else {
+    return x * Lanes<V>::saturate(Lanes<V>::fma(x, V(1.0 / 6), V(0.5)));
+  }
+}
+
+template <class V>
 NE_INLINE V prelu(V x, V slope) {
   return Lanes<V>::select(x > V(0), x, x * slope);
 }
@@ -162,7 +172,7 @@ NE_INLINE void visit_activation(const ActivationOf<Real>& activation, Visitor&& 
     case ActivationKind::kGeluTanh:
       return visitor([](V x) { return math::gelu_tanh(x); });
     case ActivationKind::kHardswish:
-      return visitor([](V x) { return x * math::hardsigmoid(x); });
+      return visitor([](V x) { return math::hardswish(x); });
     case ActivationKind::kHardsigmoid:
       return visitor([](V x) { return math::hardsigmoid(x); });
     case ActivationKind::kPower:

@@ -20,6 +20,7 @@ namespace ne {
 // fma, abs, sqrt, rsqrt, pow, fmod
 // min, max                  propagate NaN
 // at_most, at_least         the same for a bound that is no NaN, which can be cheaper
+// saturate                  clamps to [0, 1], and may turn NaN into 0; for float only
 // exp2, reciprocal          may be two units in the last place off, and flush subnormals
 // tanh, erfc                needed for double only
 template <class V>

@@ -13,6 +13,10 @@ void hoist_activation(std::vector<TermPlan>& terms, double post_scale, Activatio
 
 void ElementwisePlan::simplify() {
   geometry.simplify();
+  // The kernels' fastest loops have scales but no weights.
+  for (TermPlan& term : terms) {
+    if (!term.is_affine() && term.activation.is_identity()) std::swap(term.weight, term.scale);
+  }
   hoist_activation(terms, post_scale, activation);
 }
 
