@@ -17,6 +17,7 @@ test: $(VENV)/built
 	$(VENV)/bin/python -m pytest -q
 
 bench: $(VENV)/built
+	$(PIP) --group bench
 	$(VENV)/bin/python -m bench
 
 lint: $(VENV)/created

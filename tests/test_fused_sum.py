@@ -14,8 +14,8 @@ def check(inputs, dtype, **options):
     assert_matches(ne.fused_sum(inputs, **options), formulas.fused_sum(inputs, **options), dtype)
 
 
-def batch_norm(x):
-    parameters = randn((2, x.shape[1]), device=x.device)
+def batch_norm(x, dtype=torch.float32):
+    parameters = randn((2, x.shape[1]), dtype, x.device)
     return ne.Term(x, scale=parameters[0], bias=parameters[1])
 
 
@@ -25,6 +25,18 @@ def test_sums_of_batch_norms(layout, count, device, dtype):
     for shape in SHAPES:
         terms = [batch_norm(randn(shape, dtype, device, layout)) for _ in range(count)]
         check(terms, dtype, activation="relu")
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("residual", ["contiguous", "channels_last", "misaligned"])
+def test_residuals_beside_parameters_of_the_inputs_type(layout, residual, device, dtype):
+    for shape in [*SHAPES, (8, 21, 7, 7), (3, 16, 13, 13), (2, 3, 100, 90)]:
+        x, y = randn(shape, dtype, device, layout), randn(shape, dtype, device, residual)
+        gate = randn((*shape[:2], 1, 1), dtype, device)
+        check([ne.Term(x, gate)], dtype)
+        for term in (batch_norm(x, dtype), ne.Term(x, gate), ne.Term(x, bias=gate, coeff=-2)):
+            check([term, y], dtype, activation="relu")
+            check([y, term, y, term, x], dtype)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
@@ -74,6 +86,7 @@ def test_parameters_take_no_part_in_the_type(device):
 def test_a_cpu_scalar_counts_as_a_number(device):
     x, scalar = randn((4, 8), torch.half, device), torch.tensor(0.3)
     check([ne.Term(x, scale=scalar, bias=scalar), scalar], torch.half)
+    check([x, ne.Term(scalar, scale=x)], torch.half)
 
 
 def test_more_terms_than_one_launch_takes(device, dtype):

@@ -68,6 +68,28 @@ def test_scales_biases_and_gates(layout, activation, device, dtype):
 
 
 @each_layout
+@pytest.mark.parametrize("activation", [None, "relu", "mish"])
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_few_terms_with_one_kind_of_parameter(layout, activation, count, device, dtype):
+    for n, c, h, w in [*SHAPES, (8, 21, 5, 5), (40, 8, 7, 7)]:
+        for shape in [(c,), (n, c, 1, 1), ()]:
+            leaves = Leaves(dtype, device, layout)
+            terms = [
+                ne.Term(
+                    leaves.new(n, c, h, w), leaves.parameter(*shape), leaves.new(*shape), None, -0.5
+                )
+                for _ in range(count - 1)
+            ]
+            terms.append(leaves.new(n, c, h, w))
+            options = {"coeffs": leaves.parameter(count)} if shape == () else {}
+            result, exact = (
+                m.shortcut(terms, activation=activation, **options) for m in (ne, formulas)
+            )
+            grad = torch.randn_like(result) * (formulas.shortcut(terms, **options).abs() > 1e-4)
+            assert_same_gradients(result, exact, leaves, grad)
+
+
+@each_layout
 @pytest.mark.parametrize("channels", ["first", "max"])
 @pytest.mark.parametrize("widths", [(16, 8), (8, 16), (5, 1, 7), (1, 3), (4, 0, 4)])
 def test_shortcut(layout, channels, widths, device, dtype):

@@ -32,11 +32,12 @@ def test_out_may_be_any_view(call, layout, device, dtype):
 
 
 @each_call
-@pytest.mark.parametrize("layout", ["contiguous", "channels_last_slice"])
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last_slice", "misaligned"])
 def test_out_may_be_an_input(call, layout, device, dtype):
-    x, y, vector = operands((3, 16, 9, 8), dtype, device, layout)
-    exact = call(formulas, x, y, vector)
-    assert_matches(call(ne, x, y, vector, out=x), exact, dtype)
+    for shape in [(3, 16, 9, 8), (3, 7, 5, 5), (2, 3, 101, 99)]:
+        x, y, vector = operands(shape, dtype, device, layout)
+        exact = call(formulas, x, y, vector)
+        assert_matches(call(ne, x, y, vector, out=x), exact, dtype)
 
 
 @pytest.mark.parametrize("count", [2, 3, 40])

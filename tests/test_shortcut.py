@@ -56,6 +56,16 @@ def test_a_missing_channel_adds_nothing_even_with_an_infinite_coeff(device):
         assert result.tolist() == [[float("inf"), 1, 1]]
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("width", [8, 5])
+@pytest.mark.parametrize("coeffs", [[1, 2], [1, -2], [1, 0], [1, -1, 1, 1]])
+def test_a_missing_channel_keeps_a_negative_zero(layout, width, coeffs, device, dtype):
+    zeros = randn((4, 16, 4, 4), dtype, device, layout).fill_(-0.0)
+    narrow = [randn((4, width, 4, 4), dtype, device, layout)] * (len(coeffs) - 1)
+    missing = ne.shortcut([zeros, *narrow], coeffs=coeffs)[:, width:]
+    assert missing.eq(0).all() and missing.signbit().all()
+
+
 def test_more_inputs_than_one_launch_takes(device):
     inputs = [randn((2, 1 + i, 5), torch.half, device) for i in range(40)]
     check(inputs, torch.half, channels="max", coeffs=randn((40, 40), device=device))

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/factors.cuh"
-#include "cuda/tuning.h"
+#include "cuda/shelf_cursor.cuh"
 
 namespace ne::cuda {
 
@@ -37,8 +37,8 @@ class ElementwiseThread {
   }
 
  private:
-  using Place = Cursor<F, S::kSlabs>;
-  using Vector = typename Place::Vector;
+  using OwnCursor = ShelfCursor<F, S::kSlabs>;
+  using Vector = typename OwnCursor::Vector;
   using Tile = Vector[S::kSlabs];
   // Room for one term means a term with nothing after its scale and bias.
   static constexpr bool kLoneTerm = S::kCapacity == 1;
@@ -73,7 +73,7 @@ class ElementwiseThread {
     clear();
 #pragma unroll 1
     for (int first = 0; has_term(first); first += S::kInFlight) {
-      typename Place::Stream streams[S::kInFlight] = {};
+      typename OwnCursor::Stream streams[S::kInFlight] = {};
 #pragma unroll
       for (int i = 0, t = first; i < S::kInFlight; ++i, ++t) {
         if (has_term(t)) cursor_.start_input(streams[i], args_.terms[t].x, mask_of(t));
@@ -103,7 +103,7 @@ class ElementwiseThread {
   NE_INLINE void fold_from_shelf(int t) {
     fold_in(t, [&](Tile& values) {
       Shelf::await_all_but(kLaterBatches);
-      Place::take_input(values, shelf_of(t), args_.terms[t].x.dtype);
+      OwnCursor::take_input(values, shelf_of(t), args_.terms[t].x.dtype);
     });
   }
 
@@ -160,7 +160,7 @@ class ElementwiseThread {
     if (term.weight.access != Access::kNumber) weigh(values, term.weight, mask);
     if (!term.cover.is_narrow) return fold_with(add);
     each(result_, [&](Real& sum, int s, int k) {
-      if (Place::has(mask, s, k)) sum = add(sum, values[s][k]);
+      if (OwnCursor::has(mask, s, k)) sum = add(sum, values[s][k]);
     });
   }
 
@@ -173,7 +173,7 @@ class ElementwiseThread {
   }
 
   const Args& args_;
-  const Place cursor_;
+  const OwnCursor cursor_;
   const Shelf shelf_;
   Tile result_;
 };

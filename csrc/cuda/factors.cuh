@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cuda/elementwise_cursor.cuh"
+#include "cuda/cursor.cuh"
 #include "cuda/scalar_lanes.cuh"
 
 namespace ne::cuda {
@@ -12,9 +12,9 @@ template <class F, int kSlabs>
 class Factors {
  public:
   using Real = typename F::Real;
-  using Place = Cursor<F, kSlabs>;
+  using OwnCursor = Cursor<F, kSlabs>;
 
-  NE_INLINE Factors(const Place& cursor, const TermArgs<F>& term, uint32_t mask)
+  NE_INLINE Factors(const OwnCursor& cursor, const TermArgs<F>& term, uint32_t mask)
       : cursor_(cursor), term_(term), mask_(mask) {
     if (term.affine != Affine::kNone && !F::kGeneral) read();
   }
@@ -82,13 +82,13 @@ class Factors {
   }
 
   NE_INLINE void read_by_lane(Real (&to)[kRoom], const Source& source, int slab) const {
-    typename Place::Vector values[1];
+    typename OwnCursor::Vector values[1];
     cursor_.read(values, source, mask_, slab);
 #pragma unroll
     for (int k = 0; k < F::kWidth; ++k) to[k] = values[0][k];
   }
 
-  const Place& cursor_;
+  const OwnCursor& cursor_;
   const TermArgs<F>& term_;
   const uint32_t mask_;
   Real scale_[kRoom] = {}, bias_[kRoom] = {};

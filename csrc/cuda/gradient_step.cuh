@@ -2,19 +2,19 @@
 // cursor takes for slabs.
 #pragma once
 
-#include "cuda/elementwise_cursor.cuh"
 #include "cuda/gradient_args.h"
 #include "cuda/scalar_lanes.cuh"
+#include "cuda/shelf_cursor.cuh"
 #include "cuda/tuning.h"
 #include "math/derivative.h"
 
 namespace ne::cuda {
 
 template <class F, int Slabs = tuning::gradient_slabs(F::kWidth)>
-class Step : public Cursor<F, Slabs> {
+class Step : public ShelfCursor<F, Slabs> {
  public:
   static constexpr int kSlabs = Slabs;
-  using Base = Cursor<F, kSlabs>;
+  using Base = ShelfCursor<F, kSlabs>;
   using Real = typename F::Real;
   using Vector = Real[F::kWidth];
   using Tile = Real[kSlabs][F::kWidth];

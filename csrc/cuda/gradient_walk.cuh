@@ -44,7 +44,7 @@ class Stripe {
 
   NE_INLINE bool exists() const { return thread_ < walk_.threads; }
 
-  NE_INLINE Cursor<F, kSlabs> cursor_at(uint32_t along) const {
+  NE_INLINE ShelfCursor<F, kSlabs> cursor_at(uint32_t along) const {
     uint32_t live = 0;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -59,7 +59,7 @@ class Stripe {
 
   NE_INLINE void order_streams(uint32_t along, int side) const {
     if constexpr (!F::kGeneral) {
-      const Cursor<F, kSlabs> cursor = cursor_at(along);
+      const ShelfCursor<F, kSlabs> cursor = cursor_at(along);
       const Shelf shelf = shelf_.from(walk_.streams.first_place + side);
 #pragma unroll(kFewStreams == 0 ? 1 : kFewStreams)
       for (int i = 0; i < (kFewStreams == 0 ? kMaxShelved : kFewStreams); ++i) {
@@ -74,7 +74,7 @@ class Stripe {
 
   NE_INLINE void shelve_fixed_operands() const {
     if constexpr (!F::kGeneral) {
-      const Cursor<F, kSlabs> cursor = cursor_at(start_);
+      const ShelfCursor<F, kSlabs> cursor = cursor_at(start_);
 #pragma unroll 1
       for (int i = 0; i < walk_.fixed.count; ++i) {
         const auto& entry = walk_.fixed.entries[i];

@@ -1,5 +1,5 @@
 // The arguments of the lean kernel, which takes the commonest calls: sums, products and extremes of
-// streams of the output's type, whose scales and biases all have one type and the same strides.
+// inputs of the output's type, whose scales and biases all have one type and the same strides.
 #pragma once
 
 #include <optional>

@@ -2,8 +2,8 @@
 // slab. All terms find theirs at the same offsets.
 #pragma once
 
-#include "cuda/elementwise_cursor.cuh"
 #include "cuda/lean_args.h"
+#include "cuda/position.cuh"
 
 namespace ne::cuda {
 
@@ -20,20 +20,20 @@ class LeanFactors {
     Packet<kBytes> scales[kLoads], biases[kLoads];
   };
 
-  NE_INLINE LeanFactors(const Cursor<F, kSlabs>& cursor, const SourceArgs<F>& factors)
-      : left_in_row_(cursor.left_in_row()) {
-    if constexpr (kAccess == Access::kGather) cursor.element_offsets(offsets_, factors);
+  NE_INLINE LeanFactors(const Position<F, kSlabs>& position, const SourceArgs<F>& factors)
+      : left_in_row_(position.left_in_row()) {
+    if constexpr (kAccess == Access::kGather) position.element_offsets(offsets_, factors);
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       if (kAccess != Access::kGather)
-        offsets_[i] = cursor.offset(factors) + i * factors.slab_stride;
-      if (kAccess == Access::kStep && i == 1) offsets_[i] = cursor.last_offset(factors);
+        offsets_[i] = position.offset(factors) + i * factors.slab_stride;
+      if (kAccess == Access::kStep && i == 1) offsets_[i] = position.last_offset(factors);
       // Past the output's end the first element stands in, which spares each load a test.
       const int slab = kAccess == Access::kSplat ? i : 0;
       const int k = kAccess == Access::kGather ? i
                     : kAccess == Access::kStep ? i * (F::kWidth - 1)
                                                : 0;
-      if ((F::kRagged || slab > 0) && !cursor.has(cursor.live(), slab, k)) offsets_[i] = 0;
+      if ((F::kRagged || slab > 0) && !position.has(position.live(), slab, k)) offsets_[i] = 0;
     }
   }
 

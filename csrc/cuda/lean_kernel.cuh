@@ -4,7 +4,7 @@
 
 #include "cuda/lean_factors.cuh"
 #include "cuda/scalar_lanes.cuh"
-#include "cuda/tuning.h"
+#include "cuda/shelf_cursor.cuh"
 
 namespace ne::cuda {
 
@@ -37,7 +37,7 @@ class LeanThread {
   }
 
  private:
-  using Place = Cursor<F, S::kSlabs>;
+  using OwnCursor = ShelfCursor<F, S::kSlabs>;
   using Term = LeanTermArgs<F>;
   using Input = Packet<16>[S::kSlabs];
 
@@ -134,8 +134,8 @@ class LeanThread {
       const char* address = term.x.data + cursor_.offset(term.x);
 #pragma unroll
       for (int s = 0; s < S::kSlabs; ++s) {
-        load_packet<16>(inputs_[i][s], Place::in_slab(address, term.x, s), Place::has(mask, s),
-                        term.blank);
+        load_packet<16>(inputs_[i][s], OwnCursor::in_slab(address, term.x, s),
+                        OwnCursor::has(mask, s), term.blank);
       }
     }
     each_element<S::kInFlight, S::kSlabs>([&](int i, int s) {
@@ -144,7 +144,7 @@ class LeanThread {
   }
 
   const Args& args_;
-  const Place cursor_;
+  const OwnCursor cursor_;
   Input inputs_[S::kInFlight] = {};
   float result_[S::kSlabs][F::kWidth];
 };

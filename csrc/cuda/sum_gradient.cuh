@@ -105,7 +105,7 @@ class SumGradient {
 };
 
 template <class F>
-__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kGradientMinBlocks)
+__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kSumGradientMinBlocks)
     sum_gradient_kernel(const __grid_constant__ ElementwiseGradientArgs<F> args) {
   walk_stripe<Step<F>>(args.walk, [&](const Step<F>& step) { SumGradient<F>(args, step).run(); });
 }

@@ -10,20 +10,24 @@ namespace ne::cuda::tuning {
 constexpr int kElementwiseThreads = 128;
 
 struct LeanSchedules {
+  // relu(bn(x) + y): 99%; 95% with three slabs or four. Loads that bypass L1 cost 6 points.
   using TwoTerms = Schedule<2, 2, 2, 8>;
+  // A third slab shares a gather's index arithmetic. bn(x) + y[27 of 38 channels] gained 4 points
+  // from the sixth block, and 2 from a fourth slab in four blocks.
   using TwoRaggedTerms = Schedule<2, 3, 2, 6>;
+  // Three batch norms in channels_last: 99%. Groups of four, which spill registers, or a seventh
+  // block lost up to 20 points with odd channel counts.
   using ManyTerms = Schedule<3, 2, round_up(kMaxTermsPerLaunch, 3), 6>;
 };
 
+// With more blocks than these the kernel spills registers.
 template <class F>
 struct Schedules {
-  // silu(bn(x)): 97%; 93% with two slabs, or with 6 blocks.
+  // gelu(bn(x)): 93%; 89% with 7 blocks, and 88% in the lean kernel.
   using LoneTerm = Schedule<1, 4, 1, 8>;
-  // relu(bn(x) + y): 100%; 97% with four slabs. Gathers want more slabs to share their cost:
-  // two batch norms over 255 channels_last channels gave 70% with three and 58% with two.
+  // mish(x) + y: 98%; 93% with two slabs or four, and 77% if each slab takes the switches anew.
   using TwoTerms = Schedule<2, 3, 2, F::kRagged ? 5 : 6>;
-  // A term's switches cost as much as two slabs' arithmetic. Six batch norms: 83%; 58% for groups
-  // of three in two slabs; 45% for groups of four in one.
+  // Six batch norms: 92%; 86% with four inputs in flight, and 83% with one, in registers.
   using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kRagged ? 4 : 5>;
 };
 
@@ -44,10 +48,12 @@ constexpr int kMaxClusterBlocks = 8;  // the most that every GPU with clusters a
 // The same case: 84% for tiles of 32 vectors across, 62% for 16 and 49% for 8.
 constexpr int kColumnSlots = 32;
 constexpr int kFewestColumnSlots = 4;
-// 64 channels_last channels: 73% with four lanes to a row, 28% with one.
+// 64 channels_last channels: 73% with four lanes to a row, 28% with one. 21 of float32: 61% with
+// eight lanes, 43% with four.
 constexpr int fewest_row_lanes(bool grouped_singles) { return grouped_singles ? 8 : 4; }
-
+// Channels of (N,512,19,19) in float32: 79% with groups, 57% without. Single halves lost 5 points.
 constexpr int column_groups(int vector_bytes) { return 16 / vector_bytes; }
+// 64 channels_last channels: 91% with groups, 73% without.
 constexpr int kShortRowGroups = 4;
 constexpr int kLongestGroupedRowBytes = 256;
 
@@ -56,19 +62,21 @@ constexpr int normalize_items(int vector_bytes, NormalizePath path) {
   return path == NormalizePath::kStrided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
 }
 
+// The backward kernels' figures are for forward plus backward.
 constexpr int kGradientThreads = 128;
-// The backward kernels wait on latency, so more warps beat more work for each. Forward plus
-// backward of relu(x * gate + y): 316 us with these; 491 with twice the slabs in 4 blocks; 412
-// with 8 blocks and one held input.
-constexpr int kGradientMinBlocks = 5;
+// The most blocks with which each kernel spills no registers.
 constexpr int kLinearGradientMinBlocks = 4;
-constexpr int kNormalizeGradientMinBlocks = 6;
-constexpr int normalize_gradient_slabs(int width) { return width == 1 ? 4 : 8 / width; }
-// For the folds and the norm, which would spill registers with more.
+constexpr int kSumGradientMinBlocks = 5;
 constexpr int kFoldGradientMinBlocks = 4;
+constexpr int kNormalizeGradientMinBlocks = 6;
+// relu(x * gate + y) in the kernel for any sum: 254 us; 309 with twice the slabs in 3 blocks. In
+// the linear one: 228 us; 241 with half the slabs in 5 blocks.
 constexpr int gradient_slabs(int width) { return width == 1 ? 8 : 16 / width; }
-// Longer stripes leave fewer partial sums, and shorter ones give more threads.
-constexpr int gradient_threads(bool prefetches) { return prefetches ? 1 << 16 : 1 << 18; }
+// Channels of (64,512,38,38) in float32: 373 us; 465 with its streams on the shelf.
+constexpr int normalize_gradient_slabs(int width) { return width == 1 ? 4 : 8 / width; }
+// Longer stripes leave fewer partial sums, and shorter ones give more threads, which a kernel that
+// does not load ahead needs. Three learned coeffs: 210 us for 2^16 threads, 222 for 2^18.
+constexpr int gradient_threads(bool loads_ahead) { return loads_ahead ? 1 << 16 : 1 << 18; }
 constexpr int kFewestStripeSteps = 16;
 constexpr int kMostStripeSteps = 256;
 
