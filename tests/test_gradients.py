@@ -132,6 +132,23 @@ def test_learned_coeffs_and_many_terms(count, device):
     leaves.check(lambda m: m.shortcut(terms, coeffs=coeffs, activation="tanh"))
 
 
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("coeffs_shape", [(3,), (3, 64)])
+def test_frozen_coeffs_beside_a_frozen_input(activation, coeffs_shape, device, dtype):
+    leaves = Leaves(dtype, device)
+    inputs = [leaves.new(64, 64), randn((64, 64), dtype, device), leaves.new(64, 64)]
+    coeffs = randn(coeffs_shape, device=device)
+    leaves.check(lambda m: m.shortcut(inputs, coeffs=coeffs, activation=activation))
+
+
+def test_an_infinite_gradient_reaches_the_coeffs(device):
+    x, coeffs = torch.ones(64, 64, device=device), torch.ones(2, device=device, requires_grad=True)
+    grad = torch.ones_like(x)
+    grad[3, 5] = math.inf
+    ne.eltwise([x, -x], coeffs=coeffs).backward(grad)
+    assert coeffs.grad.tolist() == [math.inf, -math.inf]
+
+
 @each_layout
 @pytest.mark.parametrize("p", [1, 2, 0.5, 3])
 def test_normalize_bbox(layout, p, device, dtype):

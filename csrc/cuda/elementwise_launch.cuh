@@ -1,7 +1,7 @@
 // From a plan to the elementwise kernel's arguments and launch.
 #pragma once
 
-#include "cuda/args_packer.h"
+#include "cuda/args_packer.cuh"
 #include "cuda/elementwise_kernel.cuh"
 
 namespace ne::cuda {

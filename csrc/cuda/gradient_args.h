@@ -7,8 +7,8 @@
 //   of 8 channels, and leaves 8 partial sums
 //   the same in NCHW, [NC, HW, 1]: a stripe has every 32nd vector of a map, and a warp leaves one
 //
-// The thread finds its operands on its shelf. Streams are ordered there one step ahead, and an
-// operand that is fixed along the stripe is put there once.
+// With vectors, the elementwise ops find their operands on the thread's shelf: streams are ordered
+// there one step ahead, and an operand that is fixed along the stripe is put there once.
 #pragma once
 
 #include "cuda/elementwise_args.h"

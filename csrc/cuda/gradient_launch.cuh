@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cuda/args_packer.h"
+#include "cuda/args_packer.cuh"
 #include "cuda/fold_gradient.cuh"
 #include "cuda/linear_gradient.cuh"
 #include "cuda/normalize_gradient.cuh"

@@ -1,9 +1,10 @@
 // From a plan to the lean kernel's arguments and launch, if it suits that kernel.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
-#include "cuda/args_packer.h"
+#include "cuda/args_packer.cuh"
 #include "cuda/lean_kernel.cuh"
 
 namespace ne::cuda {

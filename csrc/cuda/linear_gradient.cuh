@@ -22,7 +22,7 @@ class LinearGradient {
       const Fixed fixed(term(t), args.post_scale, first);
       each_lane([&](int k) {
         slopes_[t][k] = fixed.weight[k] * fixed.scale[k];
-        offset_[k] = fmaf(fixed.weight[k], fixed.bias[k], offset_[k]);
+        offset_[k] += fixed.bias_times(fixed.weight, k);
       });
     });
   }
@@ -56,7 +56,7 @@ class LinearGradient {
       emit(args_.terms[t].scale, [&](int k) { return fixed.weight[k] * dots_[t][k]; });
       emit(args_.terms[t].bias, [&](int k) { return fixed.weight[k] * grad_sum_[k]; });
       emit(args_.terms[t].weight, [&](int k) {
-        return fixed.coeff * (fixed.scale[k] * dots_[t][k] + fixed.bias[k] * grad_sum_[k]);
+        return fixed.coeff * (fixed.scale[k] * dots_[t][k] + fixed.bias_times(grad_sum_, k));
       });
     });
   }
@@ -72,6 +72,11 @@ class LinearGradient {
       step.read_fixed(bias, term.bias);
       step.read_fixed(weight, term.weight);
       each_lane([&](int k) { weight[k] *= coeff; });
+    }
+
+    // Without a bias there is nothing to multiply, not even by infinity.
+    NE_INLINE float bias_times(const Vector& factors, int k) const {
+      return bias[k] == 0 ? 0 : bias[k] * factors[k];
     }
 
     const float coeff;

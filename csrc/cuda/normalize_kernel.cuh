@@ -56,16 +56,13 @@ class NormalizeThread {
     load();
     Real factors[kOwnSums] = {};
     if (args_.pass != NormalizePass::kApply) sum_in_warp(factors);
-    Weights weights;
-    each_element<kAhead, kAlong>([&](int i, int k) { weights[i][k] = args_.weight_number; });
-    read_weights(weights, 0);  // these travel while the sums are shared
     if (!args_.spans_warps) {
 #pragma unroll
       for (Real& factor : factors) factor = inverse(factor);
     } else {
       share_across_warps(factors);
     }
-    if (args_.pass != NormalizePass::kPartialSums) scale_and_store(factors, weights);
+    if (args_.pass != NormalizePass::kPartialSums) scale_and_store(factors);
   }
 
  private:
@@ -236,9 +233,11 @@ class NormalizeThread {
     read_weights_as<Real>(weights, first);
   }
 
-  NE_INLINE void scale_and_store(const Real (&factors)[kOwnSums], Weights& weights) {
+  NE_INLINE void scale_and_store(const Real (&factors)[kOwnSums]) {
+    Weights weights;
+    each_element<kAhead, kAlong>([&](int i, int k) { weights[i][k] = args_.weight_number; });
     each_item([&](int item) {
-      if (item > 0 && item % kAhead == 0) read_weights(weights, item);
+      if (item % kAhead == 0) read_weights(weights, item);
 #pragma unroll
       for (int g = 0; g < kGroups; ++g) {
         // Converting again is cheaper than the registers that would keep the first conversion.

@@ -30,6 +30,8 @@ void absorb_broadcast_term(ElementwisePlan& plan) {
     if (!is_broadcast(plan.geometry, terms[0].x)) return;
     std::swap(terms[0], terms[1]);
   }
+  // A bias of 0 counts as none, but adding 0 turns -0 into 0.
+  if (is_sum && terms[1].x.is_number() && terms[1].x.number == 0) return;
   (is_sum ? terms[0].bias : terms[0].scale) = terms[1].x;
   terms.pop_back();
   plan.fold = Fold::kSum;

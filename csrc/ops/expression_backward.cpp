@@ -34,8 +34,10 @@ class Backward {
     const SlotFlags needed = e_.needed_for(request_.wanted);
     for (size_t t = 0; t < e_.terms.size(); ++t) {
       const bool* needs = &needed[t * kSlotsPerTerm];
+      const size_t operand_count = plan.geometry.operands.size();
       const auto term = planner_.plan(t, needs[kX], needs[kScale], needs[kBias]);
-      if (term) add_term(t, *term);
+      // A CUDA kernel loads every operand of the plan.
+      if (term && !add_term(t, *term)) plan.geometry.operands.resize(operand_count);
     }
     if (!e_.saves_result()) hoist_activation(plan.terms, plan.post_scale, plan.activation);
     if (!pass_.run()) return std::nullopt;
@@ -61,7 +63,8 @@ class Backward {
     return request_.grad.options().dtype(own == at::kDouble ? e_.arithmetic() : own);
   }
 
-  void add_term(size_t t, const TermPlan& term) {
+  // False if the kernel has no use for the term.
+  bool add_term(size_t t, const TermPlan& term) {
     const size_t first = t * kSlotsPerTerm;
     TermSinks sinks;
     if (request_.wanted[first] && !reuse_gradient(first, term)) sinks.x = add_sink(first, term);
@@ -72,9 +75,10 @@ class Backward {
       sinks.weight = pass_.add_sink(row, planner_.first_dim_of(row), term.width);
     }
     const bool has_sinks = std::max({sinks.x, sinks.scale, sinks.bias, sinks.weight}) != kUnwanted;
-    if (!has_sinks && e_.fold == Fold::kSum && pass_.plan.activation.is_identity()) return;
+    if (!has_sinks && e_.fold == Fold::kSum && pass_.plan.activation.is_identity()) return false;
     pass_.plan.terms.push_back(term);
     pass_.plan.term_sinks.push_back(sinks);
+    return true;
   }
 
   // The plain inputs of a sum have one gradient, which without an activation is the result's.

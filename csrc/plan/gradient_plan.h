@@ -54,8 +54,8 @@ struct ElementwiseGradientPlan : GradientPlan {
 // Run twice. First for each norm's power_sum of |x|^p and dot of grad * weight * x. Then, with
 // inverse = (power_sum + eps)^(-1/p) and pull = dot / (power_sum + eps), for
 //
-//   dx = inverse * (grad * weight - pull * sign(x) |x|^(p - 1)),  dweight = sum of grad * x *
-//   inverse
+//   dx = inverse * (grad * weight - pull * sign(x) |x|^(p - 1))
+//   dweight = sum of grad * x * inverse
 struct NormalizeGradientPlan : GradientPlan {
   Source x, weight, inverse, pull;
   double p = 2;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cuda/elementwise_args.h"
+#include "cuda/packet.cuh"
 
 namespace ne::cuda {
 
@@ -78,9 +79,9 @@ class ArgsPacker {
  private:
   // A missing channel must come to -0, the identity of the sum.
   static uint32_t blank_of(const TermPlan& term, DType dtype) {
-    constexpr uint32_t kFloat16Ones = 0x3c003c00;
-    if (term.x.is_number()) return kFloat16Ones;
-    return std::signbit(term.coeff) ? 0 : size_of(dtype) == 2 ? 0x80008000 : 0x80000000;
+    if (term.x.is_number()) return kOnes<__half>;
+    if (std::signbit(term.coeff)) return 0;
+    return size_of(dtype) == 2 ? kNegativeZeros<__half> : kNegativeZeros<float>;
   }
 
   static Affine affine_of(const SourceArgs<F>& scale, const SourceArgs<F>& bias) {
