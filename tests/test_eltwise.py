@@ -188,3 +188,9 @@ def test_aliases_and_letter_case(device):
     a, b = randn((2, 7), device=device)
     assert_matches(ne.eltwise([a, b], "ADD"), a.double() + b.double(), torch.float32)
     assert_matches(ne.eltwise([a, b], "Mul"), a.double() * b.double(), torch.float32)
+
+
+def test_adding_zero_gives_pytorchs_sign_of_zero(device, dtype):
+    zeros = torch.full((64,), -0.0, dtype=dtype, device=device)
+    for zero in (0.0, -0.0):
+        assert torch.equal(ne.eltwise([zeros, zero]).signbit(), (zeros.double() + zero).signbit())

@@ -18,9 +18,8 @@ using Vec = at::vec::Vectorized<Real>;
 template <class Real>
 constexpr int64_t kChunk = 2 * Vec<Real>::size();
 
-// The elementwise kernel holds this many vectors of the result, and as many of a term, in half of
-// the registers.
-constexpr int kGroupVectors = sizeof(Vec<float>) == 64 ? 8 : 4;
+// The elementwise kernel holds this many vectors of the result: half of the registers of AVX2.
+constexpr int kGroupVectors = 8;
 template <class Real>
 constexpr int64_t kGroup = kGroupVectors * Vec<Real>::size();
 
@@ -32,7 +31,7 @@ constexpr DType kDTypeOf = std::is_same_v<T, double>      ? DType::kFloat64
 
 template <class Real>
 struct alignas(64) Buffer {
-  Real data[tuning::kTile];
+  Real data[tuning::kFewTermsTile];
 };
 
 // A rectangle of a tensor's elements. In a buffer, its rows are `pitch` apart.

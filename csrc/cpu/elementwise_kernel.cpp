@@ -118,7 +118,8 @@ bool needs_no_buffers(const ElementwisePlan& plan) {
 template <class Real, class Half>
 void run_elementwise(const ElementwisePlan& plan) {
   const bool is_long = needs_no_buffers<Real, Half>(plan);
-  const Tiles tiles(plan.geometry, is_long ? tuning::kLongTile : tuning::kTile,
+  const int64_t buffered_size = plan.terms.size() <= 2 ? tuning::kFewTermsTile : tuning::kTile;
+  const Tiles tiles(plan.geometry, is_long ? tuning::kLongTile : buffered_size,
                     /*several_rows=*/!is_long);
   const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * plan.terms.size());
   at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {

@@ -5,6 +5,9 @@
 #include "cpu/map.h"
 #include "math/fold.h"
 
+// A lambda that stays a call would force the vectors that it touches out of their registers.
+#define NE_INLINED __attribute__((always_inline))
+
 namespace ne::cpu::CPU_CAPABILITY {
 
 template <class Real>
@@ -38,96 +41,103 @@ struct FormulaPass {
  private:
   using V = Vec<Real>;
   using L = Lanes<V>;
-  using Group = std::array<V, kGroupVectors>;
+  template <size_t kCount>
+  using Vectors = std::array<V, kCount>;
 
-  // GCC keeps a group in registers only if no loop touches it, not even one that constructs it.
-  template <int g = 0, class Body>
-  static NE_INLINE void each(Body&& body) {
-    body(std::integral_constant<int, g>());
-    if constexpr (g + 1 < kGroupVectors) each<g + 1>(body);
+  // GCC keeps vectors in registers only if no loop touches them, not even one that constructs them.
+  template <size_t kCount, size_t g = 0, class Body>
+  static NE_INLINE void each(Vectors<kCount>& vectors, Body&& body) {
+    body(std::get<g>(vectors), std::integral_constant<size_t, g>());
+    if constexpr (g + 1 < kCount) each<kCount, g + 1>(vectors, body);
   }
 
   template <size_t... g>
-  static NE_INLINE Group filled(V value, std::index_sequence<g...>) {
-    return {(void(g), value)...};
+  static NE_INLINE Vectors<sizeof...(g)> negative_zeros(std::index_sequence<g...>) {
+    return {(void(g), V(-0.0))...};
   }
 
-  static NE_INLINE Group filled(V value) {
-    return filled(value, std::make_index_sequence<kGroupVectors>());
-  }
-
-  template <class T>
-  static NE_INLINE void prefetch(const T* group) {
-    constexpr int kLine = 64;
-    const char* ahead = reinterpret_cast<const char*>(group) + tuning::kPrefetchBytes;
+  template <size_t kCount, class T>
+  static NE_INLINE void prefetch(const T* first) {
+    constexpr size_t kLine = 64, kBytes = kCount * V::size() * sizeof(T);
+    const char* ahead = reinterpret_cast<const char*>(first) + tuning::kPrefetchBytes;
 #pragma GCC unroll 8
-    for (size_t line = 0; line < kGroup<Real> * sizeof(T); line += kLine)
+    for (size_t line = 0; line < kBytes; line += kLine) {
       __builtin_prefetch(ahead + line);
-  }
-
-  template <class T>
-  static NE_INLINE void load(Group& values, const T* from) {
-    prefetch(from);
-    each([&](auto g) { values[g] = load_vector<Real>(from + g * V::size()); });
-  }
-
-  template <class T>
-  static NE_INLINE void store(T* to, const Group& values) {
-    prefetch(to);
-    each([&](auto g) {
-      if constexpr (std::is_same_v<T, Real>) {
-        values[g].store(to + g * V::size());
-      } else if constexpr (g % 2 == 0) {
-        at::vec::convert_from_float<T>(values[g], values[g + 1]).store(to + g * V::size());
-      }
-    });
+    }
   }
 
   static NE_INLINE V vector_of(const Run<Real>& run, int64_t i, int g) {
     return V::loadu(run.data + (i & run.index_mask) + g * V::size());
   }
 
-  static NE_INLINE void activate(Group& values, const ActivationOf<Real>& activation) {
-    if (activation.is_identity()) return;
-    visit_activation<V>(activation,
-                        [&](auto f) { each([&](auto g) { values[g] = f(values[g]); }); });
-  }
-
-  static NE_INLINE void read_affine(Group& values, const TermValues<Real>& term, int64_t i) {
-    if (term.x.is_half) {
-      load(values, static_cast<const Half*>(term.x.data) + i);
-    } else {
-      load(values, static_cast<const Real*>(term.x.data) + (i & term.x.index_mask));
-    }
-    if (term.scale.data != nullptr) {
-      each([&](auto g) {
-        values[g] = L::fma(values[g], vector_of(term.scale, i, g), vector_of(term.bias, i, g));
+  // Sets each vector to f(itself, the term's x * scale + bias).
+  template <size_t kCount, class Function>
+  static NE_INLINE void read_term(Vectors<kCount>& to, const TermValues<Real>& term, int64_t i,
+                                  Function f) {
+    const auto read_from = [&](const auto* from) NE_INLINED {
+      prefetch<kCount>(from);
+      const auto x = [&](int g) NE_INLINED { return load_vector<Real>(from + g * V::size()); };
+      if (term.scale.data == nullptr)
+        return each(to, [&](V& own, int g) NE_INLINED { own = f(own, x(g)); });
+      each(to, [&](V& own, int g) NE_INLINED {
+        own = f(own, L::fma(x(g), vector_of(term.scale, i, g), vector_of(term.bias, i, g)));
       });
-    }
+    };
+    if (term.x.is_half) return read_from(static_cast<const Half*>(term.x.data) + i);
+    read_from(static_cast<const Real*>(term.x.data) + (i & term.x.index_mask));
   }
 
-  static NE_INLINE void write(Target to, int64_t i, const Group& values) {
-    to.is_half ? store(static_cast<Half*>(to.data) + i, values)
-               : store(static_cast<Real*>(to.data) + i, values);
+  template <size_t kCount>
+  static NE_INLINE void activate(Vectors<kCount>& values, const ActivationOf<Real>& activation) {
+    if (activation.is_identity()) return;
+    visit_activation<V>(activation, [&](auto f) NE_INLINED {
+      each(values, [&](V& x, int) NE_INLINED { x = f(x); });
+    });
+  }
+
+  template <size_t kCount>
+  static NE_INLINE void write(Target target, int64_t i, Vectors<kCount>& values) {
+    const auto write_to = [&](auto* to) NE_INLINED {
+      using T = std::remove_pointer_t<decltype(to)>;
+      prefetch<kCount>(to);
+      each(values, [&](V& x, auto g) NE_INLINED {
+        if constexpr (std::is_same_v<T, Real>) {
+          x.store(to + g * V::size());
+        } else if constexpr (g % 2 == 0) {
+          at::vec::convert_from_float<T>(x, std::get<g + 1>(values)).store(to + g * V::size());
+        }
+      });
+    };
+    if (target.is_half) return write_to(static_cast<Half*>(target.data) + i);
+    write_to(static_cast<Real*>(target.data) + i);
   }
 
   // Element `first` goes to the start of the target.
   void run_groups(int64_t first, int64_t end, Target to) const {
-    const auto is_affine_only = [](const TermValues<Real>& term) {
-      return term.activation.is_identity() && term.weight.data == nullptr;
-    };
-    const auto lean = [&](auto fold_in, auto finish) { run_lean(first, end, to, fold_in, finish); };
-    const auto add = [](V sum, V x, V coeff) { return L::fma(x, coeff, sum); };
-    const auto scale = [factor = V(post_scale)](V x) { return x * factor; };
-    if (!is_nary(fold) || !std::all_of(terms, terms_end, is_affine_only))
-      return run_any(first, end, to);
-    if (activation.is_identity()) {
-      if (fold == Fold::kSum) return lean(add, scale);
-      return visit_nary_fold<V>(fold,
-                                [&](auto f) { lean([=](V a, V b, V) { return f(a, b); }, scale); });
+    // Only for float with vector conversions, to hold the build's time.
+    if constexpr (!std::is_same_v<Half, Real>) {
+      const auto is_affine_only = [](const TermValues<Real>& term) {
+        return term.activation.is_identity() && term.weight.data == nullptr;
+      };
+      const auto lean = [&](auto fold_in, auto finish) {
+        run_lean(first, end, to, fold_in, finish);
+      };
+      const auto add = [](V sum, V x, V coeff) { return L::fma(x, coeff, sum); };
+      const auto keep = [](V x) { return x; };
+      const bool has_lean_terms = std::all_of(terms, terms_end, is_affine_only);
+      if (has_lean_terms && activation.is_identity() && fold == Fold::kSum) {
+        if (post_scale == 1) return lean(add, keep);
+        return lean(add, [factor = V(post_scale)](V x) { return x * factor; });
+      }
+      if (has_lean_terms && activation.is_identity() && is_nary(fold)) {
+        return visit_nary_fold<V>(
+            fold, [&](auto f) { lean([=](V a, V b, V) { return f(a, b); }, keep); });
+      }
+      if (has_lean_terms && fold == Fold::kSum && post_scale == 1) {
+        return visit_activation<V>(activation, [&](auto f) { lean(add, f); });
+      }
     }
-    if (fold != Fold::kSum || post_scale != 1) return run_any(first, end, to);
-    visit_activation<V>(activation, [&](auto f) { lean(add, f); });
+    run_any(first, end, to);
   }
 
   // The commonest formulas have loops of their own, with few switches left inside.
@@ -135,31 +145,34 @@ struct FormulaPass {
   __attribute__((noinline, flatten)) void run_lean(int64_t first, int64_t end, Target to,
                                                    FoldIn fold_in, Finish finish) const {
     const TermValues<Real> lead = *terms, *const rest = terms + 1, *const rest_end = terms_end;
+    const bool scales_lead = lead.coeff != 1;
     for (int64_t i = first; i < end; i += kGroup<Real>) {
-      Group result = filled(V(0)), values = filled(V(0));
-      read_affine(result, lead, i);
-      if (lead.coeff != 1) each([&](auto g) { result[g] = result[g] * V(lead.coeff); });
+      auto result = negative_zeros(std::make_index_sequence<kGroupVectors>());
+      read_term(result, lead, i, [](V, V x) { return x; });
+      if (scales_lead) each(result, [&](V& x, int) NE_INLINED { x = x * V(lead.coeff); });
       for (const TermValues<Real>* term = rest; term != rest_end; ++term) {
-        read_affine(values, *term, i);
-        each([&](auto g) { result[g] = fold_in(result[g], values[g], V(term->coeff)); });
+        read_term(result, *term, i,
+                  [&, coeff = V(term->coeff)](V a, V b) { return fold_in(a, b, coeff); });
       }
-      each([&](auto g) { result[g] = finish(result[g]); });
+      each(result, [&](V& x, int) NE_INLINED { x = finish(x); });
       write(to, i - first, result);
     }
   }
 
+  // A term needs registers of its own here, so this takes half a group at a time.
   __attribute__((noinline, flatten)) void run_any(int64_t first, int64_t end, Target to) const {
+    constexpr auto kHalfGroup = std::make_index_sequence<kGroupVectors / 2>();
     const FormulaPass own = *this;  // which the stores cannot alias
-    for (int64_t i = first; i < end; i += kGroup<Real>) {
-      Group result = filled(V(-0.0)), values = filled(V(0));  // -0 is the identity of the sum
-      const auto fold_with = [&](auto f) {
-        each([&](auto g) { result[g] = f(result[g], values[g]); });
+    for (int64_t i = first; i < end; i += kGroup<Real> / 2) {
+      auto result = negative_zeros(kHalfGroup), values = negative_zeros(kHalfGroup);
+      const auto fold_with = [&](auto f) NE_INLINED {
+        each(result, [&](V& x, auto g) NE_INLINED { x = f(x, std::get<g>(values)); });
       };
       for (const TermValues<Real>* term = own.terms; term != own.terms_end; ++term) {
-        read_affine(values, *term, i);
+        read_term(values, *term, i, [](V, V x) { return x; });
         activate(values, term->activation);
         if (term->weight.data != nullptr) {
-          each([&](auto g) { values[g] = values[g] * vector_of(term->weight, i, g); });
+          each(values, [&](V& x, int g) NE_INLINED { x = x * vector_of(term->weight, i, g); });
         }
         if (own.fold == Fold::kSum) {
           fold_with([coeff = V(term->coeff)](V sum, V x) { return L::fma(x, coeff, sum); });
@@ -169,7 +182,8 @@ struct FormulaPass {
           visit_fold<V>(own.fold, fold_with);
         }
       }
-      if (own.post_scale != 1) each([&](auto g) { result[g] = result[g] * V(own.post_scale); });
+      if (own.post_scale != 1)
+        each(result, [&](V& x, int) NE_INLINED { x = x * V(own.post_scale); });
       activate(result, own.activation);
       write(to, i - first, result);
     }

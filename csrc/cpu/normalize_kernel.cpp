@@ -97,8 +97,66 @@ class Normalizer {
   CachedBuffer<Real> weights_;
 };
 
+template <class Real>
+NE_INLINE Real sum_of_row(const Real* row, int64_t length) {
+  using V = Vec<Real>;
+  V vectors(0);
+  Real rest = 0;
+  int64_t i = 0;
+  for (; i + V::size() <= length; i += V::size()) vectors = vectors + V::loadu(row + i);
+  for (; i < length; ++i) rest += row[i];
+  return length < V::size() ? rest : rest + at::vec::vec_reduce_all<Real>(std::plus<V>(), vectors);
+}
+
+// Many short rows to a tile, such as the pixels of a channels_last map.
+template <class Real, class Half>
+void normalize_short_rows(const NormalizePlan& plan) {
+  using V = Vec<Real>;
+  const int64_t length = plan.summed.sizes[0];
+  const Tiles all(plan.kept, tuning::kFewTermsTile / length, /*several_rows=*/false);
+  const int64_t grain = ceil_div(tuning::kGrain, 2 * tuning::kFewTermsTile);
+  at::parallel_for(0, all.count(), grain, [&](int64_t first, int64_t end) {
+    Buffer<Real> x, factors;
+    CachedBuffer<Real> weights;
+    Real splat[kChunk<Real>];
+    fill(splat, kChunk<Real>, Real(plan.weight_number));
+    Tiles tile = all;
+    tile.seek(first);
+    for (int64_t i = first; i < end; ++i, tile.next()) {
+      const int64_t count = tile.columns() * length;
+      const auto rows_of = [&](int operand) {
+        const Block starts =
+            operand == kWeight ? Block{plan.summed.operands[kWeight].data} : tile.block(operand);
+        const Operand& row = plan.summed.operands[operand];
+        return Block{starts.data,    row.dtype,      length,
+                     row.strides[0], tile.columns(), starts.column_stride};
+      };
+      const Values<Real> values = values_of<Real, Real>(rows_of(kX), x.data);
+      visit_power_sum<V>(Real(plan.p), [&](auto add) {
+        map<Real>(count, {factors.data}, [=](V a) { return add(V(0), a); }, values);
+      });
+      for (Real* row = factors.data; row < factors.data + count; row += length) {
+        fill(row, length, inverse_norm<Real>(sum_of_row(row, length), plan.p, plan.eps));
+      }
+      const Block out = rows_of(kOut);
+      const std::optional<Target> own = in_place<Real, Half>(out);
+      map<Half>(
+          count, own.value_or(Target{x.data}),
+          [](V factor, V a, V weight) { return a * factor * weight; }, Values<Real>{factors.data},
+          values.as_run(),
+          plan.has_weight_tensor() ? Run<Real>{weights.view(rows_of(kWeight))}
+                                   : Run<Real>{splat, 0});
+      if (!own) write_block(out, x.data);
+    }
+  });
+}
+
 template <class Real, class Half>
 void run_normalize(const NormalizePlan& plan) {
+  if (plan.sums_rows() && plan.summed.rank == 1 &&
+      plan.summed.sizes[0] <= tuning::kLongestShortRow) {
+    return normalize_short_rows<Real, Half>(plan);
+  }
   const bool rows = plan.sums_rows() ? plan.summed.numel() >= tuning::kShortestRow
                                      : plan.kept.sizes[0] < tuning::kShortestRow;
   const Tiles kept(plan.kept, rows ? 1 : tuning::kTile, /*several_rows=*/false);

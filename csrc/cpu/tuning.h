@@ -10,6 +10,8 @@ namespace ne::cpu::tuning {
 // Elements in a tile, whose few buffers stay in the L1 cache. Six batch norms: 292 us; 590 with
 // 2048.
 constexpr int64_t kTile = 1024;
+// One or two terms have fewer buffers, and less work to set against a tile's preparation.
+constexpr int64_t kFewTermsTile = 2048;
 // For tiles that need no buffers. x + y: 189 us; 294 with 32768, which shares out less evenly.
 constexpr int64_t kLongTile = 8192;
 // max of four: 102 us; 129 with no prefetch, 167 with 1024 and 138 with 4096.
@@ -34,6 +36,9 @@ constexpr int64_t kPiece = 32768;
 
 // A backward pass is shared among the threads in at most this many parts.
 constexpr int64_t kMostParts = 128;
+
+// A norm takes many such rows to a tile.
+constexpr int64_t kLongestShortRow = 256;
 
 // Shorter rows are summed side by side, as columns.
 constexpr int64_t kShortestRow = 8;

@@ -67,27 +67,6 @@ bool is_ragged(const ElementwisePlan& plan, int width) {
   return false;
 }
 
-// A lone term has few switches anyway, and is faster from the shelf.
-template <int kWidth>
-std::optional<cudaError_t> launch_if_lean(const ElementwisePlan& plan, cudaStream_t stream) {
-  if (plan.is_lone_term() || plan.fold > Fold::kMin || kWidth * size_of(plan.out().dtype) != 16) {
-    return std::nullopt;
-  }
-  if (stores_whole_vectors(plan, kWidth)) {
-    if (const auto status = launch_lean<Format<float, kWidth, false>>(plan, stream)) return status;
-  }
-  // Gathers of float32 reach the ceiling without it.
-  if constexpr (kWidth == 8) return launch_lean<Format<float, kWidth, true>>(plan, stream);
-  return std::nullopt;
-}
-
-template <int kWidth>
-cudaError_t launch_vectors(const ElementwisePlan& plan, cudaStream_t stream) {
-  if (const auto status = launch_if_lean<kWidth>(plan, stream)) return *status;
-  return is_ragged(plan, kWidth) ? launch_format<Format<float, kWidth, true>>(plan, stream)
-                                 : launch_format<Format<float, kWidth, false>>(plan, stream);
-}
-
 // The smallest share of a dimension that makes few enough slabs, each of whole vectors.
 int64_t slab_share(const Geometry& geometry, int dim, int width, int slabs) {
   const int64_t rows = geometry.sizes[dim], row_size = geometry.elements_below(dim);
@@ -109,6 +88,34 @@ bool suits_cut_within_samples(const Geometry& geometry, int width, int slabs) {
   return geometry.elements_below(2) % width == 0 &&
          std::any_of(geometry.operands.begin(), geometry.operands.end(), is_gate) &&
          slab_share(geometry, 1, width, slabs) * slabs <= geometry.sizes[1] * 5 / 4;
+}
+
+// A lone term has few switches anyway, and is faster from the shelf. So is a gate with a residual.
+bool prefers_shelf(const ElementwisePlan& plan, int width) {
+  return plan.is_lone_term() ||
+         (plan.terms.size() == 2 && suits_cut_within_samples(plan.geometry, width, 2) &&
+          !is_ragged(plan, width));
+}
+
+template <int kWidth>
+std::optional<cudaError_t> launch_if_lean(const ElementwisePlan& plan, cudaStream_t stream) {
+  if (prefers_shelf(plan, kWidth) || plan.fold > Fold::kMin ||
+      kWidth * size_of(plan.out().dtype) != 16) {
+    return std::nullopt;
+  }
+  if (stores_whole_vectors(plan, kWidth)) {
+    if (const auto status = launch_lean<Format<float, kWidth, false>>(plan, stream)) return status;
+  }
+  // Gathers of float32 reach the ceiling without it.
+  if constexpr (kWidth == 8) return launch_lean<Format<float, kWidth, true>>(plan, stream);
+  return std::nullopt;
+}
+
+template <int kWidth>
+cudaError_t launch_vectors(const ElementwisePlan& plan, cudaStream_t stream) {
+  if (const auto status = launch_if_lean<kWidth>(plan, stream)) return *status;
+  return is_ragged(plan, kWidth) ? launch_format<Format<float, kWidth, true>>(plan, stream)
+                                 : launch_format<Format<float, kWidth, false>>(plan, stream);
 }
 
 // The dimension to halve so that the plan comes nearer to 32-bit arithmetic, if it needs to.
