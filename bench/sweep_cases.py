@@ -173,9 +173,9 @@ def views() -> Iterator[Case]:
 
 def normalizations() -> Iterator[Case]:
     for dtype in ("f16", "f32"):
-        for count, side in ((3, 160), (256, 56), (512, 19), (2048, 7)):
+        for count, side in ((3, 160), (256, 56), (256, 75), (512, 19), (2048, 7)):
             yield L2.at(f"{count}x{side}x{side} NCHW {dtype}", count, side, "NCHW", dtype)
-        for count in (3, 21, 64, 255, 512):
+        for count in (3, 21, 64, 85, 255, 512):
             yield L2.at(f"{count} NHWC {dtype}", count, 38, dtype=dtype)
 
 

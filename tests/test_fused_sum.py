@@ -50,6 +50,15 @@ def test_gates_maps_and_numbers(layout, device, dtype):
             check([y, ne.Term(x, factor, factor.float(), "relu"), ne.Term(y, bias=1)], dtype)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "channels_last_odd_slice"])
+@pytest.mark.parametrize("shape", [(2, 300, 3, 11), (3, 33, 14, 14), (2, 16, 32, 64)], ids=str)
+def test_many_short_rows_in_place(layout, shape, device, dtype):
+    x, y = (randn(shape, dtype, device, layout) for _ in range(2))
+    terms = [batch_norm(x), ne.Term(y, randn((*shape[:2], 1, 1), dtype, device), 2, coeff=-0.5)]
+    exact = formulas.fused_sum(terms, activation="silu")
+    assert_matches(ne.fused_sum(terms, activation="silu", out=y), exact, dtype)
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_before_and_after_the_sum(name, device, dtype):
     activation = ACTIVATIONS[name][0]

@@ -52,6 +52,23 @@ def test_every_range_with_every_form_of_weight(layout, first, last, device, dtyp
         check(x, weight, start_dim=first - 4, end_dim=last, eps=0.25)
 
 
+# Odd sizes, in tiles of many samples, of part of the channels, of part of the pixels, or of both.
+ODD_SHAPES = [(2001, 3), (777, 38), (301, 85), (131, 255), (50, 777), (3, 30685), (2, 100_001)]
+ODD_SHAPES += [(900, 5, 3), (3, 2048, 49), (2, 3, 9001), (2, 512, 361), (2, 99, 1001), (1, 700, 2)]
+
+
+@pytest.mark.parametrize("shape", ODD_SHAPES, ids=str)
+def test_odd_sizes_write_all_of_the_result_and_no_more(shape, device, dtype):
+    x, weight = randn(shape, dtype, device), randn(shape[1:2], dtype, device)
+    check(x, 20.0, p=1)
+    check(x, weight[:1].float())
+    exact = formulas.normalize_bbox(x, weight)
+    guarded = torch.full((x.numel() + 32,), 7, dtype=dtype, device=device)
+    inside = guarded[16:-16].view(shape).copy_(x)
+    assert_matches(ne.normalize_bbox(inside, weight, out=inside), exact, dtype)
+    assert guarded[:16].eq(7).all() and guarded[-16:].eq(7).all()
+
+
 @pytest.mark.parametrize("shape", [(3, 92416), (2, 3_000_001), (1, 8_000_000), (1, 500_000, 12)])
 def test_long_sums_stay_accurate(shape, device):
     x = torch.rand(shape, device=device) + 1

@@ -4,6 +4,7 @@
 
 #include "cpu/formula_pass.h"
 #include "cpu/kernels.h"
+#include "cpu/row_kernel.h"
 #include "cpu/term_reader.h"
 
 namespace ne::cpu::CPU_CAPABILITY {
@@ -134,6 +135,7 @@ void run_elementwise(const ElementwisePlan& plan) {
 
 void run(const ElementwisePlan& plan) {
   if (plan.in_double) return run_elementwise<double, double>(plan);
+  if (run_by_rows(plan)) return;
   with_half_type<float>(plan.geometry,
                         [&](auto half) { run_elementwise<float, decltype(half)>(plan); });
 }

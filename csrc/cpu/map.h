@@ -44,6 +44,15 @@ NE_INLINE Vec<Real> load_vector(const T* from) {
   }
 }
 
+template <class T, class Real>
+NE_INLINE void store_chunk(T* to, Vec<Real> low, Vec<Real> high) {
+  if constexpr (std::is_same_v<T, Real>) {
+    low.store(to), high.store(to + Vec<Real>::size());
+  } else {
+    at::vec::convert_from_float<T>(low, high).store(to);
+  }
+}
+
 template <class Real, class Out, class F, class... In>
 __attribute__((noinline)) void map_chunks(int64_t count, Out* to, F f, Run<In>... from) {
   constexpr int64_t kSize = Vec<Real>::size();
@@ -53,11 +62,7 @@ __attribute__((noinline)) void map_chunks(int64_t count, Out* to, F f, Run<In>..
     __builtin_prefetch(to + i + tuning::kTile);
     const Vec<Real> low = f(load_vector<Real>(from.data + (i & from.index_mask))...);
     const Vec<Real> high = f(load_vector<Real>(from.data + (i & from.index_mask) + kSize)...);
-    if constexpr (std::is_same_v<Out, Real>) {
-      low.store(to + i), high.store(to + i + kSize);
-    } else {
-      at::vec::convert_from_float<Out>(low, high).store(to + i);
-    }
+    store_chunk(to + i, low, high);
   }
 }
 

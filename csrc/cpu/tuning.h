@@ -14,6 +14,8 @@ constexpr int64_t kTile = 1024;
 constexpr int64_t kFewTermsTile = 2048;
 // For tiles that need no buffers. x + y: 189 us; 294 with 32768, which shares out less evenly.
 constexpr int64_t kLongTile = 8192;
+// For the row kernel. Batch norm on 14x14 maps: 109 us; 230 without. It gains nothing on 75x75.
+constexpr int64_t kLongestKernelRow = 2048;
 // max of four: 102 us; 129 with no prefetch, 167 with 1024 and 138 with 4096.
 constexpr int kPrefetchBytes = 2048;
 

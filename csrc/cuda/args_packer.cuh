@@ -1,10 +1,11 @@
-// From the parts of a plan to those of a kernel's arguments.
+// From the parts of a plan to those of a kernel's arguments and launch.
 #pragma once
 
 #include <cmath>
 
 #include "cuda/elementwise_args.h"
 #include "cuda/packet.cuh"
+#include "cuda/tuning.h"
 
 namespace ne::cuda {
 
@@ -42,6 +43,17 @@ class ArgsPacker {
       grid.channel_period = geometry_.elements_below(geometry_.channel_dim + 1);
       grid.by_channel_period = Divider::by(grid.channel_period);
     }
+  }
+
+  // What the arguments of both forward kernels begin with.
+  template <class Args>
+  void pack_header(Args& args, const ElementwisePlan& plan) const {
+    pack(args.grid);
+    pack(args.out, Source{0, /*operand=*/0}, 0);
+    args.activation = narrowed<Real>(plan.activation);
+    args.post_scale = plan.post_scale;
+    args.term_count = plan.terms.size();
+    args.fold = plan.fold;
   }
 
   void pack(SourceArgs<F>& args, const Source& source, int64_t covered) const {
@@ -95,5 +107,14 @@ class ArgsPacker {
   const SlabCut cut_;
   const PerDim sizes_;
 };
+
+template <class F, class Args>
+cudaError_t launch_over_slab(void (*kernel)(Args), const Args& args, int places,
+                             cudaStream_t stream) {
+  constexpr int kThreads = tuning::kElementwiseThreads;
+  const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
+  kernel<<<blocks, kThreads, places * kPlaceBytes * kThreads, stream>>>(args);
+  return cudaGetLastError();
+}
 
 }  // namespace ne::cuda

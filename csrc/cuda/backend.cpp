@@ -8,6 +8,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "cuda/kernels.h"
+#include "cuda/staged_norm_args.h"
 
 namespace ne::cuda {
 namespace {
@@ -73,6 +74,12 @@ void run(const NormalizePlan& plan, const at::Tensor& out) {
   bool has_clusters = false;
   C10_CUDA_CHECK(query_clusters(has_clusters));
   const NormalizeTiling tiling = tile_normalize(plan, has_clusters);
+  if (tiling.path == NormalizePath::kTuned && tiling.width == 1) {
+    if (const auto staged = stage_normalize(plan, has_clusters)) {
+      C10_CUDA_CHECK(launch_staged(*staged, stream));
+      return;
+    }
+  }
   const auto launch = [&](NormalizePass pass, void* sums) {
     C10_CUDA_CHECK(launch_normalize(plan, tiling, pass, sums, stream));
   };

@@ -22,6 +22,10 @@ bool holds_whole_vectors(const Geometry& geometry, int64_t run, int width) {
 
 bool is_wide(Access access) { return access == Access::kStream || access == Access::kVector; }
 
+bool has_wide_stores(const ElementwisePlan& plan, int width) {
+  return is_wide(access_of(plan.geometry, plan.out(), width, 16, 0));
+}
+
 int vector_width(const ElementwisePlan& plan) {
   const Geometry& geometry = plan.geometry;
   const auto has_tuned_type = [](const Operand& operand) { return is_tuned(operand.dtype); };
@@ -40,15 +44,11 @@ int vector_width(const ElementwisePlan& plan) {
       std::any_of(plan.terms.begin(), plan.terms.end(), has_float_input)) {
     return 4;
   }
-  const auto stores_whole = [&](int width) {
-    return is_wide(access_of(geometry, plan.out(), width, 16, 0));
-  };
-  return !stores_whole(8) && stores_whole(4) ? 4 : 8;
+  return !has_wide_stores(plan, 8) && has_wide_stores(plan, 4) ? 4 : 8;
 }
 
 bool stores_whole_vectors(const ElementwisePlan& plan, int width) {
-  return plan.geometry.numel() % width == 0 &&
-         is_wide(access_of(plan.geometry, plan.out(), width, 16, 0));
+  return plan.geometry.numel() % width == 0 && has_wide_stores(plan, width);
 }
 
 bool is_ragged(const ElementwisePlan& plan, int width) {

@@ -10,19 +10,10 @@ template <class F, class S>
 cudaError_t launch_schedule(const ElementwisePlan& plan, cudaStream_t stream) {
   const ArgsPacker<F> packer = ArgsPacker<F>::for_slabs(plan.geometry, S::kSlabs);
   ElementwiseArgs<F, S::kCapacity> args;
-  packer.pack(args.grid);
-  packer.pack(args.out, Source{0, /*operand=*/0}, 0);
-  args.activation = narrowed<typename F::Real>(plan.activation);
-  args.post_scale = plan.post_scale;
-  args.term_count = plan.terms.size();
-  args.fold = plan.fold;
+  packer.pack_header(args, plan);
   for (int t = 0; t < args.term_count; ++t) packer.pack(args.terms[t], plan.terms[t], plan.fold);
-
-  constexpr int kThreads = tuning::kElementwiseThreads;
-  const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
-  constexpr int kSharedBytes = ElementwiseThread<F, S>::kPlaces * kPlaceBytes * kThreads;
-  elementwise_kernel<F, S><<<blocks, kThreads, kSharedBytes, stream>>>(args);
-  return cudaGetLastError();
+  return launch_over_slab<F>(elementwise_kernel<F, S>, args, ElementwiseThread<F, S>::kPlaces,
+                             stream);
 }
 
 template <class F>

@@ -26,7 +26,7 @@ template <class F, class S>
 std::optional<cudaError_t> launch_lean_schedule(const ElementwisePlan& plan, cudaStream_t stream) {
   const ArgsPacker<F> packer = ArgsPacker<F>::for_slabs(plan.geometry, S::kSlabs);
   LeanArgs<F, S::kCapacity> args = {};
-  packer.pack(args.out, Source{0, /*operand=*/0}, 0);
+  packer.pack_header(args, plan);
   for (size_t t = 0; t < plan.terms.size(); ++t) {
     TermArgs<F> term;
     packer.pack(term, plan.terms[t], Fold::kSum);
@@ -47,21 +47,11 @@ std::optional<cudaError_t> launch_lean_schedule(const ElementwisePlan& plan, cud
        (factors.access != Access::kSplat && factors.slab_stride != 0))) {
     return std::nullopt;
   }
-  packer.pack(args.grid);
-  args.activation = narrowed<float>(plan.activation);
   args.identity = plan.fold == Fold::kSum    ? -0.0f
                   : plan.fold == Fold::kProd ? 1
                   : plan.fold == Fold::kMax  ? -INFINITY
                                              : INFINITY;
-  args.post_scale = plan.post_scale;
-  args.term_count = plan.terms.size();
-  args.fold = plan.fold;
-
-  constexpr int kThreads = tuning::kElementwiseThreads;
-  const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
-  constexpr int kSharedBytes = LeanThread<F, S>::kPlaces * kPlaceBytes * kThreads;
-  lean_kernel<F, S><<<blocks, kThreads, kSharedBytes, stream>>>(args);
-  return cudaGetLastError();
+  return launch_over_slab<F>(lean_kernel<F, S>, args, LeanThread<F, S>::kPlaces, stream);
 }
 
 template <class F>

@@ -25,9 +25,9 @@ Kernel kernel_for(const NormalizeTiling& tiling) {
   }
   if constexpr (sizeof(T) <= 4) {
     if (tiling.width == 4) return vector_kernel<T, 4>(tiling);
+    static_assert(tuning::column_groups(sizeof(float)) == tuning::kShortRowGroups);
+    if (tiling.groups > 1) return normalize_kernel<T, 1, 1, tuning::kShortRowGroups>;
   }
-  static_assert(tuning::column_groups(sizeof(float)) == tuning::kShortRowGroups);
-  if (tiling.groups > 1) return normalize_kernel<float, 1, 1, tuning::kShortRowGroups>;
   if (tiling.path == NormalizePath::kTuned) return normalize_kernel<T, 1, 1>;
   if (tiling.path == NormalizePath::kAnyP)
     return normalize_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
@@ -96,21 +96,11 @@ cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& t
   const int64_t sums_in_tile = tiling.slots * tiling.groups * (tiling.rows ? 1 : tiling.width);
   const int64_t blocks = ceil_div(args.kept.count, sums_in_tile) * tiling.splits;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {args.splits, 1, 1};
-  cudaLaunchConfig_t config = {};
-  config.gridDim = static_cast<unsigned>(blocks);
-  config.blockDim = tiling.lanes * tiling.slots;
-  if (args.spans_warps) {
-    const int sum_bytes = std::max(size_of(plan.dtype()), 4);
-    config.dynamicSmemBytes =
-        (1 + tuning::kMaxClusterBlocks + config.blockDim.x / 32) * sums_in_tile * sum_bytes;
-  }
-  config.stream = stream;
-  config.attrs = &cluster;
-  config.numAttrs = pass == NormalizePass::kWhole && tiling.splits > 1;
-  cudaLaunchKernelEx(&config, kernel_for(plan.dtype(), tiling), args);
-  return cudaGetLastError();
+  const int threads = tiling.lanes * tiling.slots, sum_bytes = std::max(size_of(plan.dtype()), 4);
+  const int shared_rows = args.spans_warps ? 1 + tuning::kMaxClusterBlocks + threads / kWarp : 0;
+  return launch_in_clusters(kernel_for(plan.dtype(), tiling), args, blocks, threads,
+                            shared_rows * sums_in_tile * sum_bytes,
+                            pass == NormalizePass::kWhole ? args.splits : 1, stream);
 }
 
 cudaError_t query_clusters(bool& has_clusters) {

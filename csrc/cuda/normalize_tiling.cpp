@@ -61,8 +61,8 @@ int vector_width(const NormalizePlan& plan, bool rows) {
 int groups_for(const NormalizePlan& plan, const NormalizeTiling& tiling, int64_t vectors) {
   const int bytes = tiling.width * size_of(plan.dtype());
   const bool is_single = tiling.width == 1;
-  if (tiling.path != NormalizePath::kTuned || (is_single && plan.dtype() != DType::kFloat32))
-    return 1;
+  if (tiling.path != NormalizePath::kTuned || plan.dtype() == DType::kFloat64) return 1;
+  if (bytes == 2) return vectors <= tuning::kLongestGroupedHalfSum ? tuning::kShortRowGroups : 1;
   if (!tiling.rows) return tuning::column_groups(bytes);
   const bool is_short = vectors * bytes <= tuning::kLongestGroupedRowBytes;
   return is_short && (is_single || bytes == 16) ? tuning::kShortRowGroups : 1;

@@ -79,6 +79,10 @@ NE_INLINE T round_to(Real value) {
   }
 }
 
+NE_INLINE float widen(float value) { return value; }
+NE_INLINE float widen(__half value) { return __half2float(value); }
+NE_INLINE float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+
 // Fills the packet's first kBytes from an address that is aligned to them, or to 16. If not
 // `wanted`, they become `blank`. In C++ that would cost a branch around each load.
 template <int kBytes, int kRoom>

@@ -56,11 +56,23 @@ constexpr int column_groups(int vector_bytes) { return 16 / vector_bytes; }
 // 64 channels_last channels: 91% with groups, 73% without.
 constexpr int kShortRowGroups = 4;
 constexpr int kLongestGroupedRowBytes = 256;
+// Channels of (N,3,161,161): 32% with groups, 20% without.
+constexpr int kLongestGroupedHalfSum = 32;
 
 // The vectors that a thread holds between the sum and the scaling: 32 registers.
 constexpr int normalize_items(int vector_bytes, NormalizePath path) {
   return path == NormalizePath::kStrided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
 }
+
+// The staged norm. 255 channels_last channels: 87%; 55% with 24 KB and 80% with 64.
+constexpr int kStagedTileBytes = 32 << 10;
+// The same case: 80% with 128 threads.
+constexpr int kStagedThreads = 256;
+// Elements for each thread. Channels of (N,2048,7,7): 73%; 55% with 32 and 62% with 128.
+constexpr int kStagedItems = 64;
+constexpr int kStagedMaxThreads = 768, kStagedMinBlocks = 2;  // which leaves 40 registers
+// A cluster gains nothing if it exchanges a sum for every few elements: (N,21,37,37) gives 44%.
+constexpr int kStagedFewestChannels = 16;
 
 // The backward kernels' figures are for forward plus backward.
 constexpr int kGradientThreads = 128;

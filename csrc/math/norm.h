@@ -43,6 +43,9 @@ template <class Real, bool kAnyP = true>
 NE_INLINE Real inverse_norm(std::conditional_t<kAnyP, double, Real> sum, decltype(sum) p,
                             decltype(sum) eps) {
   const auto total = sum + eps;
+  if constexpr (!kAnyP) {
+    if (p == 2) return Lanes<Real>::rsqrt(total);
+  }
   const auto inverse =
       kAnyP && p != 1 && p != 2 ? std::pow(total, -1 / p) : 1 / (p == 2 ? std::sqrt(total) : total);
   // A small p sends eps^(-1/p) past the type's range, and zeros must still give zeros.

@@ -62,6 +62,8 @@ struct ElementwisePlan {
   }
 
   void simplify();
+  // x + b[C] and x * gate become one term with a bias or a scale, which is read less often.
+  void absorb_broadcast_term();
 };
 
 }  // namespace ne

@@ -1,0 +1,180 @@
+// The kernel for activation(sum of x * scale + bias) over short rows, such as the 14x14 maps of
+// NCHW or the pixels of channels_last. A row's factors are a vector or two, where the elementwise
+// kernel would fill a tile with them.
+#include "cpu/row_kernel.h"
+
+#include <ATen/Parallel.h>
+
+#include "cpu/map.h"
+#include "cpu/tiles.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+namespace {
+
+using Floats = Vec<float>;
+static_assert(tuning::kLongestKernelRow <= tuning::kFewTermsTile);
+
+// A scale or a bias over a tile.
+struct RowFactor {
+  const float* data;
+  int64_t row_step;
+  int64_t index_mask;  // 0 if one vector stands for the whole row
+
+  NE_INLINE Floats at(int64_t i) const { return Floats::loadu(data + (i & index_mask)); }
+};
+
+template <class T>
+struct RowTerm {
+  const T* x;
+  int64_t row_step;
+  RowFactor scale, bias;
+  float coeff;
+
+  NE_INLINE Floats at(int64_t i) const {
+    return at::vec::fmadd(load_vector<float>(x + i), scale.at(i), bias.at(i));
+  }
+  NE_INLINE void next_row() {
+    x += row_step, scale.data += scale.row_step, bias.data += bias.row_step;
+  }
+};
+
+template <class T, class Activate>
+__attribute__((noinline, flatten)) void sum_rows(const Block out, RowTerm<T>* terms,
+                                                 RowTerm<T>* terms_end, Activate activate) {
+  constexpr int64_t kSize = Floats::size(), kAhead = tuning::kPrefetchBytes / sizeof(T);
+  const auto prefetch = [](const T* chunk) {
+    __builtin_prefetch(chunk + kAhead);
+    if (kChunk<float> * sizeof(T) > 64) __builtin_prefetch(chunk + kAhead + kSize);
+  };
+  RowTerm<T> lead = *terms++;
+  const auto compute = [&](int64_t i, Floats& low, Floats& high) {
+    prefetch(lead.x + i);
+    low = lead.at(i), high = lead.at(i + kSize);
+    for (const RowTerm<T>* term = terms; term != terms_end; ++term) {
+      prefetch(term->x + i);
+      low = at::vec::fmadd(term->at(i), Floats(term->coeff), low);
+      high = at::vec::fmadd(term->at(i + kSize), Floats(term->coeff), high);
+    }
+    low = activate(low), high = activate(high);
+  };
+  const int64_t last = out.columns - kChunk<float>;
+  T* to = reinterpret_cast<T*>(out.data);
+  for (int64_t row = 0; row < out.rows; ++row, to += out.row_stride) {
+    // The last chunk overlaps its neighbour. It is read first, since the target may be an input.
+    Floats last_low, last_high;
+    compute(last, last_low, last_high);
+    for (int64_t i = 0; i < last; i += kChunk<float>) {
+      Floats low, high;
+      compute(i, low, high);
+      prefetch(to + i);
+      store_chunk(to + i, low, high);
+    }
+    store_chunk(to + last, last_low, last_high);
+    lead.next_row();
+    for (RowTerm<T>* term = terms; term != terms_end; ++term) term->next_row();
+  }
+}
+
+class FactorReader {
+ public:
+  RowFactor read(const Source& source, const Tiles& tile) {
+    if (source.is_number())
+      return Floats(source.number).store(splats_.data), RowFactor{splats_.data};
+    Block block = tile.block(source.operand);
+    if (block.column_stride != 0) {
+      if (block.dtype == DType::kFloat32 && block.column_stride == 1)
+        return {reinterpret_cast<float*>(block.data), block.row_stride, -1};
+      block.rows = 1;
+      return {converted_.view(block), 0, -1};
+    }
+    if (block.row_stride == 0) block.rows = 1;
+    visit_elements(block, [&](const auto* from) {
+      for (int64_t row = 0; row < block.rows; ++row) {
+        Floats(static_cast<float>(from[row * block.row_stride]))
+            .store(splats_.data + row * Floats::size());
+      }
+    });
+    return {splats_.data, block.rows == 1 ? 0 : Floats::size()};
+  }
+
+  static bool can_read(const Geometry& geometry, const Source& source) {
+    if (source.is_number()) return true;
+    const Operand& operand = geometry.operands[source.operand];
+    return operand.strides[0] == 0 || operand.strides[1] == 0 ||
+           (operand.strides[0] == 1 && operand.dtype == DType::kFloat32);
+  }
+
+  static constexpr int64_t kMostRows = tuning::kFewTermsTile / Floats::size();
+
+ private:
+  Buffer<float> splats_;
+  CachedBuffer<float> converted_;
+};
+
+template <class T>
+void run_rows(const ElementwisePlan& plan) {
+  const int64_t row = plan.geometry.sizes[0];
+  const int64_t rows = std::min(ceil_div(tuning::kLongTile, row), FactorReader::kMostRows);
+  const Tiles tiles(plan.geometry, rows * row, /*several_rows=*/true);
+  const int count = plan.terms.size();
+  const auto activation = narrowed<float>(plan.activation);
+  const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * count);
+  at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
+    FactorReader scales[tuning::kTermsPerPass], biases[tuning::kTermsPerPass];
+    RowTerm<T> terms[tuning::kTermsPerPass];
+    Tiles tile = tiles;
+    tile.seek(first);
+    const auto sum_tile = [&](auto f) { sum_rows(tile.block(0), terms, terms + count, f); };
+    for (int64_t i = first; i < end; ++i, tile.next()) {
+      for (int t = 0; t < count; ++t) {
+        const TermPlan& term = plan.terms[t];
+        const Block x = tile.block(term.x.operand);
+        terms[t] = {reinterpret_cast<T*>(x.data), x.row_stride, scales[t].read(term.scale, tile),
+                    biases[t].read(term.bias, tile), static_cast<float>(term.coeff)};
+      }
+      if (activation.is_identity()) sum_tile([](Floats x) { return x; });
+      visit_activation<Floats>(activation, sum_tile);
+    }
+  });
+}
+
+bool suits_rows(const ElementwisePlan& plan) {
+  const Geometry& geometry = plan.geometry;
+  const auto is_like_out = [&](const Operand& operand) {
+    return operand.strides[0] == 1 && operand.dtype == plan.out().dtype;
+  };
+  const auto suits = [&](const TermPlan& term) {
+    return !term.x.is_number() && is_like_out(geometry.operands[term.x.operand]) &&
+           !term.is_narrow() && term.weight.is_number() && term.activation.is_identity() &&
+           FactorReader::can_read(geometry, term.scale) &&
+           FactorReader::can_read(geometry, term.bias);
+  };
+  return plan.fold == Fold::kSum && plan.post_scale == 1 && plan.terms[0].coeff == 1 &&
+         std::any_of(plan.terms.begin(), plan.terms.end(), std::mem_fn(&TermPlan::is_affine)) &&
+         is_like_out(plan.out()) && std::all_of(plan.terms.begin(), plan.terms.end(), suits);
+}
+
+}  // namespace
+
+bool run_by_rows(const ElementwisePlan& given) {
+  const Geometry& geometry = given.geometry;
+  if (geometry.rank == 1 || geometry.sizes[0] < kChunk<float> ||
+      geometry.sizes[0] > tuning::kLongestKernelRow || geometry.numel() <= tuning::kTile ||
+      given.terms.size() > tuning::kTermsPerPass || !is_tuned(given.out().dtype)) {
+    return false;
+  }
+  ElementwisePlan plan = given;
+  plan.absorb_broadcast_term();
+  if (!suits_rows(plan)) return false;
+  const DType dtype = plan.out().dtype;
+  dtype == DType::kFloat32   ? run_rows<float>(plan)
+  : dtype == DType::kFloat16 ? run_rows<c10::Half>(plan)
+                             : run_rows<c10::BFloat16>(plan);
+  return true;
+}
+#else
+bool run_by_rows(const ElementwisePlan&) { return false; }  // ATen has no vector conversions
+#endif
+
+}  // namespace ne::cpu::CPU_CAPABILITY
