@@ -13,11 +13,11 @@ demo: $(VENV)/built
 	$(VENV)/bin/python -m torch_naryeltwise
 
 test: $(VENV)/built
-	$(PIP) --group test
+	$(PIP) --group test "$(TORCH)"
 	$(VENV)/bin/python -m pytest -q
 
 bench: $(VENV)/built
-	$(PIP) --group bench
+	$(PIP) --group bench "$(TORCH)"
 	$(VENV)/bin/python -m bench
 
 lint: $(VENV)/created

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import torch
 
-# Microseconds by contender, "ours" first. A key that ends in MB is memory instead.
+# Microseconds by contender, "ours" first. Any other figure has its unit after a comma.
 Figures = dict[str, float]
 Table = Mapping[str, Figures]
 
 
 def leads(figures: Figures) -> Figures:
     """Each other contender's time over ours."""
-    others = (name for name in figures if name != "ours" and not name.endswith("MB"))
+    others = (name for name in figures if name != "ours" and "," not in name)
     return {name: figures[name] / figures["ours"] for name in others}
 
 
@@ -35,7 +35,7 @@ def _print_row(*cells: str) -> None:
 
 
 def _print_header(title: str, figures: Figures) -> None:
-    columns = [name if name.endswith("MB") else f"{name}, us" for name in figures]
+    columns = [name if "," in name else f"{name}, us" for name in figures]
     columns += ["of the ceiling" if n == "ceiling" else f"times {n}" for n in leads(figures)]
     print()
     _print_row(title, *columns)
@@ -70,6 +70,6 @@ class Report:
                 _print_header(title, figures)
             _print_row(name, *(f"{x:.1f}" for x in figures.values()), *_lead_cells(leads(figures)))
             self.path.write_text(json.dumps({**self.setting, "tables": self.tables}) + "\n")
-        if table:
+        if table and mean_leads(table):
             means = (f"**{cell}**" for cell in _lead_cells(mean_leads(table)))
             _print_row("**geometric mean**", *[""] * len(figures), *means)

@@ -15,10 +15,10 @@ CALLS_PER_GRAPH = 10
 SECONDS_PER_ROUND = 0.02
 
 
-def _graph_timer(run: Run) -> Callable[[], float]:
+def _graph_timer(run: Run, calls: int) -> Callable[[], float]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for call in range(CALLS_PER_GRAPH):
+        for call in range(calls):
             run(call % 2)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
@@ -28,7 +28,7 @@ def _graph_timer(run: Run) -> Callable[[], float]:
         graph.replay()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / CALLS_PER_GRAPH
+        return float(start.elapsed_time(end)) * 1e3 / calls
 
     return measure
 
@@ -51,11 +51,16 @@ def _wall_timer(run: Run, device: str) -> Callable[[], float]:
     return measure
 
 
-def median_microseconds(runs: Mapping[str, Run], device: str, graphs: bool) -> dict[str, float]:
+def median_microseconds(
+    runs: Mapping[str, Run], device: str, graphs: bool, calls_per_graph: int = CALLS_PER_GRAPH
+) -> dict[str, float]:
     """The time of one call of each: replayed from a CUDA graph, or by the wall clock."""
     for run in runs.values():
         run(0), run(1)
     torch.get_device_module(device).synchronize()
-    timers = [_graph_timer(run) if graphs else _wall_timer(run, device) for run in runs.values()]
+    timers = [
+        _graph_timer(run, calls_per_graph) if graphs else _wall_timer(run, device)
+        for run in runs.values()
+    ]
     rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
     return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))

@@ -2,6 +2,7 @@
 
 from . import nn
 from ._activations import Activation
+from ._fusion import explain, fuse
 from ._ops import activation_sum, activation_sum_, eltwise, fused_sum, normalize_bbox, shortcut
 from ._terms import Term
 
@@ -11,6 +12,8 @@ __all__ = [
     "activation_sum",
     "activation_sum_",
     "eltwise",
+    "explain",
+    "fuse",
     "fused_sum",
     "nn",
     "normalize_bbox",

@@ -62,6 +62,13 @@ _MODULES: dict[type, Callable[[Any], tuple[str, list[float]]]] = {
 }
 
 
+def activation_of_module(module: nn.Module) -> Activation | None:
+    if type(module) not in _MODULES:
+        return None
+    name, values = _MODULES[type(module)](module)
+    return Activation(name, **dict(zip(_DEFAULTS[name], values, strict=True)))
+
+
 def _known_name(op: str, name: str) -> str:
     if name.lower() not in _DEFAULTS:
         raise ValueError(f"{op}: unknown activation '{name}'; known are {', '.join(_DEFAULTS)}")

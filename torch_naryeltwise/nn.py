@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _ops
-from ._activations import Activation, ActivationLike, encode_activation
+from ._activations import Activation, ActivationLike, activation_of_module, encode_activation
 from ._terms import Term
 
 __all__ = ["ActivationSum", "Eltwise", "NormalizeBBox", "Shortcut", "WeightedSum"]
@@ -16,10 +16,10 @@ _Coeffs = Sequence[float] | Tensor | None
 
 def _as_value(owner: str, activation: ActivationLike) -> str | Activation | None:
     """Checks the activation now, and keeps a module from becoming a child that is never called."""
-    name, values = encode_activation(owner, activation)
-    if not isinstance(activation, torch.nn.Module):
-        return activation
-    return Activation(name, **dict(zip(Activation(name).parameters, values, strict=True)))
+    encode_activation(owner, activation)
+    return (
+        activation_of_module(activation) if isinstance(activation, torch.nn.Module) else activation
+    )
 
 
 def _check_positive(owner: str, **counts: int | None) -> None:

@@ -1,0 +1,377 @@
+"""Models whose answers a careless rewrite would change."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusing import C, Parts, assert_same_answers, batch_norm, fuse_and_check, images, kernels_of
+from timm.layers import BatchNormAct2d
+from torch import nn
+
+import torch_naryeltwise as ne
+
+HAZARDS = []
+
+
+def hazard(function):
+    HAZARDS.append(function)
+    return function
+
+
+@hazard
+def second_reader_of_a_norm(m, x):
+    y = m.bn(m.a(x))
+    return y.relu(), y
+
+
+@hazard
+def second_reader_of_a_convolution(m, x):
+    y = m.biased(x)
+    return m.bn(y), m.b(y), y.relu() + x
+
+
+@hazard
+def write_seen_through_another_name(m, x):
+    y = kept = m.bn(m.a(x))
+    y += x
+    return m.relu(y) * 2, kept
+
+
+@hazard
+def write_seen_through_an_earlier_view(m, x):
+    y = m.bn(m.a(x))
+    view = y[:, :3]
+    y += x
+    y.relu_()
+    return view
+
+
+@hazard
+def write_through_a_view(m, x):
+    y = m.a(x)
+    before = m.bn(y)
+    y[:, 2:5].mul_(2).add_(1)
+    return (before + y).relu()
+
+
+@hazard
+def write_through_a_reshape_that_copies_in_one_layout(m, x):
+    y = m.bn(x.contiguous()[:, :, :, :])
+    x.contiguous(memory_format=torch.channels_last).mul_(2)
+    return y.relu()
+
+
+@hazard
+def write_into_the_input(m, x):
+    before = m.bn(x)
+    x += 1
+    return m.relu(x) + before
+
+
+@hazard
+def unused_result_of_a_write(m, x):
+    y = m.bn(m.a(x))
+    F.relu(y, inplace=True)
+    y.add_(x)
+    return y
+
+
+@hazard
+def write_between_a_read_and_its_use(m, x):
+    y = m.a(x)
+    first, top = m.bn(y), torch.maximum(y, x)
+    y.sigmoid_()
+    return first + y, torch.maximum(top, y)
+
+
+@hazard
+def write_before_a_cat(m, x):
+    y = m.a(x)
+    first = m.bn(y).relu()
+    torch.mul(x, 2, out=y)
+    return torch.cat([first, m.bn2(y)], 1)
+
+
+@hazard
+def write_by_an_unknown_op(m, x):
+    y = m.a(x)
+    first = m.bn(y)
+    F.elu(y, inplace=True)
+    y[:, 0] = 3
+    return first + y
+
+
+@hazard
+def write_into_a_computed_constant(m, x):
+    total = m.shift * 2
+    total += x.mean()
+    return (total + x).relu()
+
+
+@hazard
+def slice_written_while_another_view_lives(m, x):
+    y = m.a(x)
+    view = y[:, 1:4]
+    y[:, :3] += m.narrow(x)
+    return view + 1
+
+
+@hazard
+def slice_added_to_its_own_tensor(m, x):
+    y = m.a(x)
+    y[:, :3] += y[:, 4:7]
+    return y
+
+
+@hazard
+def slice_assigned_elsewhere(m, x):
+    y = m.a(x)
+    y[:, 2:5] = y[:, :3] + m.narrow(x)
+    return y
+
+
+@hazard
+def slices_joined_in_another_order(m, x):
+    y = m.a(x)
+    return torch.cat([y[:, 3:], y[:, :3] + m.narrow(x)], 1)
+
+
+@hazard
+def single_channel_broadcast_over_a_slice(m, x):
+    y = m.a(x)
+    y[:, :3] += x[:, :1]
+    return y
+
+
+@hazard
+def shared_modules(m, x):
+    return m.bn(m.biased(m.bn2(m.biased(x)))) + m.biased(x).relu(), m.biased(x)
+
+
+@hazard
+def arithmetic_on_sizes(m, x):
+    rows = height = x.size(2)
+    rows += 2
+    y = m.bn(x).contiguous().view(x.size(0), -1, height * x.size(3))
+    return y * rows + height * 2 + 1, max(C, 3) * rows
+
+
+@hazard
+def integer_tensors(m, x):
+    whole = (x * 4).long()
+    return (whole + whole + 1) * 3, (x > 0) * m.bn(x) + whole
+
+
+@hazard
+def mixed_types(m, x):
+    y = m.a(x).float()
+    y += x.double()
+    return y * 2, m.bn(x).double() * m.shift + x
+
+
+@hazard
+def rounding_division(m, x):
+    return torch.div(m.bn(x), 100, rounding_mode="floor") + x
+
+
+@hazard
+def reduction_by_max(m, x):
+    return torch.max(torch.max(m.bn(x), 1)[0], x[:, 0])
+
+
+@hazard
+def crossed_bounds(m, x):
+    return m.bn(x).clamp(1, -1)
+
+
+@hazard
+def statistics_of_the_batch(m, x):
+    return F.batch_norm(x, None, None, training=True).relu()
+
+
+@hazard
+def norm_that_makes_its_input_contiguous(m, x):
+    return m.bn(x.contiguous().transpose(2, 3)).view(-1) * 2
+
+
+@hazard
+def large_eps_of_a_norm(m, x):
+    return F.normalize(x * 0.1, eps=0.3)
+
+
+@hazard
+def tensor_made_in_forward(m, x):
+    total = torch.zeros(1, device=x.device)
+    total += 1
+    return m.bn(x) + total
+
+
+@pytest.mark.parametrize("function", HAZARDS)
+def test_hazard(function, device):
+    fused = fuse_and_check(Parts(function), device)
+    x = images(device)
+    torch.testing.assert_close(fused(x.clone()), fused(x.clone()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_with_views_and_writes(seed):
+    steps = [
+        lambda m, a, b: m.biased(a),
+        lambda m, a, b: m.bn(a),
+        lambda m, a, b: a + b,
+        lambda m, a, b: a * b.sigmoid(),
+        lambda m, a, b: torch.maximum(a, b),
+        lambda m, a, b: (a - m.shift) * 0.5,
+        lambda m, a, b: a.tanh(),
+        lambda m, a, b: a[:],
+        lambda m, a, b: a.contiguous(),
+        lambda m, a, b: m.relu(a),
+        lambda m, a, b: a.add_(b, alpha=0.5),
+        lambda m, a, b: a.mul_(0.5),
+        lambda m, a, b: (a[:, :3].add_(m.narrow(b)), a)[1],
+        lambda m, a, b: torch.cat([a[:, :3].relu(), b[:, 3:] * 2], 1),
+    ]
+    chooser = random.Random(seed)
+    for _ in range(12):
+        program = [
+            (chooser.choice(steps), *(min(int(chooser.expovariate(s)), i) for s in (1.5, 0.5)))
+            for i in range(9)
+        ]
+
+        def function(m, x, program=program):
+            values = [x]
+            for step, first, second in program:
+                values.insert(0, step(m, values[first], values[second]))
+            return values[0], values[4]
+
+        # From a contiguous x, `contiguous` is a view in the model and in its copy alike.
+        model = Parts(function)
+        fused = ne.fuse(model, (images(),))
+        assert "fused as a whole" not in ne.explain(fused)
+        assert_same_answers(fused, model, images(batch=3))
+
+
+class Doubling(nn.ReLU):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+class Shifted(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+def test_subclasses_keep_their_behaviour():
+    layers = Shifted(C, C, 1), batch_norm(kind=BatchNormAct2d, act_layer=nn.SiLU), Doubling()
+    fused = fuse_and_check(nn.Sequential(*layers).eval())
+    assert kernels_of(fused, images()) == {"fused_sum": 1, "mul": 1}
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_computed_weights(wrap):
+    model = nn.Sequential(wrap(nn.Conv2d(C, C, 1)), batch_norm(), nn.ReLU()).eval()
+    x = images()
+    torch.testing.assert_close(ne.fuse(model, (x,))(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["", "0", "0.0", "0.1", "0.2"])
+def test_hooks_still_run_and_see_the_same(name):
+    model = nn.Sequential(
+        nn.Sequential(nn.Conv2d(C, C, 1), batch_norm(), nn.ReLU(True)), batch_norm()
+    )
+    seen = []
+    hooked = model.eval().get_submodule(name)
+    hooked.register_forward_pre_hook(lambda _, inputs: inputs[0] - 1)
+    hooked.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs, output]))
+    fused = fuse_and_check(model)
+    assert "it has hooks" in ne.explain(fused)
+    x = images()
+    seen.clear()
+    fused(x), model(x)
+    assert len(seen) == 4
+    torch.testing.assert_close(seen[:2], seen[2:])
+
+
+def test_a_replaced_forward_is_kept():
+    model = Parts(lambda m, x: m.bn(m.a(x)).relu())
+    model.bn.forward = torch.sin
+    fuse_and_check(model)
+
+
+def with_block(function):
+    block = nn.Sequential(nn.Conv2d(C, C, 1), batch_norm(), nn.ReLU())
+    return Parts(function, block=nn.Sequential(block), blocks=nn.ModuleList([block]))
+
+
+def branching(function):
+    return lambda m, x: function(m, x) if x.size(0) > 1 else -function(m, x)
+
+
+@pytest.mark.parametrize(
+    "function, sums",
+    [
+        (lambda m, x: m.block(x), 1),
+        (lambda m, x: m.block(input=x) + m.block(input=x[:, :, :1]), 2),
+        (lambda m, x: [block(x) for block in m.blocks][-1], 1),
+        (lambda m, x: m.block[0](x) * len(m.block), 1),
+        (lambda m, x: m.block(x) if isinstance(m.block, nn.Sequential) else x, 1),
+        (lambda m, x: m.block(x) * (1 if type(m.block) is nn.Sequential else 2), 0),
+        (lambda m, x: m.block(x) + m.block[0][0](x), 0),
+        (lambda m, x: m.block(x.to(next(m.block.parameters()).dtype)), 1),
+    ],
+)
+def test_submodules_of_an_untraceable_model(function, sums):
+    fused = fuse_and_check(with_block(branching(function)))
+    assert kernels_of(fused, images()).get("fused_sum", 0) == sums
+    assert "cannot trace" in ne.explain(fused)
+
+
+def test_an_untraceable_submodule_leaves_the_rest_fused():
+    inner = with_block(branching(lambda m, x: m.block(x)))
+    fused = fuse_and_check(Parts(lambda m, x: (m.bn(m.inner(x)) + x).relu(), inner=inner))
+    assert kernels_of(fused, images()) == {"fused_sum": 2}
+
+
+def test_the_self_check_catches_a_trace_that_took_another_branch():
+    model = with_block(lambda m, x: m.block(x) if isinstance(x, torch.Tensor) else m.bn(x))
+    fused = ne.fuse(model, (images(),))
+    assert "another answer" in ne.explain(fused)
+    assert kernels_of(fused, images()) == {"fused_sum": 1}
+    assert_same_answers(fused, model, images())
+
+
+def count_in_a_buffer(m, x):
+    m.shift += 1
+    return m.block(x) + m.shift
+
+
+def remember(m, x):
+    m.last = m.block(x)
+    return m.last + x
+
+
+def add_noise(m, x):
+    return m.block(x) + torch.rand(1)
+
+
+def leave_autocast(m, x):
+    y = m.block(x)
+    with torch.autocast("cpu", enabled=False):
+        return m.a(y.float())
+
+
+@pytest.mark.parametrize("function", [count_in_a_buffer, remember, add_noise, leave_autocast])
+def test_what_a_trace_would_lose(function):
+    model = with_block(function)
+    fused = ne.fuse(model, (images(),))
+    assert kernels_of(fused, images())["fused_sum"] == 1
+    model(images())
+    for seed in range(2):
+        x, results = images(), []
+        for contender in (fused, model):
+            torch.manual_seed(seed)
+            with torch.autocast("cpu", torch.bfloat16):
+                results.append(contender(x))
+        torch.testing.assert_close(*results, rtol=0.03, atol=0.03)

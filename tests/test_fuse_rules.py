@@ -1,0 +1,221 @@
+"""Each rule of `fuse`: the same answers, from the expected kernels."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusing import C, Parts, batch_norm, fuse_and_check, images, kernels_of
+from torch import nn
+from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
+
+import torch_naryeltwise as ne
+
+
+def gate(x):
+    return x.mean((2, 3), keepdim=True)
+
+
+def block(m, x):
+    out = m.bn(m.a(x))
+    out += x
+    return m.relu(out)
+
+
+def add_to_slice(m, x):
+    out = m.bn(m.a(x))
+    out[:, 0:3] += m.narrow(x)
+    return out.relu()
+
+
+def assign_slice(m, x):
+    out, y = m.a(x), m.narrow(x)
+    out[:, : y.size(1), :, :] = y + out[:, : y.size(1), :, :]
+    return out
+
+
+def add_through_view(m, x):
+    out = m.a(x)
+    out[:, :3].add_(m.narrow(x))
+    return out
+
+
+def rejoin(m, x):
+    out = m.bn(m.a(x))
+    return torch.cat([out[:, :3] + m.narrow(x), out[:, 3:]], dim=1)
+
+
+def pad_with_cat(m, x):
+    y = m.narrow(x)
+    return m.bn(x) + torch.cat((y, y.new_zeros(y.size(0), C - 3, y.size(2), y.size(3))), 1)
+
+
+def self_gated(function):
+    return lambda m, x: (lambda y: y * function(y))(m.bn(x))
+
+
+def functional_batch_norm(m, x):
+    return F.batch_norm(x, m.bn.running_mean, m.bn.running_var, bias=m.bn.bias).relu()
+
+
+def standardized_conv(m, x):
+    weight = m.a.weight - m.a.weight.mean((1, 2, 3), keepdim=True)
+    return F.conv2d(x, weight * 0.5, m.gamma, padding=1).tanh()
+
+
+def yolo_head(m, x):
+    boxes, scores = m.a(x).flatten(2).split((3, 5), 1)
+    return torch.cat([boxes * m.gamma[:3, None], scores.sigmoid()], 1)
+
+
+ONE_SUM, TWO_SUMS, SHORTCUT = {"fused_sum": 1}, {"fused_sum": 2}, {"shortcut": 1}
+RULES = {
+    "bias": (lambda m, x: m.biased(x).relu(), ONE_SUM),
+    "lone bias": (lambda m, x: m.biased(x), {}),
+    "lone activation": (lambda m, x: m.a(x).relu(), {"relu": 1}),
+    "folded norm": (lambda m, x: m.bn(m.biased(x)), {}),
+    "folded norm and scale": (lambda m, x: m.bn(m.a(x)) * 0.5 + 1, {}),
+    "lone norm": (lambda m, x: m.bn(x), ONE_SUM),
+    "two norms in a row": (lambda m, x: m.bn2(m.bn(x)), ONE_SUM),
+    "functional norm": (functional_batch_norm, ONE_SUM),
+    "residual block": (block, ONE_SUM),
+    "branches": (lambda m, x: F.relu(m.bn(m.a(x)) + m.bn2(m.biased(x)) + m.bn(x)), ONE_SUM),
+    "norm of a sum": (lambda m, x: m.bn(m.biased(x) + x).relu_(), ONE_SUM),
+    "activation, then add": (lambda m, x: F.mish(m.bn(x)) + x, ONE_SUM),
+    "two activations": (lambda m, x: m.bn(x).mul(3).relu().sigmoid(), ONE_SUM),
+    "three activations": (lambda m, x: m.bn(x).relu().tanh().sigmoid() * 2, TWO_SUMS),
+    "norm after activation": (lambda m, x: m.bn(m.biased(x).relu()), TWO_SUMS),
+    "signs": (lambda m, x: torch.sub(-m.a(x), m.biased(x), alpha=2).add(x, alpha=-3), ONE_SUM),
+    "numbers": (lambda m, x: (1 - F.relu6(x + 3) / 6 - m.a(x)) * 2, TWO_SUMS),
+    "python's sum": (lambda m, x: sum([m.a(x), m.b(x), m.c(x)]) / 3, ONE_SUM),
+    "layer scale": (lambda m, x: x + m.gamma.view(-1, 1, 1) * m.biased(x), ONE_SUM),
+    "constants": (lambda m, x: (m.shift - x) / (m.shift.abs() + 1), ONE_SUM),
+    "vector along the width": (lambda m, x: (x.transpose(1, 3) * m.gamma).relu(), ONE_SUM),
+    "gate": (lambda m, x: (m.biased(gate(x)).sigmoid() * m.a(x) * 2 + x).relu(), TWO_SUMS),
+    "gate in place": (lambda m, x: m.a(x).mul_(gate(x)).sub_(x), ONE_SUM),
+    "one value twice": (lambda m, x: (lambda y: (y + y).relu())(m.biased(x)), ONE_SUM),
+    "broadcast term": (lambda m, x: (m.bn(gate(x)) + x).relu(), ONE_SUM),
+    "swish": (self_gated(torch.sigmoid), ONE_SUM),
+    "hard swish": (self_gated(F.hardsigmoid), ONE_SUM),
+    "mish": (self_gated(lambda y: F.softplus(y).tanh()), ONE_SUM),
+    "dropout": (lambda m, x: F.dropout(m.bn(x), 0.5, m.training) + x, ONE_SUM),
+    "standardized weight": (standardized_conv, ONE_SUM),
+    "+= on a slice": (add_to_slice, SHORTCUT),
+    "assigned slice": (assign_slice, SHORTCUT),
+    "add_ on a slice": (add_through_view, SHORTCUT),
+    "rejoined slices": (rejoin, SHORTCUT),
+    "padding": (
+        lambda m, x: F.relu(F.pad(m.narrow_bn(m.narrow(x)), (0, 0, 0, 0, 0, 5)) + m.bn(x) + x),
+        SHORTCUT,
+    ),
+    "cat with zeros": (pad_with_cat, SHORTCUT),
+    "norm of a shortcut": (lambda m, x: m.bn2(rejoin(m, x)), SHORTCUT | ONE_SUM),
+    "gate beside a shortcut": (lambda m, x: rejoin(m, x) + gate(x), SHORTCUT | ONE_SUM),
+    "padding in front": (
+        lambda m, x: m.bn(x) + F.pad(m.narrow(x), (0, 0, 0, 0, 2, 3)),
+        ONE_SUM | {"constant_pad_nd": 1},
+    ),
+    "max": (lambda m, x: torch.max(torch.maximum(m.a(x), x), m.b(x).max(m.shift)), {"eltwise": 1}),
+    "min": (lambda m, x: m.a(x).minimum(x).min(gate(x)), {"eltwise": 1}),
+    "max of min": (lambda m, x: m.a(x).minimum(x).maximum(m.b(x)), {"minimum": 1, "maximum": 1}),
+    "mul": (lambda m, x: x * gate(x) * m.a(x), {"eltwise": 1}),
+    "normalize": (lambda m, x: m.gamma.view(1, -1, 1, 1) * F.normalize(x), {"normalize_bbox": 1}),
+    "normalize, p=1": (lambda m, x: F.normalize(x, 1, -1) * 20, {"normalize_bbox": 1}),
+    "weight across the norm": (
+        lambda m, x: F.normalize(x, dim=2) * m.shift,
+        {"normalize_bbox": 1} | ONE_SUM,
+    ),
+    "yolo head": (yolo_head, TWO_SUMS),
+    "cat of a ready part": (lambda m, x: torch.cat([x, m.bn(x).relu()], 1), ONE_SUM | {"copy": 1}),
+    "cat of every op": (
+        lambda m, x: torch.cat([rejoin(m, x), F.normalize(x), x * gate(x) * x.mean()], dim=-2),
+        SHORTCUT | {"normalize_bbox": 1, "eltwise": 1},
+    ),
+    "cat of one part twice": (
+        lambda m, x: torch.cat([m.bn(x).relu()] * 2),
+        ONE_SUM | {"cat": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_rule(name, device):
+    function, kernels = RULES[name]
+    model = Parts(function)
+    fused = fuse_and_check(model, device)
+    x = images(device)
+    if name != "yolo head":  # whose flatten copies channels_last
+        x = x.to(memory_format=torch.channels_last)
+    found = kernels_of(fused, x)
+    found.pop("clone", None)
+    assert found == kernels
+    with torch.autocast(device, torch.bfloat16), torch.no_grad():
+        found, expected = fused(x), model(x)
+    assert found.dtype == expected.dtype
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+ACTIVATIONS = [nn.ReLU(True), nn.ReLU6(), nn.SiLU(True), nn.Mish(), nn.GELU(), nn.GELU("tanh")]
+ACTIVATIONS += [nn.Hardswish(True), nn.Hardsigmoid(), nn.LeakyReLU(0.2, True), nn.Hardtanh(-2, 1)]
+ACTIVATIONS += [nn.Tanh(), nn.Sigmoid(), F.relu, F.relu_, torch.relu_, F.relu6, F.silu, F.mish]
+ACTIVATIONS += [F.gelu, F.hardswish, F.hardsigmoid, F.hardtanh, F.leaky_relu, torch.sigmoid_]
+ACTIVATIONS += [
+    lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: F.leaky_relu(x, 0.3, inplace=True),
+    lambda x: F.leaky_relu_(x, 0.3),
+    lambda x: x.clamp(min=0),
+    lambda x: torch.clamp(x, max=0.5),
+    lambda x: x.clamp_(-1, 0.5),
+    lambda x: x.tanh_(),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_spelling_of_an_activation(activation):
+    fused = fuse_and_check(Parts(lambda m, x: m.act(m.bn(x) * 3), act=activation))
+    assert kernels_of(fused, images()) == ONE_SUM
+
+
+def frozen():
+    norm = FrozenBatchNorm2d(C)
+    norm.load_state_dict(batch_norm().state_dict())
+    return norm
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        frozen,
+        lambda: batch_norm(affine=False),
+        lambda: batch_norm(kind=nn.SyncBatchNorm),
+        lambda: nn.ConvTranspose2d(C, C, 1, groups=2),
+        lambda: nn.Sequential(nn.ConvTranspose2d(C, C, 1), batch_norm()),
+        lambda: nn.Sequential(
+            batch_norm(), nn.Dropout(), nn.Identity(), StochasticDepth(0.5, "row")
+        ),
+    ],
+)
+def test_other_modules_before_an_add(make, device):
+    fused = fuse_and_check(Parts(lambda m, x: m.part(x) + x, part=make()), device)
+    assert kernels_of(fused, images(device)) == ONE_SUM
+
+
+@pytest.mark.parametrize(
+    "layer, kind, shape",
+    [
+        (nn.Linear(C, C), nn.BatchNorm1d, (C, C)),
+        (nn.Conv1d(C, C, 1), nn.BatchNorm1d, (C, C, C)),
+        (nn.Conv3d(C, C, 1), nn.BatchNorm3d, (2, C, 3, C, C)),
+    ],
+)
+def test_other_ranks(layer, kind, shape):
+    model = nn.Sequential(layer, batch_norm(kind=kind), nn.SiLU()).eval()
+    x = torch.randn(shape)
+    fused = ne.fuse(model, (x,))
+    assert kernels_of(fused, x)["fused_sum"] == 1
+    torch.testing.assert_close(fused(x), model.double()(x.double()).float())
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_cat_keeps_pytorchs_layout(layout, device):
+    model = Parts(lambda m, x: torch.cat([m.bn(x), x[:, :3].sigmoid()], 1)).to(device)
+    x = images(device).to(memory_format=layout)
+    assert ne.fuse(model, (images(device),))(x).stride() == model(x).stride()

@@ -1,0 +1,50 @@
+"""`fuse` and `explain`. docs/architecture.md shows the way of a model through this package."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _arguments
+from .examples import Example
+from .pieces import fuse_module
+from .report import Report
+from .wrappers import FusedModel
+
+
+def fuse(model: nn.Module, example_inputs: tuple[Any, ...]) -> nn.Module:
+    """A faster copy of `model` for inference, with its elementwise chains in this package's ops.
+
+    `model` is in eval mode and stays as it is. `model(*example_inputs)` shows what it computes, and
+    checks the copy, which then takes other batch and image sizes too.
+    """
+    if not isinstance(model, nn.Module):
+        raise _arguments.wrong_type("fuse", "model", "an nn.Module", model)
+    if isinstance(example_inputs, Tensor):
+        example_inputs = (example_inputs,)
+    example = Example(tuple(_arguments.sequence("fuse", "example_inputs", example_inputs)), {})
+    for name, module in model.named_modules():
+        if module.training:
+            culprit = f"its submodule {name}" if name else "the model"
+            raise ValueError(f"fuse: {culprit} is in training mode; call model.eval() first")
+
+    report = Report()
+    # Inference tensors have no version counters, by which writes are found.
+    with torch.inference_mode(False), torch.no_grad():
+        own = _copy(model).requires_grad_(False)
+        return FusedModel(fuse_module(own, "", [example], report), str(report))
+
+
+def explain(fused: nn.Module) -> str:
+    """A table of what `fuse` fused, and of what it skipped and why."""
+    if not isinstance(fused, FusedModel):
+        raise _arguments.wrong_type("explain", "fused", "a result of fuse", fused)
+    return fused.explanation
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    # deepcopy refuses a tensor with a history, such as the weight under weight_norm.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = (value for value in attributes if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})

@@ -1,0 +1,84 @@
+"""Runs a graph on an example, and notes on each node what it gave and whether it wrote."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
+
+from .examples import Example
+from .tracing import AUGMENTED
+
+_AUGMENTED = {getattr(operator, f"i{name}"): name for name in AUGMENTED}
+_PLAIN_VALUES = (int, float, str, type(None), torch.Size, torch.dtype, torch.device)
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    """Of the example. Sizes may differ in other calls, so no rule may fix one in the graph."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    order: tuple[int, ...]  # the dimensions of several elements, innermost first
+
+
+def floats(value: object) -> TensorFacts | None:
+    """The facts, if this is a node that gives an ordinary floating-point tensor."""
+    return value.meta.get("floats") if isinstance(value, fx.Node) else None
+
+
+def shape_of(node: fx.Node) -> torch.Size:
+    facts: TensorFacts = node.meta["floats"]
+    return facts.shape
+
+
+def is_plain_value(node: fx.Node) -> bool:
+    """Whether it gives no tensor, but a size, a type or the like."""
+    return "value" in node.meta
+
+
+class Observer(fx.Interpreter):
+    """Also collects the examples of the opaque modules."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__(nn.Module(), graph=graph)
+        self.extra_traceback = False
+        self.examples: dict[nn.Module, list[Example]] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.op == "get_attr":
+            return _note_result(n, n.meta["constant"])
+        args, kwargs = self.fetch_args_kwargs_from_env(n)
+        if n.op == "call_function" and n.target in _AUGMENTED:
+            _spell_out_augmented(n, args[0])
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        versions = [x._version for x in inputs]
+        if n.meta.get("is_opaque"):
+            Example(args, dict(kwargs)).add_to(self.examples.setdefault(n.meta["module"], []))
+        result = n.meta["module"](*args, **kwargs) if n.op == "call_module" else super().run_node(n)
+        n.meta["writes"] = versions != [x._version for x in inputs]
+        return _note_result(n, result)
+
+
+def _spell_out_augmented(node: fx.Node, target: object) -> None:
+    """torch.fx would write `a += b` as it is, which changes the variable of an integer too."""
+    name = _AUGMENTED[node.target]
+    if hasattr(type(target), f"__i{name}__"):
+        node.op, node.target = "call_method", f"__i{name}__"
+    else:
+        node.target = getattr(operator, f"{name}_" if name in ("and", "or") else name)
+
+
+def _note_result(node: fx.Node, result: Any) -> Any:
+    if type(result) in (Tensor, nn.Parameter):
+        is_ordinary = result.layout == torch.strided and not result.is_nested
+        if is_ordinary and result.is_floating_point() and result.element_size() > 1:
+            dims = (d for d, size in enumerate(result.shape) if size > 1)
+            order = tuple(sorted(dims, key=result.stride().__getitem__))
+            node.meta["floats"] = TensorFacts(result.shape, result.dtype, result.device, order)
+    elif node.op != "output" and all(isinstance(x, _PLAIN_VALUES) for x in tree_leaves(result)):
+        node.meta["value"] = result
+    return result

@@ -1,0 +1,27 @@
+"""The rules, in the order of their use. The first ones edit the graph; the others fill a draft."""
+
+from torch import fx
+
+from ..draft import Draft
+from .chains import fuse_chains
+from .concatenation import fuse_concatenations
+from .constants import fold_constants
+from .idioms import recognize_activations, recognize_shortcuts
+from .normalization import fuse_normalizations
+from .sums import fuse_sums
+from .tidying import drop_idle_calls, follow_writes
+
+
+def apply_rules(graph: fx.Graph) -> Draft:
+    for edit in (
+        drop_idle_calls,
+        follow_writes,
+        fold_constants,
+        recognize_activations,
+        recognize_shortcuts,
+    ):
+        edit(graph)
+    draft = Draft(graph)
+    for rule in (fuse_normalizations, fuse_chains, fuse_sums, fuse_concatenations):
+        rule(draft)
+    return draft

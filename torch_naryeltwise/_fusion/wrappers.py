@@ -1,0 +1,96 @@
+"""The modules around a fused graph. Pickles hold their names and attributes."""
+
+import inspect
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from .examples import Example
+
+
+def is_setting(value: object) -> bool:
+    """Whether an argument is fixed in a graph, since a forward branches on such values."""
+    return value is None or isinstance(value, (bool, str))
+
+
+def kinds_of(values: tuple[Any, ...]) -> list[int | str]:
+    """What a graph relies on: each tensor's rank, each setting, and the type of anything else."""
+    return [
+        x.dim() if isinstance(x, Tensor) else repr(x) if is_setting(x) else type(x).__name__
+        for x in values
+    ]
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Such as `out_channels`, which a module's stand-in keeps."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("_") and not callable(value) and not isinstance(value, Tensor)
+    }
+
+
+class FusedModel(nn.Module):
+    """The result of `fuse`. It records no gradients, and stays in eval mode."""
+
+    def __init__(self, model: nn.Module, explanation: str) -> None:
+        super().__init__()
+        vars(self).update(plain_attributes(model))
+        self.model = model
+        self.explanation = explanation
+        self.eval()
+
+    def train(self, mode: bool = True) -> "FusedModel":
+        return super().train(False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return self.model(*args, **kwargs)
+
+
+class Traced(nn.Module):
+    """Stands in for a module, and calls the graph that was made of it for calls like `example`.
+
+    `output` is the module's result, with each value's index among the graph's results.
+    """
+
+    def __init__(self, module: nn.Module, example: Example, graph: nn.Module, output: Any) -> None:
+        super().__init__()
+        vars(self).update(plain_attributes(module))
+        self.graph = graph
+        self._output = output
+        self._original = type(module).__name__
+        self._kinds = kinds_of(example.values())
+        parameters = inspect.signature(module.forward).parameters.values()
+        named = [p.name for p in takewhile(lambda p: p.kind is not p.VAR_POSITIONAL, parameters)]
+        count = len(example.args)
+        self._names = [
+            *named[:count],
+            *(f"#{i}" for i in range(len(named), count)),
+            *example.kwargs,
+        ]
+
+    def extra_repr(self) -> str:
+        return self._original
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args += tuple(kwargs.pop(name) for name in self._names[len(args) :] if name in kwargs)
+        if kwargs or kinds_of(args) != self._kinds:
+            expected, given = self._describe(self._kinds), self._describe(kinds_of(args), *kwargs)
+            raise TypeError(
+                f"{self._original} was fused for the arguments ({expected}), but got ({given}); "
+                "fuse it with an example of those"
+            )
+        results = self.graph(*args)
+        if isinstance(self._output, int):
+            return results[0]
+        return tree_map(lambda index: results[index], self._output)
+
+    @staticmethod
+    def _describe(kinds: list[int | str], *keywords: str) -> str:
+        words = [f"a {kind}-D tensor" if isinstance(kind, int) else kind for kind in kinds]
+        return ", ".join([*words, *(f"{keyword}=..." for keyword in keywords)])
