@@ -25,4 +25,4 @@ class _Counter(TorchDispatchMode):
 def count_calls(model: nn.Module, *inputs: Any) -> int:
     with torch.no_grad(), _Counter() as counter:
         model(*inputs)
-    return counter.count
+    return int(counter.count)

@@ -32,7 +32,7 @@ class Parts(nn.Module):
         self.a, self.b, self.c = (nn.Conv2d(C, C, 3, padding=1, bias=False) for _ in range(3))
         self.biased, self.narrow = nn.Conv2d(C, C, 1), nn.Conv2d(C, 3, 1, bias=False)
         self.bn, self.bn2, self.narrow_bn = batch_norm(), batch_norm(), batch_norm(3)
-        self.relu = nn.ReLU(inplace=True)
+        self.relu, self.idle = nn.ReLU(inplace=True), nn.Identity()
         self.gamma = nn.Parameter(torch.randn(C))
         self.register_buffer("shift", torch.randn(1, C, 1, 1))
         for name, part in own.items():

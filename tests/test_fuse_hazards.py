@@ -201,6 +201,16 @@ def large_eps_of_a_norm(m, x):
 
 
 @hazard
+def identity_of_a_list(m, x):
+    return m.idle([m.bn(x)])[0].relu()
+
+
+@hazard
+def residual_that_broadcasts_at_other_sizes(m, x):
+    return m.bn(x) + F.pad(m.narrow(x[: 1 + (x.size(0) + 1) % 2]), (0, 0, 0, 0, 0, 5))
+
+
+@hazard
 def tensor_made_in_forward(m, x):
     total = torch.zeros(1, device=x.device)
     total += 1
@@ -276,102 +286,42 @@ def test_computed_weights(wrap):
     torch.testing.assert_close(ne.fuse(model, (x,))(x), model(x))
 
 
-@pytest.mark.parametrize("name", ["", "0", "0.0", "0.1", "0.2"])
-def test_hooks_still_run_and_see_the_same(name):
-    model = nn.Sequential(
-        nn.Sequential(nn.Conv2d(C, C, 1), batch_norm(), nn.ReLU(True)), batch_norm()
-    )
-    seen = []
-    hooked = model.eval().get_submodule(name)
-    hooked.register_forward_pre_hook(lambda _, inputs: inputs[0] - 1)
-    hooked.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs, output]))
-    fused = fuse_and_check(model)
-    assert "it has hooks" in ne.explain(fused)
-    x = images()
-    seen.clear()
-    fused(x), model(x)
-    assert len(seen) == 4
-    torch.testing.assert_close(seen[:2], seen[2:])
+def test_a_constant_map_keeps_deciding_the_layout():
+    model = Parts(lambda m, x: (m.map + m.bn(x)).relu().view(-1), map=nn.Parameter(images()))
+    x = images().to(memory_format=torch.channels_last)
+    assert_same_answers(ne.fuse(model, (images(),)), model, x)
 
 
-def test_a_replaced_forward_is_kept():
-    model = Parts(lambda m, x: m.bn(m.a(x)).relu())
-    model.bn.forward = torch.sin
-    fuse_and_check(model)
-
-
-def with_block(function):
-    block = nn.Sequential(nn.Conv2d(C, C, 1), batch_norm(), nn.ReLU())
-    return Parts(function, block=nn.Sequential(block), blocks=nn.ModuleList([block]))
-
-
-def branching(function):
-    return lambda m, x: function(m, x) if x.size(0) > 1 else -function(m, x)
+def test_a_constant_map_larger_than_the_input():
+    model = Parts(lambda m, x: (m.a(x) + m.map).relu(), map=nn.Parameter(images()))
+    assert_same_answers(ne.fuse(model, (images(),)), model, images(batch=1))
 
 
 @pytest.mark.parametrize(
-    "function, sums",
+    "function",
     [
-        (lambda m, x: m.block(x), 1),
-        (lambda m, x: m.block(input=x) + m.block(input=x[:, :, :1]), 2),
-        (lambda m, x: [block(x) for block in m.blocks][-1], 1),
-        (lambda m, x: m.block[0](x) * len(m.block), 1),
-        (lambda m, x: m.block(x) if isinstance(m.block, nn.Sequential) else x, 1),
-        (lambda m, x: m.block(x) * (1 if type(m.block) is nn.Sequential else 2), 0),
-        (lambda m, x: m.block(x) + m.block[0][0](x), 0),
-        (lambda m, x: m.block(x.to(next(m.block.parameters()).dtype)), 1),
+        lambda m, x: (m.a(x) * 1e-5 + m.shift * 10).relu(),
+        lambda m, x: (x * x * 1e-5 + m.shift * 10).relu(),
+        lambda m, x: (m.a(x * 1e4) * 1e-6).abs() * 100,
+        lambda m, x: ((x * 0 + m.shift * 1e3) - m.shift * 1e3) * 1e3 + x,
     ],
 )
-def test_submodules_of_an_untraceable_model(function, sums):
-    fused = fuse_and_check(with_block(branching(function)))
-    assert kernels_of(fused, images()).get("fused_sum", 0) == sums
-    assert "cannot trace" in ne.explain(fused)
+def test_constants_survive_a_conversion_to_half(function):
+    model, x = Parts(function), images().half()
+    fused = ne.fuse(model, (images(),)).half()
+    assert_same_answers(fused, model, x, 1e-2)
 
 
-def test_an_untraceable_submodule_leaves_the_rest_fused():
-    inner = with_block(branching(lambda m, x: m.block(x)))
-    fused = fuse_and_check(Parts(lambda m, x: (m.bn(m.inner(x)) + x).relu(), inner=inner))
-    assert kernels_of(fused, images()) == {"fused_sum": 2}
+def test_division_by_a_constant_with_zeros():
+    model, x = Parts(lambda m, x: (m.bn(x) + x) / m.shift.relu()), images()
+    assert_same_answers(fuse_and_check(model), model, x)
 
 
-def test_the_self_check_catches_a_trace_that_took_another_branch():
-    model = with_block(lambda m, x: m.block(x) if isinstance(x, torch.Tensor) else m.bn(x))
-    fused = ne.fuse(model, (images(),))
-    assert "another answer" in ne.explain(fused)
-    assert kernels_of(fused, images()) == {"fused_sum": 1}
-    assert_same_answers(fused, model, images())
+def test_slices_of_a_sequence_that_meet_only_in_the_example():
+    def function(m, x):
+        return torch.cat([x[:, : x.size(1) // 2] + x[:, : x.size(1) // 2].sin(), x[:, 3:]], 1)
 
-
-def count_in_a_buffer(m, x):
-    m.shift += 1
-    return m.block(x) + m.shift
-
-
-def remember(m, x):
-    m.last = m.block(x)
-    return m.last + x
-
-
-def add_noise(m, x):
-    return m.block(x) + torch.rand(1)
-
-
-def leave_autocast(m, x):
-    y = m.block(x)
-    with torch.autocast("cpu", enabled=False):
-        return m.a(y.float())
-
-
-@pytest.mark.parametrize("function", [count_in_a_buffer, remember, add_noise, leave_autocast])
-def test_what_a_trace_would_lose(function):
-    model = with_block(function)
-    fused = ne.fuse(model, (images(),))
-    assert kernels_of(fused, images())["fused_sum"] == 1
-    model(images())
-    for seed in range(2):
-        x, results = images(), []
-        for contender in (fused, model):
-            torch.manual_seed(seed)
-            with torch.autocast("cpu", torch.bfloat16):
-                results.append(contender(x))
-        torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+    for shape in [(C,), (C, C)]:
+        model = Parts(function)
+        fused = ne.fuse(model, (torch.randn(2, 6, *shape),))
+        assert_same_answers(fused, model, torch.randn(2, 10, *shape))

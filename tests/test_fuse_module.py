@@ -134,6 +134,24 @@ def test_several_arguments_and_keywords():
             fused(*arguments)
 
 
+def test_other_kinds_of_arguments_are_refused():
+    model = Parts(lambda m, x: m.bn(x["x"]) + (0 if x.get("shift") is None else x["shift"]))
+    fused = ne.fuse(model, ({"x": images(), "shift": images()},))
+    with pytest.raises(TypeError, match=r"but got \(\{shift: None, x: a 4-D tensor\}\)"):
+        fused({"x": images(), "shift": None})
+    with pytest.raises(TypeError, match=r"but got \(a 4-D tensor of torch\.uint8\)"):
+        ne.fuse(Parts(lambda m, x: (x - 128) / 255 + x), (images(),))(images().byte())
+
+
+def test_a_setting_reaches_the_model_or_is_refused():
+    x = images()
+    fused = ne.fuse(Parts(lambda m, x: m.bn(x) * m.gain * len(x), gain=1), (x,))
+    fused.gain = 0
+    assert not fused(x).any()
+    with pytest.raises(AttributeError, match=r"Parts\.gain is fixed in a fused graph"):
+        ne.fuse(Parts(lambda m, x: m.bn(x) * m.gain, gain=1), (x,)).gain = 0
+
+
 def test_explain():
     def function(m, x):
         return m.bn(m.biased(x)).relu(), m.act(m.bn(m.a(x))), x.relu_()

@@ -48,6 +48,12 @@ def pad_with_cat(m, x):
     return m.bn(x) + torch.cat((y, y.new_zeros(y.size(0), C - 3, y.size(2), y.size(3))), 1)
 
 
+def pad_with_zeros(m, x):
+    y = m.narrow(x)
+    zeros = torch.zeros(y.size(0), C - 3, y.size(2), y.size(3), device=x.device)
+    return m.a(x) + torch.cat((y, zeros), 1)
+
+
 def self_gated(function):
     return lambda m, x: (lambda y: y * function(y))(m.bn(x))
 
@@ -84,7 +90,7 @@ RULES = {
     "three activations": (lambda m, x: m.bn(x).relu().tanh().sigmoid() * 2, TWO_SUMS),
     "norm after activation": (lambda m, x: m.bn(m.biased(x).relu()), TWO_SUMS),
     "signs": (lambda m, x: torch.sub(-m.a(x), m.biased(x), alpha=2).add(x, alpha=-3), ONE_SUM),
-    "numbers": (lambda m, x: (1 - F.relu6(x + 3) / 6 - m.a(x)) * 2, TWO_SUMS),
+    "numbers": (lambda m, x: (1 - F.relu6(x + 2) / 6 - m.a(x)) * 2, TWO_SUMS),
     "python's sum": (lambda m, x: sum([m.a(x), m.b(x), m.c(x)]) / 3, ONE_SUM),
     "layer scale": (lambda m, x: x + m.gamma.view(-1, 1, 1) * m.biased(x), ONE_SUM),
     "constants": (lambda m, x: (m.shift - x) / (m.shift.abs() + 1), ONE_SUM),
@@ -95,6 +101,9 @@ RULES = {
     "broadcast term": (lambda m, x: (m.bn(gate(x)) + x).relu(), ONE_SUM),
     "swish": (self_gated(torch.sigmoid), ONE_SUM),
     "hard swish": (self_gated(F.hardsigmoid), ONE_SUM),
+    "hard swish by relu6": (self_gated(lambda y: F.relu6(y + 3.0, True) / 6), ONE_SUM),
+    "hard swish, divided last": (lambda m, x: (lambda y: y * F.relu6(y + 3) / 6)(m.bn(x)), ONE_SUM),
+    "hard gate": (lambda m, x: x * F.relu6(m.biased(gate(x)) + 3).div_(6), TWO_SUMS),
     "mish": (self_gated(lambda y: F.softplus(y).tanh()), ONE_SUM),
     "dropout": (lambda m, x: F.dropout(m.bn(x), 0.5, m.training) + x, ONE_SUM),
     "standardized weight": (standardized_conv, ONE_SUM),
@@ -107,6 +116,7 @@ RULES = {
         SHORTCUT,
     ),
     "cat with zeros": (pad_with_cat, SHORTCUT),
+    "cat with zeros of a fixed type": (pad_with_zeros, SHORTCUT),
     "norm of a shortcut": (lambda m, x: m.bn2(rejoin(m, x)), SHORTCUT | ONE_SUM),
     "gate beside a shortcut": (lambda m, x: rejoin(m, x) + gate(x), SHORTCUT | ONE_SUM),
     "padding in front": (
@@ -209,7 +219,7 @@ def test_other_modules_before_an_add(make, device):
 def test_other_ranks(layer, kind, shape):
     model = nn.Sequential(layer, batch_norm(kind=kind), nn.SiLU()).eval()
     x = torch.randn(shape)
-    fused = ne.fuse(model, (x,))
+    fused = ne.fuse(model, (x,)).to(memory_format=torch.channels_last_3d)
     assert kernels_of(fused, x)["fused_sum"] == 1
     torch.testing.assert_close(fused(x), model.double()(x.double()).float())
 

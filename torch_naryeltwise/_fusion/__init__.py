@@ -1,15 +1,16 @@
 """`fuse` and `explain`. docs/architecture.md shows the way of a model through this package."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _arguments
-from .examples import Example
+from .copying import copy_of
+from .examples import Example, run
 from .pieces import fuse_module
 from .report import Report
+from .state import restored_state
 from .wrappers import FusedModel
 
 
@@ -32,19 +33,19 @@ def fuse(model: nn.Module, example_inputs: tuple[Any, ...]) -> nn.Module:
     report = Report()
     # Inference tensors have no version counters, by which writes are found.
     with torch.inference_mode(False), torch.no_grad():
-        own = _copy(model).requires_grad_(False)
-        return FusedModel(fuse_module(own, "", [example], report), str(report))
+        own = copy_of(model)
+        with restored_state(model) as reached:
+            expected = run(own, example, own)
+        if reached:
+            raise ValueError(
+                f"fuse: a copy of the model would change {reached[0]} in the original, perhaps "
+                "through a global name in a hook"
+            )
+        return FusedModel(fuse_module(own, "", [example], [expected], report), str(report))
 
 
 def explain(fused: nn.Module) -> str:
     """A table of what `fuse` fused, and of what it skipped and why."""
     if not isinstance(fused, FusedModel):
         raise _arguments.wrong_type("explain", "fused", "a result of fuse", fused)
-    return fused.explanation
-
-
-def _copy(model: nn.Module) -> nn.Module:
-    # deepcopy refuses a tensor with a history, such as the weight under weight_norm.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    computed = (value for value in attributes if isinstance(value, Tensor) and not value.is_leaf)
-    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+    return fused._explanation

@@ -3,7 +3,6 @@
 Each operation gives a new sum, or None if the result has another form. Constants are float64.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,12 +74,10 @@ class Sum:
         inner = self.as_terms()
         if inner is None:
             return None
+        distributes = len(inner.terms) > 1 or inner.terms[0].bias is not None
+        if distributes and not torch.as_tensor(factor).isfinite().all():
+            return None
         if isinstance(factor, float):
-            # Infinity would not distribute.
-            if not math.isfinite(factor) and (
-                len(inner.terms) > 1 or inner.terms[0].bias is not None
-            ):
-                return None
             return replace(
                 inner, terms=tuple(replace(t, coeff=t.coeff * factor) for t in inner.terms)
             )
@@ -92,7 +89,9 @@ class Sum:
         if self.activation is not None or self.is_shortcut:
             return None
         for i, term in enumerate(self.terms):
-            if term.activation is None and term.coeff != 0 and math.isfinite(term.coeff):
+            if term.coeff != 1 and term.is_affine_in_constants():
+                term = term.times(1.0)
+            if term.activation is None and abs(term.coeff) == 1:
                 bias = offset / term.coeff + (0.0 if term.bias is None else term.bias)
                 terms = (*self.terms[:i], replace(term, bias=bias), *self.terms[i + 1 :])
                 return replace(self, terms=terms)

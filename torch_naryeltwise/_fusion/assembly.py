@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from . import convolutions
 from .aliasing import readers
-from .draft import Draft, Fusion, calls_of
+from .draft import Draft, Fusion, calls_of, is_map
 from .facts import floats
 from .report import Report
 from .sites import Site
@@ -60,6 +60,8 @@ def _scope_of(nodes: list[fx.Node]) -> str:
 def _allow_overwriting(draft: Draft, fusion: Fusion) -> None:
     """That saves an allocation, and on the CPU a trip to memory."""
     first = fusion.operands[0]
+    if any(map(is_map, fusion.module.buffers())):
+        return  # at other sizes it may be larger than the operand
     if isinstance(fusion.module, Site) and floats(first) == floats(fusion.nodes[-1]):
         is_only_reader = set(readers(first)) <= set(fusion.nodes)
         fusion.module.overwrites_input = is_only_reader and draft.aliasing.is_private(
@@ -100,7 +102,8 @@ def _graph_module(graph: fx.Graph, path: str) -> fx.GraphModule:
     """Each module and constant is a direct attribute, which is the fastest to look up."""
     attributes: dict[str, Any] = {}
     names: dict[int, str] = {}
-    fresh, copies = fx.Graph(tracer_cls=ReloadingTracer), {}
+    copies: dict[fx.Node, fx.Node] = {}
+    fresh = fx.Graph(tracer_cls=ReloadingTracer)
     for node in graph.nodes:
         if node.op == "get_attr" and not node.users:
             continue

@@ -1,5 +1,6 @@
 """A graph while the rules work on it: what they have decided to fuse, and what to skip."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -33,15 +34,33 @@ def constant_of(value: object) -> Any:
     return float(value) if is_number(value) else value  # type: ignore[arg-type]
 
 
+def is_map(constant: object) -> bool:
+    """Whether it is a tensor that varies along several dimensions."""
+    return isinstance(constant, Tensor) and sum(size > 1 for size in constant.shape) > 1
+
+
 def calls_of(node: fx.Node) -> list[str]:
     """The model's calls that the node stands for."""
     calls: list[str] = node.meta.get("calls", [name_of(node)])
     return calls
 
 
+def condense(nodes: list[fx.Node], function: Callable[..., Any], argument: Any) -> None:
+    """The last node becomes function(argument), and the others go."""
+    last = nodes[-1]
+    last.meta = {
+        "scope": last.meta["scope"],
+        "floats": last.meta["floats"],
+        "calls": [call for node in nodes for call in calls_of(node)],
+    }
+    last.op, last.target, last.args, last.kwargs = "call_function", function, (argument,), {}
+    for node in reversed(nodes[:-1]):
+        last.graph.erase_node(node)
+
+
 def is_sole_use(node: fx.Node, user: fx.Node) -> bool:
     uses: list[fx.Node] = []
-    fx.map_arg((user.args, user.kwargs), uses.append)  # type: ignore[arg-type]
+    fx.map_arg((user.args, user.kwargs), uses.append)
     return len(node.users) == 1 and uses.count(node) == 1
 
 
@@ -95,6 +114,8 @@ class Draft:
             return "its operands are on several devices"
         if not any(x.meta["floats"].shape and "constant" not in x.meta for x in tensors):
             return "it works on constants and 0-D tensors"
+        if op.kind in ("add", "mul") and is_map(constant_of(op.operands[0])):
+            return "its first operand is a constant map, which decides the memory layout"
         if op.in_place and not self.aliasing.is_private(op.operands[0], node):
             return "it writes in place, and that may be seen through another name"
         return None

@@ -1,13 +1,14 @@
 """Runs modules on example arguments, without a trace of it, and compares what they give."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .state import restored_state
 
 # Of a result's norm. A deep network magnifies rounding, and a GPU's convolutions round to TF32.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 0.25}
@@ -43,7 +44,7 @@ class Example(NamedTuple):
 class Outcome(NamedTuple):
     result: Any
     arguments: Example  # after the call
-    changed_state: bool
+    changed_attributes: list[str]
 
     def agrees_with(self, expected: "Outcome") -> bool:
         found, wanted = (_leaves((o.result, o.arguments.values())) for o in (self, expected))
@@ -55,29 +56,11 @@ class Outcome(NamedTuple):
 
 
 def run(function: Callable[..., Any], example: Example, owner: nn.Module) -> Outcome:
-    """Every run sees the same random numbers, and the same buffers of `owner`."""
+    """Every run sees the same random numbers, and the same state of `owner`."""
     own = example.copy()
-    with example.forked_randomness(), _restored_buffers(owner) as changed:
+    with example.forked_randomness(), restored_state(owner) as changed:
         result = tree_map_only(Tensor, Tensor.clone, function(*own.args, **own.kwargs))
-    return Outcome(result, own, bool(changed))
-
-
-@contextmanager
-def _restored_buffers(owner: nn.Module) -> Iterator[list[str]]:
-    saved = [
-        (module._buffers, name, buffer, buffer._version, buffer.clone())
-        for module in owner.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None
-    ]
-    changed: list[str] = []
-    try:
-        yield changed
-    finally:
-        for buffers, name, buffer, version, values in saved:
-            if buffers[name] is not buffer or buffer._version != version:
-                buffers[name] = buffer.copy_(values)
-                changed.append(name)
+    return Outcome(result, own, changed)
 
 
 def _leaves(tree: Any) -> list[Any]:
@@ -105,8 +88,11 @@ def _is_close(found: Any, expected: Any, tolerance: float) -> bool:
         return not isinstance(expected, (int, str)) or found == expected
     if found.shape != expected.shape or found.dtype != expected.dtype:
         return False
-    # Rounding once can avoid an overflow, so only finite values must be met.
+    found, expected = (
+        x.dequantize() if x.is_quantized else x.to_dense() for x in (found, expected)
+    )
     wide = torch.promote_types(expected.dtype, torch.float64)
+    # Rounding once can avoid an overflow, so only finite values must be met.
     finite = expected.isfinite()
     found, expected = (x.to(wide).where(finite, 0) for x in (found, expected))
     return bool((found - expected).norm() <= tolerance * expected.norm())

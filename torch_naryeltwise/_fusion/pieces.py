@@ -5,16 +5,18 @@ from torch import nn
 from .assembly import assemble
 from .examples import Example, Outcome, run
 from .facts import Observer
+from .library import is_library_module
 from .report import Report
 from .rules import apply_rules
 from .spies import replaceable_places
-from .tracing import UntraceableError, is_library_module, trace
+from .tracing import UntraceableError, trace
 from .wrappers import Traced, kinds_of
 
 
-def fuse_module(module: nn.Module, path: str, examples: list[Example], report: Report) -> nn.Module:
+def fuse_module(
+    module: nn.Module, path: str, examples: list[Example], expected: list[Outcome], report: Report
+) -> nn.Module:
     """The module's stand-in, or the module itself, perhaps with stand-ins for submodules."""
-    expected = [run(module, example, module) for example in examples]
     try:
         return _fuse_as_graph(module, path, examples, expected, report)
     except UntraceableError as error:
@@ -26,17 +28,37 @@ def fuse_module(module: nn.Module, path: str, examples: list[Example], report: R
 def _fuse_submodules(
     module: nn.Module, path: str, examples: list[Example], expected: list[Outcome], report: Report
 ) -> None:
-    if not is_library_module(module):
-        for place in replaceable_places(module, path, examples, expected):
-            place.put(fuse_module(place.child, place.path, place.examples, report))
+    if all(map(is_library_module, module.children())) or is_library_module(module):
+        return
+    children, findings = {m: dict(m._modules) for m in module.modules()}, Report()
+    for place in replaceable_places(module, path, examples, expected):
+        if outcomes := _outcomes_alone(place.child, place.examples):
+            place.put(fuse_module(place.child, place.path, place.examples, outcomes, findings))
+    try:
+        if findings.fused:
+            _check(module, examples, expected)
+        report.extend(findings)
+    except UntraceableError as error:
+        report.skipped.append((path, "its submodules", str(error)))
+        for parent, before in children.items():
+            parent._modules.update(before)
+
+
+def _outcomes_alone(module: nn.Module, examples: list[Example]) -> list[Outcome]:
+    """Empty for a module that depends on what its caller prepares."""
+    try:
+        return [run(module, example, module) for example in examples]
+    except Exception:
+        return []
 
 
 def _fuse_as_graph(
     module: nn.Module, path: str, examples: list[Example], expected: list[Outcome], report: Report
 ) -> nn.Module:
     first = examples[0]
-    if any(outcome.changed_state for outcome in expected):
-        raise UntraceableError("it changes a buffer")
+    # Also one of a submodule, whose value a graph would have frozen.
+    if changed := [name for outcome in expected for name in outcome.changed_attributes]:
+        raise UntraceableError(f"a call changes {changed[0]}")
     if len({(*other.kwargs, *kinds_of(other.values())) for other in examples}) > 1:
         raise UntraceableError("it is called with several kinds of arguments")
 
@@ -56,8 +78,7 @@ def _fuse_as_graph(
     for inner, (inner_path, reason) in traced.opaque.items():
         if inner_examples := observer.examples.get(inner):
             report.skipped.append((inner_path, type(inner).__name__, reason))
-            if not all(map(is_library_module, inner.children())):
-                outcomes = [run(inner, example, inner) for example in inner_examples]
+            if outcomes := _outcomes_alone(inner, inner_examples):
                 _fuse_submodules(inner, inner_path, inner_examples, outcomes, report)
     return result
 

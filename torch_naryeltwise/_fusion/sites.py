@@ -1,5 +1,7 @@
 """The modules that call the ops inside a fused graph. Pickles hold their names and attributes."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -14,6 +16,10 @@ from .._terms import Term
 Operands = tuple[Tensor, ...]
 # The index of an operand, the name of a buffer, a number, or nothing.
 Reference = int | str | float | None
+
+
+def _can_use_out() -> bool:
+    return not (is_compiling() or torch.is_grad_enabled())
 
 
 class Site(nn.Module):
@@ -48,7 +54,7 @@ class Site(nn.Module):
     def forward(self, *operands: Tensor) -> Tensor:
         if not self.has_one_type(operands):
             return self._compute_mixed(operands)
-        out = operands[0] if self.overwrites_input and not is_compiling() else None
+        out = operands[0] if self.overwrites_input and _can_use_out() else None
         for operand in operands[1:]:
             if out is not None and operand.shape != out.shape:
                 out = None
@@ -89,6 +95,18 @@ class FusedSum(Site):
     def extra_repr(self) -> str:
         return f"terms={len(self.terms)}, activation={self.activation!r}"
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedSum":
+        """Scales and biases stay in float32 or more, since half would round or overflow them."""
+
+        def convert(x: Tensor) -> Tensor:
+            moved = fn(x.reshape(-1))  # flat, since channels_last_3d refuses four dimensions
+            if x.numel() and moved.element_size() < 4:
+                return x.to(moved.device, torch.float32)
+            return moved.view(x.shape)
+
+        super()._apply(convert, recurse)
+        return self
+
     def inputs(self, operands: Operands) -> list[Term]:
         # Written out, since this runs for every call at batch 1.
         buffers: Any = self._buffers
@@ -114,7 +132,16 @@ class Shortcut(FusedSum):
     op = "shortcut"
 
     def result_shape(self, operands: Operands) -> torch.Size:
-        return max((operands[term.x].shape for term in self.terms), key=lambda shape: shape[1])
+        return max((term.x.shape for term in self.inputs(operands)), key=lambda shape: shape[1])
+
+    def inputs(self, operands: Operands) -> list[Term]:
+        """The op does not broadcast, though at other sizes the replaced add may."""
+        inputs = super().inputs(operands)
+        shapes = [(term.x.shape[0], 1, *term.x.shape[2:]) for term in inputs]
+        if shapes[1:] == shapes[:-1]:
+            return inputs
+        batch, _, *sides = torch.broadcast_shapes(*shapes)
+        return [replace(term, x=term.x.expand(batch, -1, *sides)) for term in inputs]
 
     def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
         inputs = self.inputs(operands)
@@ -196,7 +223,7 @@ class Concatenation(nn.Module):
             own[0].dtype == operands[0].dtype and (site is None or site.has_one_type(own))
             for site, own in parts
         )
-        if not has_one_type or is_compiling():
+        if not has_one_type or not _can_use_out():
             return torch.cat([site(*own) if site else own[0] for site, own in parts], self.dim)
 
         shapes = [site.result_shape(own) if site else own[0].shape for site, own in parts]

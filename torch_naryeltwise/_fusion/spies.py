@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .examples import Example, Outcome, run
-from .tracing import is_library_module
+from .library import is_library_module
 from .wrappers import plain_attributes
 
 

@@ -5,11 +5,11 @@ This tracer records the first and refuses the others. A submodule that it cannot
 opaque node.
 """
 
-import copy
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,13 +17,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from .examples import Example
+from .library import is_library_module
+from .state import restored_state
 from .wrappers import is_setting
 
 AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_LIBRARIES = ("torch.nn.", "torch.ao.", "torch.jit.", "torch._dynamo.", "torch_naryeltwise.")
 _STRAY_TENSOR = "it uses a tensor that is no argument, parameter or buffer"
-_MODULE_FIELDS = set(vars(nn.Module()))
 
 
 class UntraceableError(Exception):
@@ -43,12 +42,6 @@ class ReloadingTracer(fx.Tracer):
     """A pickled GraphModule holds this class's name, and is traced with it when it is loaded."""
 
     proxy_buffer_attributes = True
-
-
-def is_library_module(module: nn.Module) -> bool:
-    """Such a module is never looked into."""
-    is_ours_or_torchs = type(module).__module__.startswith(_LIBRARIES)
-    return is_ours_or_torchs and not isinstance(module, _CONTAINERS)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -71,7 +64,15 @@ class _RecordsWrites:
     tracer: Any
 
     def __getattr__(self, name: str) -> "_Attribute":
-        return _Attribute(self, name)  # type: ignore[arg-type]
+        attribute = _Attribute(self, name)  # type: ignore[arg-type]
+        if name == "dtype":
+            self.tracer.types_asked_for.append(attribute)
+        return attribute
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise UntraceableError("it assigns to a tensor's data")
+        super().__setattr__(name, value)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.create_proxy("call_method", "__setitem__", (self, index, value), {})
@@ -87,11 +88,11 @@ for _name in AUGMENTED:
     setattr(_RecordsWrites, f"__i{_name}__", _recorder(getattr(operator, f"i{_name}")))
 
 
-class _Proxy(_RecordsWrites, fx.Proxy):  # type: ignore[misc]
+class _Proxy(_RecordsWrites, fx.Proxy):
     pass
 
 
-class _Attribute(_RecordsWrites, fx.proxy.Attribute):  # type: ignore[misc]
+class _Attribute(_RecordsWrites, fx.proxy.Attribute):
     pass
 
 
@@ -116,19 +117,13 @@ def _autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    """A copy, one level deep. Of nn.Module's own containers a forward changes only the buffers."""
-    return {
-        name: copy.copy(value) if isinstance(value, (list, dict, set)) else value
-        for name, value in vars(module).items()
-        if name == "_buffers" or name not in _MODULE_FIELDS
-    }
+def _refuse_autocast_test(*args: Any) -> NoReturn:
+    raise UntraceableError("it asks whether autocast is on")
 
 
-def _identities(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: id(item) for key, item in value.items()}
-    return [id(item) for item in value] if isinstance(value, (list, set)) else id(value)
+def _zeros(*size: Any, zeros: Callable[..., Tensor] = torch.zeros, **options: Any) -> Tensor:
+    """PyTorch's parser refuses separate sizes that start with a traced one."""
+    return zeros(size, **options) if len(size) > 1 else zeros(*size, **options)
 
 
 class _Tracer(fx.Tracer):
@@ -146,6 +141,7 @@ class _Tracer(fx.Tracer):
         self.tensor_paths = {id(tensor): name for name, tensor in tensors}
         self.scopes = [path]
         self.autocast_depth = _autocast_depth()
+        self.types_asked_for: list[_Attribute] = []
         self.output: Any = None
 
     def trace_module(self) -> fx.Graph:
@@ -162,7 +158,11 @@ class _Tracer(fx.Tracer):
             return tuple(results)
 
         try:
-            with self.example.forked_randomness():
+            with (
+                self.example.forked_randomness(),
+                restored_state(self.module),
+                patch.multiple(torch, is_autocast_enabled=_refuse_autocast_test, zeros=_zeros),
+            ):
                 return self.trace(call)
         except Exception as error:
             raise UntraceableError(_reason(error)) from error
@@ -205,7 +205,7 @@ class _Tracer(fx.Tracer):
         try:
             if m not in self.opaque and not is_library_module(m):
                 try:
-                    return self._trace_into(m, forward, args, kwargs)
+                    return self._trace_into(forward, args, kwargs)
                 except Exception as error:
                     self.opaque[m] = path, _reason(error)
             proxy = self.create_proxy("call_module", path or "model", args, kwargs)
@@ -214,27 +214,16 @@ class _Tracer(fx.Tracer):
         finally:
             self.scopes.pop()
 
-    @staticmethod
-    def _trace_into(
-        module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        before = _attributes(module)
+    def _trace_into(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        outer, self.types_asked_for = self.types_asked_for, []
         try:
             result = forward(*args, **kwargs)
+            # No tracer sees `x.dtype is torch.float16`, but the type then reaches no node.
+            if any(dtype._node is None for dtype in self.types_asked_for):
+                raise UntraceableError("it may branch on a tensor's type")
+            return result
         finally:
-            after = _attributes(module)
-            changed = [
-                name
-                for name in before.keys() | after.keys()
-                if name not in before or _identities(before[name]) != _identities(after.get(name))
-            ]
-            for name in changed:
-                vars(module).pop(name, None)
-                if name in before:
-                    vars(module)[name] = before[name]
-        if changed:
-            raise UntraceableError(f"it changes its attribute {min(changed)}")
-        return result
+            self.types_asked_for = outer
 
 
 def _reason(error: Exception) -> str:

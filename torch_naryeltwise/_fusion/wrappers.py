@@ -17,11 +17,22 @@ def is_setting(value: object) -> bool:
 
 
 def kinds_of(values: tuple[Any, ...]) -> list[int | str]:
-    """What a graph relies on: each tensor's rank, each setting, and the type of anything else."""
+    """What a graph relies on in its arguments. A number is a floating-point tensor's rank."""
     return [
-        x.dim() if isinstance(x, Tensor) else repr(x) if is_setting(x) else type(x).__name__
-        for x in values
+        x.dim() if isinstance(x, Tensor) and x.is_floating_point() else _kind(x) for x in values
     ]
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dim()}-D tensor" + (
+            "" if value.is_floating_point() else f" of {value.dtype}"
+        )
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted([f"{key}: {_kind(x)}" for key, x in value.items()])) + "}"
+    if isinstance(value, (list, tuple)) and any(is_setting(x) for x in value):
+        return "[" + ", ".join([_kind(x) for x in value]) + "]"
+    return repr(value) if is_setting(value) else type(value).__name__
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
@@ -29,22 +40,29 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(module).items()
-        if not name.startswith("_") and not callable(value) and not isinstance(value, Tensor)
+        if not (name.startswith("_") or callable(value) or isinstance(value, Tensor))
+        and name not in ("model", "graph")  # the wrappers' own
     }
 
 
 class FusedModel(nn.Module):
     """The result of `fuse`. It records no gradients, and stays in eval mode."""
 
+    _explanation: str
+
     def __init__(self, model: nn.Module, explanation: str) -> None:
         super().__init__()
-        vars(self).update(plain_attributes(model))
         self.model = model
-        self.explanation = explanation
+        vars(self).update(plain_attributes(model), _explanation=explanation)
         self.eval()
 
     def train(self, mode: bool = True) -> "FusedModel":
         return super().train(False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and name in plain_attributes(self.model):
+            setattr(self.model, name, value)
+        super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
@@ -59,7 +77,6 @@ class Traced(nn.Module):
 
     def __init__(self, module: nn.Module, example: Example, graph: nn.Module, output: Any) -> None:
         super().__init__()
-        vars(self).update(plain_attributes(module))
         self.graph = graph
         self._output = output
         self._original = type(module).__name__
@@ -72,6 +89,15 @@ class Traced(nn.Module):
             *(f"#{i}" for i in range(len(named), count)),
             *example.kwargs,
         ]
+        vars(self).update(plain_attributes(module))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_fixed = name != "training" and name in plain_attributes(self)
+        if is_fixed and value is not vars(self)[name]:
+            raise AttributeError(
+                f"{self._original}.{name} is fixed in a fused graph; set it, then fuse again"
+            )
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return self._original

@@ -3,11 +3,12 @@
 from torch import fx
 
 from ..draft import Draft
+from .activation_idioms import recognize_hard_activations, recognize_self_gating
 from .chains import fuse_chains
 from .concatenation import fuse_concatenations
 from .constants import fold_constants
-from .idioms import recognize_activations, recognize_shortcuts
 from .normalization import fuse_normalizations
+from .shortcut_idioms import recognize_shortcuts
 from .sums import fuse_sums
 from .tidying import drop_idle_calls, follow_writes
 
@@ -17,7 +18,8 @@ def apply_rules(graph: fx.Graph) -> Draft:
         drop_idle_calls,
         follow_writes,
         fold_constants,
-        recognize_activations,
+        recognize_hard_activations,
+        recognize_self_gating,
         recognize_shortcuts,
     ):
         edit(graph)

@@ -36,7 +36,7 @@ def fold_constants(graph: fx.Graph) -> None:
 
 
 def _is_size(node: fx.Node) -> bool:
-    asks = node.target == "size" or (node.target is getattr and node.args[1] == "shape")
+    asks = node.target == "size" or (node.target is getattr and "shape" in node.args)
     return "value" in node.meta and (asks or name_of(node) == "getitem")
 
 

@@ -14,6 +14,9 @@ from ..facts import shape_of
 from ..sites import FusedSum, Reference, Shortcut, TermLayout
 from ..spellings import read
 
+# For a weight's largest element, so that the model can still be converted by `.half()`.
+_FLOAT16_SAFE = (2**-10, 2**15)
+
 
 def settle(draft: Draft, total: Sum) -> None:
     if not _fold_into_convolution(draft, total):
@@ -45,7 +48,7 @@ def _fold_into_convolution(draft: Draft, total: Sum) -> bool:
         return False
     scale, bias = (x.flatten().expand(channels[0]) for x in (scale, bias))
     folded = torch.empty_like(weight).copy_(weight * scale.view(*channels, 1))
-    if not folded.isfinite().all():
+    if not _FLOAT16_SAFE[0] < folded.abs().max() < _FLOAT16_SAFE[1]:
         return False
     convolutions.replace_parameters(conv, weight=folded, bias=bias.to(weight.dtype).contiguous())
     draft.folds.append((list(total.nodes), conv))

@@ -6,8 +6,10 @@ where it is their only reader.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from .. import convolutions
@@ -107,7 +109,7 @@ def _batch_norm(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
 def _mul(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
     for x, other in (op.operands, op.operands[::-1]):
         if (factor := _constant(other)) is not None:
-            return _promoted_by(sums.extend(x, node, lambda s, f=factor: s.scaled(f)), op, other)
+            return _promoted_by(sums.extend(x, node, partial(Sum.scaled, factor=factor)), op, other)
     x, gate = op.operands
     if shape_of(x) != shape_of(node):
         x, gate = gate, x
@@ -117,7 +119,7 @@ def _mul(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
 def _div(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
     x, other = op.operands
     divisor = _constant(other)
-    if divisor is None or (isinstance(divisor, float) and abs(divisor) < 1e-30):
+    if divisor is None or (torch.as_tensor(divisor).abs() < 1e-30).any():
         return None
     return _promoted_by(sums.extend(x, node, lambda s: s.scaled(1 / divisor)), op, other)
 
@@ -159,6 +161,7 @@ def _shortcut(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
         return total
 
     wide, narrow = map(part, op.operands)
+    narrow = replace(narrow, types=narrow.types + node.meta.get("padding_types", ()))
     return replace(wide.plus(narrow, node.meta.get("keeps_type", False)), is_shortcut=True)
 
 

@@ -19,7 +19,7 @@ def drop_idle_calls(graph: fx.Graph) -> None:
         if len(node.all_input_nodes) != 1:
             continue
         (source,) = node.all_input_nodes
-        if _returns_its_input(node):
+        if source in (*node.args, *node.kwargs.values()) and _returns_its_input(node):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
         elif node.target is torch._assert and _compares_a_rank(source):
@@ -48,10 +48,10 @@ def _returns_its_input(node: fx.Node) -> bool:
 def _hands_back_a_stand_in(node: fx.Node) -> bool:
     """For a function hidden from tracing by torch.fx.wrap, such as stochastic depth."""
     graph = fx.Graph()
-    stand_in = fx.Proxy(graph.placeholder("x"))
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: stand_in)  # type: ignore[misc,arg-type,return-value]
+    stand_in: Any = fx.Proxy(graph.placeholder("x"))
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: stand_in)
     try:
-        result = node.target(*args, **kwargs)  # type: ignore[operator,arg-type]
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
     except Exception:
         return False
     return result is stand_in and len(graph.nodes) == 1
@@ -62,5 +62,5 @@ def _compares_a_rank(node: fx.Node) -> bool:
         return False
     rank = node.args[0]
     return isinstance(rank, fx.Node) and (
-        rank.target == "dim" or (rank.target is getattr and rank.args[1] == "ndim")
+        rank.target == "dim" or (rank.target is getattr and "ndim" in rank.args)
     )

@@ -1,61 +1,17 @@
-"""Finds operations that models spell in several calls, and leaves one node for each."""
+"""Finds partial-channel and zero-padded residuals, and leaves one node for each."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import fx
 
 from ... import _ops
-from ..._activations import Activation
 from ..aliasing import Aliasing, readers
-from ..draft import calls_of, is_sole_use
-from ..facts import floats, shape_of
+from ..draft import condense, is_sole_use
+from ..facts import floats, is_plain_value, shape_of
 from ..spellings import Op, name_of, read
 
-# x * outer(inner(x))
-_SELF_GATED: dict[tuple[Activation | str, ...], Callable[..., Any]] = {
-    (Activation("sigmoid"),): F.silu,
-    (Activation("hardsigmoid"),): F.hardswish,
-    (Activation("tanh"), "softplus"): F.mish,
-}
 _ALL = slice(None)
-
-
-def _condense(nodes: list[fx.Node], function: Callable[..., Any], argument: Any) -> None:
-    """The last node becomes function(argument), and the others go."""
-    last = nodes[-1]
-    last.meta = {
-        "scope": last.meta["scope"],
-        "floats": last.meta["floats"],
-        "calls": [call for node in nodes for call in calls_of(node)],
-    }
-    last.op, last.target, last.args, last.kwargs = "call_function", function, (argument,), {}
-    for node in reversed(nodes[:-1]):
-        last.graph.erase_node(node)
-
-
-def recognize_activations(graph: fx.Graph) -> None:
-    """`x * sigmoid(x)`, `x * hardsigmoid(x)` and `x * tanh(softplus(x))`."""
-    aliasing = Aliasing(graph)
-    for node in list(graph.nodes):
-        product = read(node, "mul")
-        if product is None or not floats(node):
-            continue
-        if product.in_place and not aliasing.is_private(product.operands[0], node):
-            continue
-        for x, gate in (product.operands, product.operands[::-1]):
-            nodes, steps = [node], []
-            while gate is not x and (step := read(gate, "activation", "softplus")):
-                if step.in_place or not is_sole_use(gate, nodes[0]):
-                    break
-                nodes.insert(0, gate)
-                steps.append(step.options.get("activation", step.kind))
-                (gate,) = step.operands
-            function = _SELF_GATED.get(tuple(steps))
-            if gate is x and function and aliasing.can_postpone([x], nodes[0], node):
-                _condense(nodes, function, x)
-                break
 
 
 def recognize_shortcuts(graph: fx.Graph) -> None:
@@ -86,7 +42,15 @@ def _padded(node: fx.Node, add: Op, wide: fx.Node, padded: fx.Node, aliasing: Al
         return False
     if add.in_place and not aliasing.is_private(add.operands[0], node):
         return False
-    _condense([*rest, padded, node], _ops.shortcut, [wide, narrow])
+    # Under autocast, zeros of a fixed type promote the sum.
+    fixed = [
+        x
+        for x in rest
+        if x.target is torch.zeros and not isinstance(x.kwargs.get("dtype"), fx.Node)
+    ]
+    types = tuple(torch.empty(0, dtype=x.meta["floats"].dtype) for x in fixed)
+    condense([*rest, padded, node], _ops.shortcut, [wide, narrow])
+    node.meta["padding_types"] = types
     node.meta["keeps_type"] = add.in_place and add.operands[0] is wide
     return True
 
@@ -101,11 +65,13 @@ def _rejoined(node: fx.Node, add: Op, head: fx.Node, narrow: fx.Node, aliasing: 
     channels = _channels(tail)
     if first is not node or others != [None] or channels is None or channels.stop is not None:
         return False
+    if not _is_same_size(slice(0, channels.start), _channels(head)):
+        return False
     if tail.args[0] is not wide or not is_sole_use(tail, cat) or shape_of(cat) != shape_of(wide):
         return False
     if not aliasing.can_postpone([wide, narrow], node, cat):
         return False
-    _condense([head, node, tail, cat], _ops.shortcut, [wide, narrow])
+    condense([head, node, tail, cat], _ops.shortcut, [wide, narrow])
     return True
 
 
@@ -123,7 +89,7 @@ def _assigned(node: fx.Node, add: Op, head: fx.Node, narrow: fx.Node, aliasing: 
             len(nodes) == 3
             and assignment is not None
             and assignment.operands == (wide, node)
-            and _channels(last) == _channels(head)
+            and _is_same_size(_channels(last), _channels(head))
         )
     later = [user for user in wide.users if aliasing.place[user] > aliasing.place[last]]
     if not is_assigned or aliasing.may_overlap(wide, narrow):
@@ -134,7 +100,7 @@ def _assigned(node: fx.Node, add: Op, head: fx.Node, narrow: fx.Node, aliasing: 
         return False
     wide.replace_all_uses_with(last, later.__contains__)
     last.meta["floats"] = wide.meta["floats"]
-    _condense(nodes, _ops.shortcut, [wide, narrow])
+    condense(nodes, _ops.shortcut, [wide, narrow])
     last.meta["keeps_type"] = True
     return True
 
@@ -152,30 +118,41 @@ def _is_narrower(narrow: fx.Node, wide: fx.Node) -> bool:
     if not (floats(narrow) and floats(wide)) or "constant" in {*narrow.meta, *wide.meta}:
         return False
     few, many = shape_of(narrow), shape_of(wide)
-    # A 1x1 map may be one that broadcasts at other sizes, which `shortcut` would refuse.
-    is_one_pixel = len(few) > 2 and few[2:].numel() == 1
     return (
         len(few) == len(many) > 1
         and (few[0], few[2:]) == (many[0], many[2:])
         and few[1] < many[1]
-        and not is_one_pixel
+        and (len(few) != 3 or _follows_a_convolution(narrow) or _follows_a_convolution(wide))
         and narrow.meta["floats"].dtype == wide.meta["floats"].dtype
     )
 
 
+def _follows_a_convolution(node: Any) -> bool:
+    """Otherwise dimension 1 of three may be a sequence's length, which varies between calls."""
+    while op := read(node, "activation", "add", "mul"):
+        node = op.operands[0]
+    return read(node, "conv", "batch_norm") is not None
+
+
+def _is_same_size(a: Any, b: Any) -> bool:
+    """In every call, and not only on the example."""
+    if isinstance(a, slice) and isinstance(b, slice):
+        return _is_same_size(a.start, b.start) and _is_same_size(a.stop, b.stop)
+    if a is not b and all(isinstance(x, fx.Node) and is_plain_value(x) for x in (a, b)):
+        is_same_call = (a.target, a.kwargs, len(a.args)) == (b.target, b.kwargs, len(b.args))
+        return is_same_call and all(map(_is_same_size, a.args, b.args))
+    return bool(a == b)
+
+
 def _channels(node: Any) -> slice | None:
-    """The `a:b` of `x[:, a:b]`, as on the example: a count of channels is the same at all sizes."""
+    """The `a:b` of `x[:, a:b]`."""
     op = read(node, "getitem", "setitem")
     index = op and op.options["index"]
     if not isinstance(index, tuple) or len(index) < 2 or not isinstance(index[1], slice):
         return None
     if index[0] != _ALL or index[1].step or any(x not in (_ALL, ...) for x in index[2:]):
         return None
-    start, stop = (
-        x.meta.get("value", x) if isinstance(x, fx.Node) else x
-        for x in (index[1].start, index[1].stop)
-    )
-    return slice(start or 0, stop)
+    return slice(index[1].start or 0, index[1].stop)
 
 
 def _head_of(head: fx.Node, user: fx.Node, narrow: fx.Node) -> fx.Node | None:
