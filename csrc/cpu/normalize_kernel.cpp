@@ -4,6 +4,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/map.h"
+#include "cpu/strip_norm.h"
 #include "cpu/tiles.h"
 #include "math/norm.h"
 
@@ -211,7 +212,12 @@ void run_normalize(const NormalizePlan& plan) {
 
 void run(const NormalizePlan& plan) {
   if (plan.dtype() == DType::kFloat64) return run_normalize<double, double>(plan);
-  with_half_type<float>(plan.kept, [&](auto half) { run_normalize<float, decltype(half)>(plan); });
+  with_half_type<float>(plan.kept, [&](auto half) {
+    using Half = decltype(half);
+    if (suits_strips(plan) && plan.dtype() == DType::kFloat32) return normalize_strips<float>(plan);
+    if (suits_strips(plan) && plan.dtype() == kDTypeOf<Half>) return normalize_strips<Half>(plan);
+    run_normalize<float, Half>(plan);
+  });
 }
 
 }  // namespace ne::cpu::CPU_CAPABILITY

@@ -39,6 +39,12 @@ constexpr int64_t kPiece = 32768;
 // A backward pass is shared among the threads in at most this many parts.
 constexpr int64_t kMostParts = 128;
 
+// A strip of a norm has about this many elements, but at least 128 pixels.
+constexpr int64_t kStripElements = 65536;
+constexpr int64_t kMostStripChannels = 4096;
+// No hardware prefetcher follows a step of a whole map.
+constexpr int64_t kStripRowsAhead = 4;
+
 // A norm takes many such rows to a tile.
 constexpr int64_t kLongestShortRow = 256;
 

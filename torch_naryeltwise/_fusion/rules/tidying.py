@@ -1,6 +1,7 @@
 """Clears away what would stand between the calls of a chain."""
 
 import operator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
