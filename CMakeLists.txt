@@ -46,3 +46,13 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
     target_link_libraries(torch_naryeltwise PRIVATE ${name})
   endforeach()
 endif()
+
+# No symbol of the library is named, so the linker would drop it.
+target_link_options(torch_naryeltwise INTERFACE LINKER:--no-as-needed)
+
+if(PROJECT_IS_TOP_LEVEL)
+  add_executable(example examples/libtorch/main.cpp)
+  target_link_libraries(example PRIVATE torch_naryeltwise)
+  enable_testing()
+  add_test(NAME example COMMAND example)
+endif()

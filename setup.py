@@ -12,15 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from pathlib import Path
 
+import torch
 from setuptools import Extension, setup
 
-try:
-    import torch
-except ModuleNotFoundError:
-    sys.exit(
-        "torch_naryeltwise is built against your own torch. Install torch, setuptools and ninja, "
-        "then run: pip install --no-build-isolation ."
-    )
+if torch.__version__ < "2.11.0.dev0":
+    sys.exit(f"torch_naryeltwise needs torch 2.11 or later, but this is torch {torch.__version__}")
 
 ROOT = Path(__file__).resolve().parent
 
@@ -130,6 +126,8 @@ def extension() -> Extension:
 
 setup(
     ext_modules=[extension()],
+    # A build works with this release alone.
+    install_requires=[f"torch=={torch.__version__.partition('+')[0]}", "numpy"],
     cmdclass={"build_ext": Build},
     # Objects that were compiled against another torch must not be reused.
     options={"build": {"build_base": f"build/torch-{torch.__version__}"}},

@@ -4,6 +4,10 @@ import torch
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=1600, help="random calls on each device")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return request.param

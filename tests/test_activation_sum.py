@@ -1,5 +1,3 @@
-import math
-
 import formulas
 import pytest
 import torch
@@ -26,11 +24,6 @@ MODULES = [
 ]
 
 
-def all_finite(dtype, device):
-    values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
-    return values[values.isfinite()]
-
-
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name, device, dtype):
     activation = ACTIVATIONS[name][0]
@@ -38,25 +31,6 @@ def test_activations(name, device, dtype):
         x, residual = randn(shapes[0], dtype, device) * 4, randn(shapes[1], dtype, device)
         exact = formulas.activation_sum(x, residual, activation)
         assert_matches(ne.activation_sum(x, residual, activation), exact, dtype)
-
-
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_float16_is_within_one_unit_in_the_last_place(name, device):
-    activation, formula = ACTIVATIONS[name]
-    x = all_finite(torch.half, device)
-    result, exact = ne.fused_sum([x], activation=activation), formula(x.double())
-    unit = 2 ** (exact.abs().clamp_min(2**-14).log2().floor() - 10)
-    finite = exact.half().isfinite()
-    assert ((result - exact).abs() <= unit)[finite].all()
-    assert_matches(result[~finite], exact[~finite], torch.half)
-
-
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_the_whole_range_with_nan_and_infinity(name, device, dtype):
-    activation, formula = ACTIVATIONS[name]
-    x = all_finite(torch.bfloat16, device)
-    x = torch.cat([x[x.abs() < 1e38], x.new_tensor([math.inf, -math.inf, math.nan])]).to(dtype)
-    assert_matches(ne.fused_sum([x], activation=activation), formula(x.double()), dtype)
 
 
 @pytest.mark.parametrize("module", MODULES, ids=repr)

@@ -6,6 +6,15 @@ import torch_naryeltwise as ne
 
 ops = torch.ops.torch_naryeltwise
 
+
+def quantized(x):
+    return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
+
+
+def nested(x):
+    return torch.nested.as_nested_tensor(list(x))
+
+
 # Each call gets x of shape (2, 3, 4), which it must leave as it was.
 BAD_CALLS = [
     (lambda x: ne.eltwise([]), ValueError, "eltwise: inputs must hold at least one tensor"),
@@ -81,6 +90,25 @@ BAD_CALLS = [
     (lambda x: ne.normalize_bbox(x, end_dim=3), IndexError, "end_dim=3"),
     (lambda x: ne.normalize_bbox(x, end_dim=0), ValueError, "comes after end_dim=0"),
     (lambda x: ne.normalize_bbox(x.int()), TypeError, "floating-point"),
+    (lambda x: ne.eltwise([x, quantized(x)]), TypeError, r"inputs\[1\] has type QInt8"),
+    (lambda x: ne.eltwise([x, nested(x)]), TypeError, r"inputs\[1\] must be a dense tensor"),
+    (lambda x: ne.normalize_bbox(x.to(torch.float8_e5m2)), TypeError, "x has type Float8"),
+    (lambda x: ne.normalize_bbox(x, x[0, :, 0].cfloat()), TypeError, "weight has type Complex"),
+    (lambda x: ne.eltwise([x], out=x.to_sparse()), TypeError, "out must be a dense tensor"),
+    (lambda x: ops.eltwise(x), RuntimeError, r"type 'List\[Tensor\]' for argument 'inputs'"),
+    (lambda x: ops.eltwise([]), ValueError, "at least one tensor"),
+    (lambda x: ops.eltwise([x, x[..., :3]]), RuntimeError, "does not broadcast"),
+    (lambda x: ops.eltwise([x, x.to("meta")]), RuntimeError, "same device"),
+    (lambda x: ops.eltwise([x, x.to_sparse_csr()]), TypeError, "must be a dense tensor"),
+    (lambda x: ops.eltwise([x.new_ones([1] * 17)]), ValueError, "above the limit"),
+    (lambda x: ops.eltwise.out([x, x], coeffs=[1], out=x), ValueError, "1 numbers for 2"),
+    (lambda x: ops.shortcut([]), ValueError, "at least one"),
+    (lambda x: ops.shortcut([x], dim=-4), IndexError, "dim=-4"),
+    (lambda x: ops.shortcut([x, quantized(x)]), TypeError, "has type QInt8"),
+    (lambda x: ops.activation_sum_(x, x.cfloat(), "relu"), TypeError, "residual has type Complex"),
+    (lambda x: ops.normalize_bbox(x.to_sparse()), TypeError, "x must be a dense tensor"),
+    (lambda x: ops.normalize_bbox(x, start_dim=2**40), IndexError, "start_dim"),
+    (lambda x: ops.normalize_bbox(x, p=float("nan")), ValueError, "p must be positive"),
     (lambda x: ops.eltwise([x], numbers=[1], number_positions=[2]), ValueError, "must rise"),
     (lambda x: ops.eltwise([x], numbers=[1]), ValueError, "1 numbers, but 0"),
     (lambda x: ops.fused_sum([x, x], roles="x"), ValueError, "1 letters for 2 inputs"),
@@ -94,6 +122,7 @@ BAD_CALLS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # sparse, nested and quantized tensors
 @pytest.mark.parametrize("call, error, message", BAD_CALLS, ids=[row[2] for row in BAD_CALLS])
 def test_bad_calls_name_the_cause_and_write_nothing(call, error, message, device):
     x = torch.randn(2, 3, 4, device=device)
@@ -101,6 +130,7 @@ def test_bad_calls_name_the_cause_and_write_nothing(call, error, message, device
     with pytest.raises(error, match=message):
         call(x)
     assert torch.equal(x, before)
+    assert torch.equal(ne.eltwise([x, x]), 2 * before)
 
 
 def test_only_a_zero_d_cpu_tensor_may_join_gpu_inputs(gpu):

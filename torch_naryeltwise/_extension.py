@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-_REBUILD = "pip install --no-build-isolation --force-reinstall --no-deps ."
+_REBUILD = "pip install --force-reinstall --no-deps ."
 
 try:
     BUILD: dict[str, str | None] = json.loads(Path(__file__).with_name("_build.json").read_text())
 except FileNotFoundError:
     raise ImportError(
         f"{Path(__file__).parent} holds torch_naryeltwise's sources, but no build. Import it from "
-        "outside the source folder, or build it in place: pip install --no-build-isolation -e ."
+        "outside the source folder, or build it in place: pip install -e ."
     ) from None
 
 # Under another torch the library would fail on a missing symbol, or worse, load.

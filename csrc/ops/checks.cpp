@@ -10,6 +10,8 @@ std::ostream& operator<<(std::ostream& stream, const ArgumentName& argument) {
 }
 
 void TensorChecker::check(const at::Tensor& tensor, const ArgumentName& argument) {
+  TORCH_CHECK_TYPE(!tensor.is_nested(), op_, ": ", argument,
+                   " must be a dense tensor, but is nested");
   TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, op_, ": ", argument,
                    " must be a dense tensor, but its layout is ", tensor.layout());
   TORCH_CHECK_TYPE(kernel_dtype(tensor.scalar_type()), op_, ": ", argument, " has type ",

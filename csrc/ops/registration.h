@@ -40,7 +40,9 @@ void define_op(torch::Library& library, const std::string& name, const std::stri
     implement(op, Key::Negative, torch::CppFunction::makeFallthrough());
     implement(op, Key::Conjugate, torch::CppFunction::makeFallthrough());
   }
-  for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd})
+  // Nested tensors get there to be refused by name.
+  for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd, Key::NestedTensorCPU,
+                        Key::NestedTensorCUDA})
     implement(name, key, real);
   implement(name, Key::Meta, meta);
   implement(name, Key::Autograd, autograd);

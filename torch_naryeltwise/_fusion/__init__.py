@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from .. import _arguments
 from .copying import copy_of
 from .examples import Example, run
-from .pieces import fuse_module
 from .report import Report
 from .state import restored_state
 from .wrappers import FusedModel
@@ -29,6 +28,8 @@ def fuse(model: nn.Module, example_inputs: tuple[Any, ...]) -> nn.Module:
         if module.training:
             culprit = f"its submodule {name}" if name else "the model"
             raise ValueError(f"fuse: {culprit} is in training mode; call model.eval() first")
+
+    from .pieces import fuse_module  # two thirds of the package's import time
 
     report = Report()
     # Inference tensors have no version counters, by which writes are found.

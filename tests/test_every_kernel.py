@@ -1,0 +1,102 @@
+"""A few small calls that reach every CUDA kernel, forward and backward, for the sanitizers."""
+
+import itertools
+import re
+import subprocess
+
+import formulas
+import pytest
+import torch
+from formulas import assert_matches, assert_same_gradients
+from views import LAYOUTS
+
+import torch_naryeltwise as ne
+
+
+def terms(count, activation=None):
+    def call(m, new):
+        inputs = [ne.Term(new(), new(vector=True), None, activation) for _ in range(count)]
+        return m.fused_sum(inputs, activation="tanh")
+
+    return call
+
+
+def fold(op, count, *numbers):
+    def call(m, new):
+        inputs = [*(new() for _ in range(count)), *numbers]
+        if m is ne:
+            return ne.eltwise(inputs, op)
+        return formulas.FOLDS[op](*(torch.as_tensor(x).double() for x in inputs))
+
+    return call
+
+
+def norm(**options):
+    return lambda m, new: m.normalize_bbox(new(), new(vector=True), **options)
+
+
+ELEMENTWISE = {
+    **{f"{count} silu": terms(count, "silu") for count in (1, 2, 4)},
+    **{f"{count} scaled": terms(count) for count in (1, 2, 4)},
+    "sum": fold("sum", 2),
+    "max": fold("max", 3),
+    "number": fold("sub", 1, 2.0),
+    "numbers": fold("max", 2, 0.25, 0.5),
+    "shortcut": lambda m, new: m.shortcut([new(), new()[:, :3]], activation="silu"),
+}
+VIEWS = [((4, 16, 6, 8), "contiguous"), ((3, 5, 7, 7), "contiguous"), ((3, 8, 5, 4), "stepped")]
+VIEWS += [((4, 24, 3, 5), "channels_last")]
+# id: (call, shape, layout)
+CASES = {
+    **{
+        f"{name} {shape} {layout}": (call, shape, layout)
+        for (name, call), (shape, layout) in itertools.product(ELEMENTWISE.items(), VIEWS)
+    },
+    "more than one launch": (fold("max", 35), (2, 3, 8), "contiguous"),
+    "norm of short rows": (norm(), (9, 64), "contiguous"),
+    "norm of long rows": (norm(), (3, 512), "contiguous"),
+    "norm of rows of half vectors": (norm(), (5, 12), "contiguous"),
+    "norm of misaligned rows": (norm(), (3, 101), "misaligned"),
+    "norm of a row in a cluster": (norm(end_dim=-1), (2, 64, 1024), "contiguous"),
+    "norm in two passes": (norm(end_dim=-1), (1, 75, 4096), "contiguous"),
+    "norm of columns": (norm(), (2, 40, 4, 8), "contiguous"),
+    "norm of columns of half vectors": (norm(), (2, 9, 2, 6), "contiguous"),
+    "norm of misaligned columns": (norm(), (2, 5, 7, 7), "misaligned"),
+    "norm of columns in a cluster": (norm(), (1, 512, 8, 40), "contiguous"),
+    "staged norm of columns": (norm(), (3, 21, 7, 7), "contiguous"),
+    "staged norm of rows": (norm(p=1), (70, 255), "contiguous"),
+    "staged norm in a cluster": (norm(), (2, 256, 19, 19), "contiguous"),
+    "norm of any power": (norm(p=3), (2, 40, 4, 8), "contiguous"),
+    "strided norm": (norm(end_dim=-1), (2, 5, 4, 3), "stepped"),
+}
+
+
+def check(call, shape, layout, device, dtype):
+    """The formula runs on the CPU, so that a sanitizer spends its time on our kernels."""
+    leaves = []
+
+    def new(vector=False):
+        leaves.append(torch.randn(shape[1] if vector else shape).to(dtype).requires_grad_())
+        return LAYOUTS["contiguous" if vector else layout](leaves[-1].to(device))
+
+    result, again = call(ne, new).cpu(), iter(leaves)
+    exact = call(formulas, lambda vector=False: next(again))
+    assert_matches(result, exact, dtype)
+    assert_same_gradients(result, exact, leaves)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_case(case, device, dtype):
+    check(*CASES[case], device, dtype)
+
+
+def test_no_kernel_is_left_out(gpu):
+    def kernels_in(text):
+        return set(re.findall(r"\b\w+_kernel<.*?>(?=\(ne::cuda)", text))
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            for case in CASES.values():
+                check(*case, gpu, dtype)
+    built = kernels_in(subprocess.check_output(["nm", "-C", ne._C.__file__], text=True))
+    assert built and built == kernels_in("\n".join({event.name for event in profile.events()}))
