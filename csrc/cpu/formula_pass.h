@@ -30,12 +30,16 @@ struct FormulaPass {
   void run(int64_t count, Target to) const {
     const int64_t whole = std::max(count - count % kGroup<Real>, kGroup<Real>);
     if (whole >= count) return run_groups(0, whole, to);
-    // The last group overlaps its neighbour. It goes first, since the target may be an input.
+    // The last group overlaps its neighbour, so it goes before that: the target may be an input.
+    // Going before all the others would derail the hardware's prefetcher.
     Real last[kGroup<Real>];
     const int64_t first = count - kGroup<Real>, size = to.is_half ? sizeof(Half) : sizeof(Real);
+    const int64_t neighbour = whole - kGroup<Real>;
+    char* const start = static_cast<char*>(to.data);
+    run_groups(0, neighbour, to);
     run_groups(first, count, {last, to.is_half});
-    run_groups(0, whole, to);
-    std::memcpy(static_cast<char*>(to.data) + first * size, last, kGroup<Real> * size);
+    run_groups(neighbour, whole, {start + neighbour * size, to.is_half});
+    std::memcpy(start + first * size, last, kGroup<Real> * size);
   }
 
  private:

@@ -214,8 +214,10 @@ void run(const NormalizePlan& plan) {
   if (plan.dtype() == DType::kFloat64) return run_normalize<double, double>(plan);
   with_half_type<float>(plan.kept, [&](auto half) {
     using Half = decltype(half);
-    if (suits_strips(plan) && plan.dtype() == DType::kFloat32) return normalize_strips<float>(plan);
-    if (suits_strips(plan) && plan.dtype() == kDTypeOf<Half>) return normalize_strips<Half>(plan);
+    if (suits_strips(plan)) {
+      if (plan.dtype() == DType::kFloat32) return normalize_strips<float>(plan);
+      if (plan.dtype() == kDTypeOf<Half>) return normalize_strips<Half>(plan);
+    }
     run_normalize<float, Half>(plan);
   });
 }

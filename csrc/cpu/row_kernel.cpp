@@ -61,16 +61,16 @@ __attribute__((noinline, flatten)) void sum_rows(const Block out, RowTerm<T>* te
   const int64_t last = out.columns - kChunk<float>;
   T* to = reinterpret_cast<T*>(out.data);
   for (int64_t row = 0; row < out.rows; ++row, to += out.row_stride) {
-    // The last chunk overlaps its neighbour. It is read first, since the target may be an input.
-    Floats last_low, last_high;
-    compute(last, last_low, last_high);
+    // The last chunk overlaps its neighbour and the target may be an input, so stores lag a step.
+    Floats low, high;
+    compute(0, low, high);
     for (int64_t i = 0; i < last; i += kChunk<float>) {
-      Floats low, high;
-      compute(i, low, high);
+      const Floats ready_low = low, ready_high = high;
+      compute(std::min(i + kChunk<float>, last), low, high);
       prefetch(to + i);
-      store_chunk(to + i, low, high);
+      store_chunk(to + i, ready_low, ready_high);
     }
-    store_chunk(to + last, last_low, last_high);
+    store_chunk(to + last, low, high);
     lead.next_row();
     for (RowTerm<T>* term = terms; term != terms_end; ++term) term->next_row();
   }

@@ -4,6 +4,8 @@
 
 #include <ATen/Parallel.h>
 
+#include <vector>
+
 #include "cpu/map.h"
 #include "cpu/tiles.h"
 #include "math/norm.h"
