@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch<2.15
+TOOLS ?= memcheck racecheck initcheck
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --quiet
@@ -54,7 +55,7 @@ sanitize-cpu: $(VENV)/test-group
 
 # The caching allocator would hide a stray access inside its blocks.
 sanitize-cuda: $(VENV)/built $(VENV)/test-group
-	for tool in memcheck racecheck initcheck; do \
+	for tool in $(TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 		$(PYTEST) tests/test_every_kernel.py::test_case -k cuda || exit; \
 	done

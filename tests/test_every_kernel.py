@@ -40,7 +40,7 @@ ELEMENTWISE = {
     **{f"{count} scaled": terms(count) for count in (1, 2, 4)},
     "sum": fold("sum", 2),
     "max": fold("max", 3),
-    "number": fold("sub", 1, 2.0),
+    "number": fold("min", 1, 0.5),
     "numbers": fold("max", 2, 0.25, 0.5),
     "shortcut": lambda m, new: m.shortcut([new(), new()[:, :3]], activation="silu"),
 }

@@ -9,8 +9,6 @@
 namespace ne::cuda {
 namespace {
 
-constexpr int kMaxSharedBytes = 48 * 1024;
-
 // How a kernel reads its operands.
 struct Reading {
   int (*slabs_for)(int width);

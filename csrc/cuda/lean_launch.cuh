@@ -47,6 +47,9 @@ std::optional<cudaError_t> launch_lean_schedule(const ElementwisePlan& plan, cud
        (factors.access != Access::kSplat && factors.slab_stride != 0))) {
     return std::nullopt;
   }
+  // The factors' loads know no tail, which a piece of a tensor beyond 32 bits can have.
+  if (factors.access == Access::kVector && plan.geometry.numel() % F::kWidth != 0)
+    return std::nullopt;
   args.identity = plan.fold == Fold::kSum    ? -0.0f
                   : plan.fold == Fold::kProd ? 1
                   : plan.fold == Fold::kMax  ? -INFINITY

@@ -147,7 +147,7 @@ class NormalizeThread {
       });
     });
     const int nearest = args_.rows ? 1 : slots();
-    const int limit = args_.rows ? min(lanes(), 32) : 32;
+    const int limit = args_.rows ? min(lanes(), kWarp) : kWarp;
     for (int distance = nearest; distance < limit; distance *= 2) {
 #pragma unroll
       for (Real& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
@@ -163,10 +163,10 @@ class NormalizeThread {
     Real* const warp_sums = block_sums + tuning::kMaxClusterBlocks * tile_sums;
     Real* const totals = static_cast<Real*>(args_.sums);
 
-    if (threadIdx.x % 32 < slots()) {
+    if (threadIdx.x % kWarp < slots()) {
 #pragma unroll
       for (int k = 0; k < kOwnSums; ++k) {
-        warp_sums[threadIdx.x / 32 * tile_sums + k * slots() + slot_] = values[k];
+        warp_sums[threadIdx.x / kWarp * tile_sums + k * slots() + slot_] = values[k];
       }
     }
     __syncthreads();
@@ -178,7 +178,7 @@ class NormalizeThread {
       return sum;
     };
     for (int j = threadIdx.x; in_cluster() && j < tile_sums; j += blockDim.x) {
-      const Real sum = total_of(warp_sums, blockDim.x / 32, j);
+      const Real sum = total_of(warp_sums, blockDim.x / kWarp, j);
       ClusterMail::send_to_all(&block_sums[split_ * tile_sums + j], sum, args_.splits);
     }
     for (int j = threadIdx.x; j < tile_sums; j += blockDim.x) {
@@ -186,7 +186,7 @@ class NormalizeThread {
       const int64_t kept = kept_in(own / kSums, j & (slots() - 1)) + own % kSums;
       if (in_cluster()) ClusterMail::wait_for_delivery();
       Real sum = in_cluster() ? total_of(block_sums, args_.splits, j)
-                              : total_of(warp_sums, blockDim.x / 32, j);
+                              : total_of(warp_sums, blockDim.x / kWarp, j);
       if (args_.pass != NormalizePass::kWhole && kept < args_.kept.count) {
         if (args_.pass == NormalizePass::kApply) sum = totals[kept];
         if (args_.pass == NormalizePass::kPartialSums)

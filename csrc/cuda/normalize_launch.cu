@@ -84,7 +84,7 @@ cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& t
   args.eps = plan.eps;
   args.pass = pass;
   args.rows = tiling.rows;
-  args.spans_warps = tiling.splits > 1 || tiling.lanes > (tiling.rows ? 32 : 1);
+  args.spans_warps = tiling.splits > 1 || tiling.lanes > (tiling.rows ? kWarp : 1);
   args.lanes_log2 = __builtin_ctz(tiling.lanes);
   args.slots_log2 = __builtin_ctz(tiling.slots);
   args.items = tiling.items;

@@ -12,7 +12,7 @@
 namespace ne::cuda {
 
 // What a block can have on every GPU, and on those with clusters, less the cluster's barrier.
-constexpr int kUsualSharedBytes = (48 << 10) - 16, kClusterSharedBytes = (99 << 10) - 16;
+constexpr int kUsualSharedBytes = kMaxSharedBytes - 16, kClusterSharedBytes = (99 << 10) - 16;
 
 struct Extents {
   int64_t samples;

@@ -44,7 +44,7 @@ struct Schedules<Format<Real, 1, false>> {
 constexpr int kNormalizeThreads = 256;
 // For sums that a full cluster of smaller blocks cannot hold.
 constexpr int kNormalizeMaxThreads = 512;
-constexpr int kMaxClusterBlocks = 8;  // the most that every GPU with clusters allows
+constexpr int kMaxClusterBlocks = 8;  // the portable size
 // The same case: 84% for tiles of 32 vectors across, 62% for 16 and 49% for 8.
 constexpr int kColumnSlots = 32;
 constexpr int kFewestColumnSlots = 4;
@@ -70,7 +70,12 @@ constexpr int kStagedTileBytes = 32 << 10;
 constexpr int kStagedThreads = 256;
 // Elements for each thread. Channels of (N,2048,7,7): 73%; 55% with 32 and 62% with 128.
 constexpr int kStagedItems = 64;
-constexpr int kStagedMaxThreads = 768, kStagedMinBlocks = 2;  // which leaves 40 registers
+constexpr int kStagedMaxThreads = 768;
+#if __CUDA_ARCH__ == 750
+constexpr int kStagedMinBlocks = 1;  // a multiprocessor holds 1024 threads
+#else
+constexpr int kStagedMinBlocks = 2;  // which leaves 40 registers
+#endif
 // A cluster gains nothing if it exchanges a sum for every few elements: (N,21,37,37) gives 44%.
 constexpr int kStagedFewestChannels = 16;
 
