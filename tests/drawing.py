@@ -64,13 +64,18 @@ class Drawing:
         values = torch.randint(-16, 17, shape, generator=self.generator) / 8
         x = self.guarded(shape, self.mostly(self.dtype, TYPES[:3]))
         x.copy_(values if zeros else values.where(values != 0, 1))
-        if is_leaf and self.choice([True, True, False]):
+        return self.maybe_leaf(x) if is_leaf else x
+
+    def broadcast(self, shape, is_leaf=True, **options):
+        x = self.tensor([self.choice([size, 1]) for size in shape], is_leaf=False, **options)
+        # The view is the leaf: expand's own backward would add up rounded gradients.
+        x = x.expand(shape) if self.choice([False, False, True]) else x
+        return self.maybe_leaf(x) if is_leaf else x
+
+    def maybe_leaf(self, x):
+        if self.choice([True, True, False]):
             self.leaves.append(x.requires_grad_())
         return x
-
-    def broadcast(self, shape, **options):
-        x = self.tensor([self.choice([size, 1]) for size in shape], **options)
-        return x.expand(shape) if self.choice([False, False, True]) else x
 
     def operand(self, **options):
         return self.mostly(self.tensor, [self.broadcast])(self.shape, **options)

@@ -59,6 +59,13 @@ def test_many_short_rows_in_place(layout, shape, device, dtype):
     assert_matches(ne.fused_sum(terms, activation="silu", out=y), exact, dtype)
 
 
+@pytest.mark.parametrize("length", [2048, 2049, 8400, 32768, 32769])
+def test_long_rows(length, device, dtype):
+    x = randn((2, 3, length), dtype, device)
+    for shape in [(3,), (1, length), (2, 1, length)]:
+        check([ne.Term(x, randn(shape, dtype, device), 0.5), x], dtype, activation="relu")
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_before_and_after_the_sum(name, device, dtype):
     activation = ACTIVATIONS[name][0]

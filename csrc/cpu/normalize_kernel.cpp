@@ -158,10 +158,9 @@ void run_normalize(const NormalizePlan& plan) {
       plan.summed.sizes[0] <= tuning::kLongestShortRow) {
     return normalize_short_rows<Real, Half>(plan);
   }
-  const bool rows = plan.sums_rows() ? plan.summed.numel() >= tuning::kShortestRow
-                                     : plan.kept.sizes[0] < tuning::kShortestRow;
+  const bool rows = plan.sums_rows() || plan.kept.sizes[0] < tuning::kFewestColumns;
   const Tiles kept(plan.kept, rows ? 1 : tuning::kTile, /*several_rows=*/false);
-  const Tiles summed(plan.summed, rows ? tuning::kTile : 1, /*several_rows=*/true);
+  const Tiles summed(plan.summed, rows ? tuning::kFewTermsTile : 1, /*several_rows=*/true);
   const int64_t width = kept.full_size();
   const int64_t tile_elements = width * plan.summed.numel();
 

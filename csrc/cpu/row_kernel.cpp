@@ -1,4 +1,4 @@
-// The kernel for activation(sum of x * scale + bias) over short rows, such as the 14x14 maps of
+// The kernel for activation(sum of x * scale + bias) over rows, such as the 14x14 maps of
 // NCHW or the pixels of channels_last. A row's factors are a vector or two, where the elementwise
 // kernel would fill a tile with them.
 #include "cpu/row_kernel.h"
@@ -13,7 +13,6 @@ namespace ne::cpu::CPU_CAPABILITY {
 namespace {
 
 using Floats = Vec<float>;
-static_assert(tuning::kLongestKernelRow <= tuning::kFewTermsTile);
 
 // A scale or a bias over a tile.
 struct RowFactor {
@@ -101,7 +100,8 @@ class FactorReader {
   static bool can_read(const Geometry& geometry, const Source& source) {
     if (source.is_number()) return true;
     const Operand& operand = geometry.operands[source.operand];
-    return operand.strides[0] == 0 || operand.strides[1] == 0 ||
+    return operand.strides[0] == 0 ||
+           (operand.strides[1] == 0 && geometry.sizes[0] <= tuning::kFewTermsTile) ||
            (operand.strides[0] == 1 && operand.dtype == DType::kFloat32);
   }
 

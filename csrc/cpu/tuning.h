@@ -10,13 +10,15 @@ namespace ne::cpu::tuning {
 // Elements in a tile, whose few buffers stay in the L1 cache. Six batch norms: 292 us; 590 with
 // 2048.
 constexpr int64_t kTile = 1024;
-// One or two terms have fewer buffers, and less work to set against a tile's preparation.
+// One or two terms have fewer buffers, and less work to set against a tile's preparation. The norm
+// of whole maps: 50 us; 53 with 1024.
 constexpr int64_t kFewTermsTile = 2048;
 // For tiles that need no buffers. x + y: 189 us; 294 with 32768, which shares out less evenly.
 constexpr int64_t kLongTile = 8192;
-// For the row kernel. Batch norm on 14x14 maps: 109 us; 230 without. It gains nothing on 75x75.
-constexpr int64_t kLongestKernelRow = 2048;
-// max of four: 102 us; 129 with no prefetch, 167 with 1024 and 138 with 4096.
+// For the row kernel. Batch norm on 14x14 maps: 109 us; 230 without. A gate on 56x56: 43 us; 48
+// without.
+constexpr int64_t kLongestKernelRow = 32768;
+// Layer scale: 45 us; 50 if stores are not prefetched. From 1024 to 4096 the cases are within 5%.
 constexpr int kPrefetchBytes = 2048;
 
 // Further terms wait for another pass, so that the hardware's prefetcher can follow all streams.
@@ -39,7 +41,7 @@ constexpr int64_t kPiece = 32768;
 // A backward pass is shared among the threads in at most this many parts.
 constexpr int64_t kMostParts = 128;
 
-// A strip of a norm has about this many elements, but at least 128 pixels.
+// A strip of a norm has about this many elements, a part of the L2 cache, but at least 128 pixels.
 constexpr int64_t kStripElements = 65536;
 constexpr int64_t kMostStripChannels = 4096;
 // No hardware prefetcher follows a step of a whole map.
@@ -48,7 +50,7 @@ constexpr int64_t kStripRowsAhead = 4;
 // A norm takes many such rows to a tile.
 constexpr int64_t kLongestShortRow = 256;
 
-// Shorter rows are summed side by side, as columns.
-constexpr int64_t kShortestRow = 8;
+// Fewer columns than this are summed one at a time.
+constexpr int64_t kFewestColumns = 8;
 
 }  // namespace ne::cpu::tuning
