@@ -87,7 +87,8 @@ def norms(count: int) -> Op:
 
 RESIDUAL = Op(lambda m: [m.norm(), m.map()], fused("relu"), relu_of_sum)
 GATE = Op(lambda m: [m.map(), m.gate()], lambda x, g: ne.eltwise([x, g], "mul"), [torch.mul])
-L2 = Op(lambda m: [m.map(), m.vector(m.dtype)], ne.normalize_bbox, [l2_norm])
+# With F.normalize's eps: among millions of three-channel pixels, some norms are small.
+L2 = Op(lambda m: [m.map(), m.vector(m.dtype)], partial(ne.normalize_bbox, eps=1e-24), [l2_norm])
 
 
 def channels() -> Iterator[Case]:
