@@ -42,9 +42,11 @@ test-cmake: $(VENV)/created
 	cmake --build $(VENV)/cmake
 	ctest --test-dir $(VENV)/cmake --output-on-failure
 
-# ASan's exception hooks need libstdc++ loaded from the start. Python itself leaks.
+# Optimised, each instrumented CPU unit compiles for over 15 minutes. ASan's exception hooks need
+# libstdc++ loaded from the start. Python itself leaks.
 sanitize-cpu: $(VENV)/test-group
-	CUDA_HOME=none CPPFLAGS="$(SANITIZERS)" $(VENV)/bin/python setup.py --quiet \
+	CUDA_HOME=none CXXFLAGS="-O0 $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+		$(VENV)/bin/python setup.py --quiet \
 		build --build-base $(VENV)/sanitized --build-lib $(VENV)/sanitized/lib
 	for level in default avx2 avx512; do \
 		ATEN_CPU_CAPABILITY=$$level CUDA_VISIBLE_DEVICES= ASAN_OPTIONS=detect_leaks=0 \

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -50,6 +51,7 @@ QUIET = ["-Wno-psabi", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized", "-Wno
 # at::parallel_for is serial without OpenMP. Python's own flags ask for debug information, which
 # doubles the build's time.
 CXX_FLAGS = ["-O2", "-ftree-vectorize", "-g0", "-fopenmp", "-fvisibility=hidden", *QUIET]
+CXX_FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))
 NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden"]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c", "-mno-avx256-split-unaligned-load"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
