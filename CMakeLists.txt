@@ -36,7 +36,7 @@ target_compile_definitions(torch_naryeltwise PRIVATE CPU_CAPABILITY=DEFAULT)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   file(GLOB kernels CONFIGURE_DEPENDS csrc/cpu/*.cpp)
-  set(AVX2_flags -mavx2 -mfma -mf16c)
+  set(AVX2_flags -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load)
   set(AVX512_flags ${AVX2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   # In link order: of an inline function that several of them hold, the linker keeps the first.
   foreach(name AVX2 AVX512)

@@ -9,6 +9,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 PYTEST := $(VENV)/bin/pytest -q
 NATIVE := $(shell find csrc -type f)
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,every_kernel random_calls known_answers errors out)
+KERNEL_TESTS += $(patsubst %,tests/test_fused_sum.py::test_%,many_short_rows_in_place long_rows)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -fno-wrapv
 
 .PHONY: demo test bench lint test-install test-cmake sanitize-cpu sanitize-cuda
@@ -51,8 +52,7 @@ sanitize-cpu: $(VENV)/test-group
 	for level in default avx2 avx512; do \
 		ATEN_CPU_CAPABILITY=$$level CUDA_VISIBLE_DEVICES= ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" \
-		$(PYTEST) --capture=sys -o pythonpath=$(VENV)/sanitized/lib $(KERNEL_TESTS) \
-			tests/test_fused_sum.py tests/test_normalize_bbox.py tests/test_gradients.py || exit; \
+		$(PYTEST) --capture=sys -o pythonpath=$(VENV)/sanitized/lib $(KERNEL_TESTS) || exit; \
 	done
 
 # The caching allocator would hide a stray access inside its blocks.

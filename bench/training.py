@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from .case import Case, Formula
-from .cases import CASES, TRAINED
 from .forward import time_contenders
-from .options import parse_options
-from .report import Figures, Report
+from .report import Figures
 from .timing import Run
 
 
@@ -51,10 +49,3 @@ def measure_training(case: Case, device: str, inductor: bool) -> Figures:
         figures |= megabytes("ours", case.ours, sets[0], grad)
         figures |= megabytes("eager", case.eager[-1], sets[0], grad)
     return figures
-
-
-if __name__ == "__main__":
-    options = parse_options(__doc__, TRAINED)
-    Report(options, "training").add_table(
-        "training", options.cases, lambda name: measure_training(CASES[name], options.device, True)
-    )

@@ -4,6 +4,9 @@ Each takes `m`, the package or the formulas, two maps of one shape, and a vector
 """
 
 import formulas
+import pytest
+import torch
+from views import randn
 
 import torch_naryeltwise as ne
 
@@ -27,3 +30,9 @@ CALLS = {
     "normalize_bbox": lambda m, x, y, v, **out: m.normalize_bbox(x, v, **out),
     "normalize_sample": lambda m, x, y, v, **out: m.normalize_bbox(x, 3.0, p=1, end_dim=-1, **out),
 }
+each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def operands(shape=(2, 8, 3, 5), dtype=torch.float32, device="cpu", layout="contiguous"):
+    maps = [randn(shape, dtype, device, layout) for _ in range(2)]
+    return *maps, randn(shape[1:2], device=device)

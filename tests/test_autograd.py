@@ -3,15 +3,13 @@
 import formulas
 import pytest
 import torch
-from calls import CALLS
+from calls import each_call
 from formulas import ACTIVATIONS, BINARY, FOLDS, assert_same_gradients
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 from views import randn
 
 import torch_naryeltwise as ne
-
-each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
 def leaves(device, dtype=torch.double, shapes=((2, 4, 3), (2, 4, 3), (4,))):

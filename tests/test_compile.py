@@ -2,6 +2,7 @@
 
 import io
 
+import calls
 import formulas
 import onnxruntime
 import pytest
@@ -34,10 +35,8 @@ def fresh_compiler():
 
 
 def operands(batch=2, device="cpu", layout="channels_last", grad=False):
-    shapes = [(batch, 8, 3, 5)] * 2 + [(8,)]
-    return tuple(
-        randn(shape, device=device, layout=layout).requires_grad_(grad) for shape in shapes
-    )
+    tensors = calls.operands((batch, 8, 3, 5), device=device, layout=layout)
+    return tuple(x.requires_grad_(grad) for x in tensors)
 
 
 class Everything(torch.nn.Module):

@@ -4,20 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import formulas
-import pytest
 import torch
-from calls import CALLS
+from calls import each_call, operands
 from formulas import assert_matches
-from views import randn
 
 import torch_naryeltwise as ne
 
 SHAPES = [(4, 16, 24, 24), (3, 21, 7, 7), (2, 300, 19, 19), (1, 8, 200, 200)]
-each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-
-
-def operands(shape, device):
-    return [randn(s, device=device) for s in (shape, shape, shape[1:2])]
 
 
 def result_and_gradients(call, inputs):
@@ -28,7 +21,7 @@ def result_and_gradients(call, inputs):
 
 @each_call
 def test_threads_each_with_a_stream(call, device):
-    sets = [operands(shape, device) for shape in SHAPES]
+    sets = [operands(shape, device=device) for shape in SHAPES]
     alone = [result_and_gradients(call, inputs) for inputs in sets]
     for inputs, (result, *_) in zip(sets, alone, strict=True):
         assert_matches(result, call(formulas, *inputs), torch.float32)
@@ -44,7 +37,7 @@ def test_threads_each_with_a_stream(call, device):
 
 @each_call
 def test_a_call_waits_for_earlier_work_on_its_stream(call, gpu):
-    inputs = operands(SHAPES[2], gpu)
+    inputs = operands(SHAPES[2], device=gpu)
     expected, late = result_and_gradients(call, inputs), [torch.zeros_like(x) for x in inputs]
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -3,14 +3,14 @@
 import formulas
 import pytest
 import torch
-from calls import CALLS
+from calls import CALLS, each_call
 from formulas import assert_matches
 from views import randn
 
 import torch_naryeltwise as ne
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@each_call
 def test_a_captured_graph_reads_new_values(call, gpu):
     inputs = [randn(shape, device=gpu) for shape in [(2, 600, 30, 30)] * 2 + [(600,)]]
     graph = torch.cuda.CUDAGraph()
@@ -68,7 +68,7 @@ def test_backward_allocates_no_full_size_temporary(name, layout, gpu):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@each_call
 def test_a_gpu_that_is_not_the_current_one(call):
     inputs = [randn(shape, device="cuda:1") for shape in [(2, 8, 5)] * 2 + [(8,)]]
     assert_matches(call(ne, *inputs), call(formulas, *inputs), torch.float32)

@@ -3,22 +3,17 @@
 import formulas
 import pytest
 import torch
-from calls import CALLS
+from calls import each_call, operands
 from formulas import assert_matches
-from views import LAYOUTS, randn
+from views import LAYOUTS
 
 import torch_naryeltwise as ne
 
 ops = torch.ops.torch_naryeltwise
-each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-
-
-def operands(device="cpu", layout="contiguous"):
-    return [randn(shape, device=device, layout=layout) for shape in [(2, 8, 3, 5)] * 2 + [(8,)]]
 
 
 def test_registered_ops(device):
-    x, y, weight = operands(device)
+    x, y, weight = operands(device=device)
     for result, exact in [
         (ops.eltwise([x, y], "max"), torch.maximum(x, y).double()),
         (ops.shortcut([x, y[:, :2]]), formulas.shortcut([x, y[:, :2]])),
@@ -35,7 +30,7 @@ def test_subclasses_and_modes_go_through_torch_ops(call, device):
     class Tagged(torch.Tensor):
         pass
 
-    inputs = operands(device)
+    inputs = operands(device=device)
     exact = call(formulas, *inputs)
     result = call(ne, *(x.as_subclass(Tagged) for x in inputs))
     assert type(result) is Tagged
@@ -72,6 +67,6 @@ def test_other_devices_get_the_formula(call, other_device):
 @each_call
 def test_inference_mode(call, device):
     with torch.inference_mode():
-        inputs = operands(device)
+        inputs = operands(device=device)
         exact = call(formulas, *inputs)
         assert_matches(call(ne, *inputs, out=inputs[0]), exact, torch.float32)

@@ -177,6 +177,15 @@ def test_rank_sixteen(device):
     assert_matches(ne.eltwise(inputs), exact, torch.float32)
 
 
+def test_a_number_beyond_float32_is_infinite(device):
+    x = torch.tensor([[1.0, -1.0]], device=device)
+    for result in (
+        ne.eltwise([x, 1e300], "mul"),
+        torch.vmap(ne.nn.Eltwise("mul"), (0, None))(x, 1e300),
+    ):
+        assert result.tolist() == [[math.inf, -math.inf]]
+
+
 def test_mod_is_exact_for_any_quotient(device):
     a, b = (randn((2, 4000)) * 10 ** (torch.rand(2, 4000) * 72 - 36)).to(device)
     for op, formula in [("mod", np.mod), ("fmod", np.fmod)]:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -95,6 +96,38 @@ BAD_CALLS = [
     (lambda x: ne.normalize_bbox(x.to(torch.float8_e5m2)), TypeError, "x has type Float8"),
     (lambda x: ne.normalize_bbox(x, x[0, :, 0].cfloat()), TypeError, "weight has type Complex"),
     (lambda x: ne.eltwise([x], out=x.to_sparse()), TypeError, "out must be a dense tensor"),
+    (lambda x: ne.eltwise([x > 0, x.byte(), 300], "where"), RuntimeError, "without overflow"),
+    (lambda x: ne.eltwise([x.long()], coeffs=[2**53 + 1]), TypeError, "cannot hold these"),
+    (lambda x: ne.eltwise([x > 0], coeffs=x[:1, 0, 0].long()), TypeError, "Bool, which cannot"),
+    (lambda x: ne.eltwise([x], coeffs=np.array(2.0)), TypeError, "coeffs must be a tensor or"),
+    (lambda x: ne.eltwise([x], coeffs=x[:1, 0, 0].cfloat()), TypeError, "coeffs has type Complex"),
+    (
+        lambda x: ne.shortcut([x], coeffs=x[:1, 0, 0].to_sparse()),
+        TypeError,
+        "coeffs must be a dense",
+    ),
+    (lambda x: ne.shortcut([x, x], coeffs=[1], out=x), ValueError, "1 numbers for 2"),
+    (lambda x: ne.shortcut(x), TypeError, "shortcut: inputs must be a list or tuple"),
+    (lambda x: ne.fused_sum([x.new_ones([1] * 17)]), ValueError, "above the limit"),
+    (lambda x: ne.activation_sum_(x, x[..., :3] + 1, "relu"), RuntimeError, "does not broadcast"),
+    (lambda x: ne.activation_sum(x, x.to("meta"), "relu"), RuntimeError, "residual is on meta"),
+    (
+        lambda x: ne.normalize_bbox(x, torch.ones(3, device="meta")),
+        RuntimeError,
+        "weight is on meta",
+    ),
+    (lambda x: ne.normalize_bbox(x, x[0, :, 0].to_sparse()), TypeError, "weight must be a dense"),
+    (lambda x: ne.normalize_bbox(x.cfloat()), TypeError, "has type Complex"),
+    (lambda x: ne.normalize_bbox(x.new_ones([1] * 17)), ValueError, "above the limit"),
+    (lambda x: ops.shortcut(x), RuntimeError, r"type 'List\[Tensor\]'"),
+    (lambda x: ops.activation_sum(x, None, "relu"), TypeError, "x and residual must be tensors"),
+    (lambda x: ops.normalize_bbox(x, x[0, :, 0], weight_number=2), ValueError, "not both"),
+    (
+        lambda x: ops.fused_sum([x], term_activations="relu", term_parameters=[1]),
+        ValueError,
+        "left over",
+    ),
+    (lambda x: ops.eltwise([x], numbers=[1j], number_positions=[1]), TypeError, "is complex"),
     (lambda x: ops.eltwise(x), RuntimeError, r"type 'List\[Tensor\]' for argument 'inputs'"),
     (lambda x: ops.eltwise([]), ValueError, "at least one tensor"),
     (lambda x: ops.eltwise([x, x[..., :3]]), RuntimeError, "does not broadcast"),

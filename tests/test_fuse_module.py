@@ -116,8 +116,6 @@ def test_cuda_graphs(gpu):
 
 
 class WithOptions(Parts):
-    num_classes = 0
-
     def forward(self, x, others, shift=None, negate=False):
         y = self.bn(x) + others[0] + (0 if shift is None else shift)
         return -y if negate else y

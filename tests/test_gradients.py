@@ -5,7 +5,7 @@ import math
 import formulas
 import pytest
 import torch
-from calls import CALLS
+from calls import each_call
 from formulas import ACTIVATIONS, BINARY, FOLDS, assert_matches, assert_same_gradients
 from views import randn
 
@@ -185,7 +185,7 @@ def test_in_place(activation, device, dtype):
     "op, values, expected",
     [("prod", [0, 2, 3], [6, 0, 0]), ("prod", [0, 0, 3], [0, 0, 0]),
      ("max", [1, 1, 1], [1 / 3] * 3), ("max", [math.inf, 1, math.inf], [0.5, 0, 0.5]),
-     ("min", [2, 1, 1], [0, 0.5, 0.5])],
+     ("min", [2, 1, 1], [0, 0.5, 0.5]), ("max", [math.nan, 1, 2], [1, 1, 1])],
 )  # fmt: skip
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_zeros_and_ties(op, values, expected, create_graph, device):
@@ -194,7 +194,7 @@ def test_zeros_and_ties(op, values, expected, create_graph, device):
     torch.testing.assert_close(grad, x.new_tensor(expected))
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@each_call
 def test_the_expanded_gradient_of_a_sum(call, device):
     leaves = Leaves(torch.float32, device)
     inputs = leaves.new(3, 8, 4, 4), leaves.new(3, 8, 4, 4), leaves.new(8)
@@ -211,7 +211,7 @@ def test_sums_are_taken_in_float32(device):
     assert scalar.grad.item() == 262144
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@each_call
 def test_gradients_repeat_whatever_the_number_of_threads(call, device):
     leaves, threads = Leaves(torch.float32, device), torch.get_num_threads()
     result = call(ne, leaves.new(8, 16, 60, 60), leaves.new(8, 16, 60, 60), leaves.new(16))

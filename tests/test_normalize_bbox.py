@@ -1,5 +1,6 @@
 import itertools
 import math
+from functools import partial
 
 import formulas
 import pytest
@@ -83,6 +84,8 @@ def test_zeros_nan_and_infinity(p, device, dtype):
     for eps in (1e-10, 1e-60 ** min(p, 1), 0):
         exact = formulas.normalize_bbox(x, p=p, eps=eps)
         assert_matches(ne.normalize_bbox(x, p=p, eps=eps), exact, dtype)
+        by_formula = torch.vmap(partial(ne.normalize_bbox, p=p, eps=eps, start_dim=0))
+        assert_matches(by_formula(x), exact, dtype)
 
 
 def test_empty_expanded_and_zero_d(device):

@@ -1,19 +1,11 @@
 import formulas
 import pytest
 import torch
-from calls import CALLS
-from formulas import assert_matches
+from calls import each_call, operands
+from formulas import assert_matches, assert_same_gradients
 from views import LAYOUTS, assert_guards_intact, guarded_out, randn
 
 import torch_naryeltwise as ne
-
-each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-
-
-def operands(shape, dtype, device, layout="contiguous"):
-    return *(randn(shape, dtype, device, layout) for _ in range(2)), randn(
-        shape[1:2], device=device
-    )
 
 
 @each_call
@@ -106,13 +98,31 @@ def test_integer_and_bool_results(device):
         assert_guards_intact(out)
 
 
+def negated_view(x):
+    return torch.complex(x, x).conj().imag
+
+
 @each_call
 def test_negated_views(call, device):
     x, y, vector = operands((2, 4, 3), torch.float32, device)
-    negated = [torch.complex(t, t).conj().imag for t in (x, y, vector, x)]
+    negated = [*map(negated_view, (x, y, vector, x))]
     exact = call(formulas, -x, -y, -vector)
     assert_matches(call(ne, *negated[:3]), exact, torch.float32)
     assert_matches(call(ne, *negated[:3], out=negated[3]).resolve_neg(), exact, torch.float32)
+
+
+@each_call
+def test_gradients_through_negated_views(call, device):
+    leaves = [x.requires_grad_() for x in operands(device=device)]
+    result, grad = call(ne, *map(negated_view, leaves)), negated_view(leaves[0].detach())
+    assert_same_gradients(result, call(formulas, *(-x for x in leaves)), leaves, grad)
+
+
+def test_in_place_on_a_negated_view(device):
+    x, y, _ = operands(device=device)
+    view = negated_view(x)
+    ne.activation_sum_(view, y, "relu")
+    assert_matches(view.resolve_neg(), (-x).double().relu() + y, torch.float32)
 
 
 @pytest.mark.parametrize(

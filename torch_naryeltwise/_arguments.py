@@ -35,7 +35,7 @@ def integer(op: str, argument: str, value: object) -> int:
     return int(value)
 
 
-def scalar(op: str, argument: str, value: Any, expected: str = "a number") -> Any:
+def scalar(op: str, argument: str, value: Any, expected: str) -> Any:
     """A bool, int or float, which promote differently."""
     if isinstance(value, (bool, int, torch.SymInt)):
         return value
@@ -68,7 +68,7 @@ def coeffs(op: str, value: Any) -> tuple[list[float], Any]:
     """The schemas' `coeffs` and `coeff_tensor`."""
     if value is None or is_tensor(value):
         return [], value
-    if not isinstance(value, (Sequence, np.ndarray)):
+    if not (isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim)):
         raise wrong_type(op, "coeffs", "a tensor or a list of numbers", value)
     if len(value) == 0:
         raise ValueError(f"{op}: coeffs is empty, but needs one number for each input")

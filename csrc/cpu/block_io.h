@@ -106,17 +106,33 @@ NE_INLINE void fill(Real* to, int64_t count, Real value) {
 }
 
 template <class Real, class T>
+NE_INLINE Vec<Real> load_vector(const T* from) {
+  if constexpr (std::is_same_v<T, Real>) {
+    return Vec<Real>::loadu(from);
+  } else {
+    Vec<float> values;
+    at::vec::load_to_float(from, values);
+    return values;
+  }
+}
+
+template <class T, class Real>
+NE_INLINE void store_chunk(T* to, Vec<Real> low, Vec<Real> high) {
+  if constexpr (std::is_same_v<T, Real>) {
+    low.store(to), high.store(to + Vec<Real>::size());
+  } else {
+    at::vec::convert_from_float<T>(low, high).store(to);
+  }
+}
+
+template <class Real, class T>
 NE_INLINE void read_row(Real* to, const T* from, int64_t count, int64_t stride) {
   constexpr int64_t kSize = Vec<Real>::size();
   if (stride == 0) return fill(to, count, static_cast<Real>(*from));
   if (stride == 1 && count >= kSize) {
     return each_chunk<kSize>(count, [&](int64_t i) {
-      if constexpr (kWidensInVectors<T, Real>) {
-        Vec<float> values;
-        at::vec::load_to_float(from + i, values);
-        values.store(to + i);
-      } else if constexpr (std::is_same_v<T, Real>) {
-        Vec<Real>::loadu(from + i).store(to + i);
+      if constexpr (kWidensInVectors<T, Real> || std::is_same_v<T, Real>) {
+        load_vector<Real>(from + i).store(to + i);
       } else {
         std::copy_n(from + i, kSize, to + i);
       }
@@ -131,8 +147,7 @@ NE_INLINE void write_row(T* to, const Real* from, int64_t count, int64_t stride)
   if constexpr (kWidensInVectors<T, Real>) {
     if (stride == 1 && count >= 2 * kSize) {
       return each_chunk<2 * kSize>(count, [&](int64_t i) {
-        const auto low = Vec<float>::loadu(from + i), high = Vec<float>::loadu(from + i + kSize);
-        at::vec::convert_from_float<T>(low, high).store(to + i);
+        store_chunk(to + i, Vec<Real>::loadu(from + i), Vec<Real>::loadu(from + i + kSize));
       });
     }
   }

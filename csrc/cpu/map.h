@@ -33,26 +33,6 @@ struct Target {
   bool is_half = false;
 };
 
-template <class Real, class T>
-NE_INLINE Vec<Real> load_vector(const T* from) {
-  if constexpr (std::is_same_v<T, Real>) {
-    return Vec<Real>::loadu(from);
-  } else {
-    Vec<float> values;
-    at::vec::load_to_float(from, values);
-    return values;
-  }
-}
-
-template <class T, class Real>
-NE_INLINE void store_chunk(T* to, Vec<Real> low, Vec<Real> high) {
-  if constexpr (std::is_same_v<T, Real>) {
-    low.store(to), high.store(to + Vec<Real>::size());
-  } else {
-    at::vec::convert_from_float<T>(low, high).store(to);
-  }
-}
-
 template <class Real, class Out, class F, class... In>
 __attribute__((noinline)) void map_chunks(int64_t count, Out* to, F f, Run<In>... from) {
   constexpr int64_t kSize = Vec<Real>::size();

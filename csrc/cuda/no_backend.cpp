@@ -8,7 +8,7 @@ namespace {
   TORCH_CHECK(false,
               "torch_naryeltwise was built without its CUDA kernels, but got a CUDA tensor. With a "
               "CUDA build of torch installed and nvcc on PATH (or CUDA_HOME set), rebuild from the "
-              "source folder: pip install --no-build-isolation --force-reinstall --no-deps .");
+              "source folder: pip install --force-reinstall --no-deps .");
 }
 
 }  // namespace

@@ -12,11 +12,11 @@ constexpr int kElementwiseThreads = 128;
 struct LeanSchedules {
   // relu(bn(x) + y): 99%; 95% with three slabs or four. Loads that bypass L1 cost 6 points.
   using TwoTerms = Schedule<2, 2, 2, 8>;
-  // A third slab shares a gather's index arithmetic. bn(x) + y[27 of 38 channels] gained 4 points
-  // from the sixth block, and 2 from a fourth slab in four blocks.
+  // A third slab shares a gather's index arithmetic. In bn(x) + y[27 of 38 channels] the sixth
+  // block is worth 4 points; four slabs in four blocks, 2.
   using TwoRaggedTerms = Schedule<2, 3, 2, 6>;
   // Three batch norms in channels_last: 99%. Groups of four, which spill registers, or a seventh
-  // block lost up to 20 points with odd channel counts.
+  // block cost up to 20 points with odd channel counts.
   using ManyTerms = Schedule<3, 2, round_up(kMaxTermsPerLaunch, 3), 6>;
 };
 
@@ -51,7 +51,7 @@ constexpr int kFewestColumnSlots = 4;
 // 64 channels_last channels: 73% with four lanes to a row, 28% with one. 21 of float32: 61% with
 // eight lanes, 43% with four.
 constexpr int fewest_row_lanes(bool grouped_singles) { return grouped_singles ? 8 : 4; }
-// Channels of (N,512,19,19) in float32: 79% with groups, 57% without. Single halves lost 5 points.
+// Channels of (N,512,19,19) in float32: 79% with groups, 57% without. Single halves lose 5 points.
 constexpr int column_groups(int vector_bytes) { return 16 / vector_bytes; }
 // 64 channels_last channels: 91% with groups, 73% without.
 constexpr int kShortRowGroups = 4;

@@ -36,9 +36,9 @@ void check_integer_call(const Expression& e, const EltwiseRow& row) {
                                  : row.inputs == EltwiseRow::kAnyNumber && row.name != "sub";
   TORCH_CHECK_TYPE(e.promoted != at::kBool || has_bool_form, "eltwise: op '", row.name,
                    "' is not defined for bool inputs");
-  bool whole = !e.coeffs.defined() || !e.coeffs.is_floating_point();
+  bool whole = !e.coeffs.defined() || (!e.coeffs.is_floating_point() && e.promoted != at::kBool);
   for (const Term& term : e.terms) {
-    whole &= std::trunc(term.coeff) == term.coeff && std::abs(term.coeff) < 0x1p63;
+    whole &= std::trunc(term.coeff) == term.coeff && std::abs(term.coeff) < 0x1p53;
     whole &= e.promoted != at::kBool || term.coeff == 1;
   }
   TORCH_CHECK_TYPE(whole, "eltwise: the result has type ", e.promoted,

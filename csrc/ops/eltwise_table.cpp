@@ -1,6 +1,5 @@
 #include "ops/eltwise_table.h"
 
-#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
 namespace ne {
@@ -41,17 +40,6 @@ const EltwiseRow kEltwiseOps[] = {
 };
 // clang-format on
 
-// Filled on the device, since copying a number there would wait for the stream. It goes by way
-// of its own type, so that it wraps around or overflows as a Python number does in PyTorch.
-at::Tensor as_tensor(const Value& value, at::ScalarType type, at::Device device) {
-  if (value.tensor.defined() && value.tensor.device() == device) return value.tensor.to(type);
-  if (value.tensor.defined() && value.tensor.requires_grad()) return value.tensor.to(device, type);
-  const at::Scalar number = value.tensor.defined() ? value.tensor.item() : value.number;
-  const at::ScalarType own_type =
-      number.isFloatingPoint() && type != at::kDouble ? at::kFloat : number.type();
-  return at::scalar_tensor(number, at::TensorOptions(own_type).device(device)).to(type);
-}
-
 }  // namespace
 
 const EltwiseRow& find_eltwise_op(std::string_view name) {
@@ -61,27 +49,6 @@ const EltwiseRow& find_eltwise_op(std::string_view name) {
 BinaryOp aten_op_of(Fold fold) {
   const auto has_fold = [&](const EltwiseRow& row) { return row.fold == fold; };
   return std::find_if(std::begin(kEltwiseOps), std::end(kEltwiseOps), has_fold)->aten_op;
-}
-
-at::Tensor eltwise_in_aten(const Expression& e, at::Device device) {
-  const EltwiseRow& row = *e.in_aten;
-  const auto input = [&](size_t t, at::ScalarType type) {
-    return as_tensor(e.terms[t].x, type, device);
-  };
-  if (row.group == Group::kWhere) {
-    return at::where(input(0, at::kBool), input(1, e.promoted), input(2, e.promoted));
-  }
-  if (row.fold == Fold::kPow && !e.terms[1].x.tensor.defined()) {
-    return input(0, e.promoted).pow(e.terms[1].x.number);  // refuses a negative exponent
-  }
-  at::Tensor value;
-  for (size_t t = 0; t < e.terms.size(); ++t) {
-    at::Tensor term = input(t, e.promoted);
-    if (e.terms[t].coeff != 1) term = term.mul(static_cast<int64_t>(e.terms[t].coeff));
-    if (e.coeffs.defined()) term = term.mul(e.coeffs.select(0, t).to(e.promoted));
-    value = t == 0 ? term : row.aten_op(value, term);
-  }
-  return value.is_same(e.terms[0].x.tensor) ? value.clone() : value;
 }
 
 }  // namespace ne

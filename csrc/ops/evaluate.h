@@ -92,7 +92,8 @@ void evaluate_into(Call& call, const at::Tensor& out, const char* name) {
   bool writes_directly = runs_kernel(call, result.device) && !out.is_neg();
   if (result.device.is_cpu() || result.device.is_cuda()) {
     TORCH_CHECK(has_distinct_elements(out), call.op, ": the elements of ", name,
-                " overlap one another: it has shape ", out.sizes(), " and strides ", out.strides());
+                " may overlap one another: it has shape ", out.sizes(), " and strides ",
+                out.strides());
     each_tensor(call, [&](const at::Tensor& tensor, const ArgumentName& input, bool may_be_out) {
       const Overlap overlap = overlap_of(out, tensor);
       TORCH_CHECK(overlap != Overlap::kCertain, call.op, ": ", name, " overlaps ", input,

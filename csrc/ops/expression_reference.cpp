@@ -30,8 +30,10 @@ class Reference {
   at::Tensor input(const Value& x) const {
     const at::ScalarType type = is_comparison(e_.fold) ? e_.promoted : e_.arithmetic();
     if (x.tensor.defined()) return x.tensor.to(type);
-    // By way of the arithmetic's type, so that a number beyond float16 becomes infinite.
-    return at::scalar_tensor(x.number, result_.options().dtype(e_.arithmetic())).to(type);
+    // scalar_tensor refuses a number beyond its type's range, which must become infinite.
+    const bool narrows = x.number.isFloatingPoint() && e_.arithmetic() == at::kFloat;
+    const at::Scalar number = narrows ? static_cast<float>(x.number.toDouble()) : x.number;
+    return at::scalar_tensor(number, result_.options().dtype(e_.arithmetic())).to(type);
   }
 
   at::Tensor parameter(const at::Tensor& given) const {
@@ -91,7 +93,7 @@ class Reference {
     for (const at::Tensor& term : terms) ties = ties.add(term.eq(extreme));
     const at::Tensor share = ties.clamp_min(1).reciprocal();
     for (const at::Tensor& term : terms)
-      mean = mean.add(at::where(term.eq(extreme), term.mul(share), 0));
+      mean = mean.add(at::where(term.eq(extreme).logical_or(extreme.isnan()), term.mul(share), 0));
     return at::where(mean.isinf(), mean, extreme.add(mean.sub(mean.detach())));
   }
 

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/where.h>
 
+#include <cfloat>
+
 #include "ops/operands.h"
 
 namespace ne {
@@ -35,6 +37,16 @@ at::Tensor magnitude_to_the(double p, const at::Tensor& x) {
   if (p == 1) return x.abs();
   const at::Tensor is_zero = x.eq(0);
   return at::where(is_zero, 0, at::where(is_zero, 1, x.abs()).pow(p));
+}
+
+at::Tensor divide_by_root(const at::Tensor& x, const at::Tensor& sum, double p, double eps) {
+  const bool is_float = x.scalar_type() == at::kFloat;
+  if (eps == 0 || std::min(eps, std::pow(eps, 1 / p)) >= (is_float ? FLT_MIN : DBL_MIN)) {
+    return x.div(sum.add(eps).pow(1 / p));
+  }
+  // The root of eps underflows, and zeros must still give zeros, as in the kernels.
+  const at::Tensor inverse = sum.to(at::kDouble).add(eps).pow(-1 / p);
+  return x.mul(inverse.clamp_max(is_float ? FLT_MAX : DBL_MAX).to(x.scalar_type()));
 }
 
 }  // namespace
@@ -87,7 +99,7 @@ at::Tensor Normalization::reference(const Result<c10::SymInt>&) const {
   Dims<int64_t> dims(end_dim + 1 - start_dim);
   std::iota(dims.begin(), dims.end(), start_dim);
   const at::Tensor sum = magnitude_to_the(p, wide).sum(at::IntArrayRef(dims), /*keepdim=*/true);
-  const at::Tensor normalized = wide.div(sum.add(eps).pow(1 / p));
+  const at::Tensor normalized = divide_by_root(wide, sum, p, eps);
   if (!weight.defined()) {
     return (weight_number == 1 ? normalized : normalized.mul(weight_number)).to(dtype);
   }

@@ -4,7 +4,6 @@
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "ops/checks.h"
-#include "ops/layout.h"
 
 namespace ne {
 
@@ -33,7 +32,6 @@ class OperandList {
   }
 
   Geometry& geometry() const { return geometry_; }
-  at::Device device() const { return device_; }
 
   // The tensor's first dimension lies along the result's first_dim.
   Source add(const at::Tensor& tensor, int64_t first_dim) {

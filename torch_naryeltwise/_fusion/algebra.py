@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from .._activations import Activation
-from .draft import TypeSources, type_sources
 from .facts import shape_of
+from .nodes import TypeSources, type_sources
 
 Constant = Tensor | float
 

@@ -8,8 +8,9 @@ from torch import fx, nn
 
 from . import convolutions
 from .aliasing import readers
-from .draft import Draft, Fusion, calls_of, is_map
+from .draft import Draft, Fusion
 from .facts import floats
+from .nodes import calls_of, is_map
 from .report import Report
 from .sites import Site
 from .spellings import name_of, read

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from .draft import constant_of
+from .nodes import constant_of
 from .spellings import name_of, read
 
 

@@ -8,8 +8,8 @@ from torch import fx
 
 from ..._activations import Activation
 from ..aliasing import Aliasing
-from ..draft import condense, is_sole_use
 from ..facts import floats
+from ..nodes import condense, is_sole_use
 from ..spellings import read
 
 # x * outer(inner(x))

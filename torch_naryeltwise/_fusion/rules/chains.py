@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from ..draft import Draft, Fusion, is_sole_use, site_types
+from ..draft import Draft, Fusion
 from ..facts import shape_of
+from ..nodes import is_sole_use, site_types
 from ..sites import Eltwise
 from ..spellings import is_number
 

@@ -2,8 +2,9 @@
 
 from torch import fx
 
-from ..draft import Draft, Fusion, is_sole_use
+from ..draft import Draft, Fusion
 from ..facts import floats, shape_of
+from ..nodes import is_sole_use
 from ..sites import Concatenation, Site
 from ..spellings import read
 

@@ -2,8 +2,9 @@
 
 from torch import Tensor, fx
 
-from ..draft import Draft, Fusion, constant_of, is_sole_use, site_types, type_sources
+from ..draft import Draft, Fusion
 from ..facts import shape_of
+from ..nodes import constant_of, is_sole_use, site_types, type_sources
 from ..sites import Normalize
 from ..spellings import is_number
 

@@ -7,8 +7,8 @@ from torch import fx
 
 from ... import _ops
 from ..aliasing import Aliasing, readers
-from ..draft import condense, is_sole_use
 from ..facts import floats, is_plain_value, shape_of
+from ..nodes import condense, is_sole_use
 from ..spellings import Op, name_of, read
 
 _ALL = slice(None)

@@ -9,8 +9,9 @@ from ..._activations import Activation
 from .. import convolutions
 from ..algebra import Sum, Term
 from ..aliasing import readers
-from ..draft import Draft, Fusion, calls_of, site_types
+from ..draft import Draft, Fusion
 from ..facts import shape_of
+from ..nodes import calls_of, site_types
 from ..sites import FusedSum, Reference, Shortcut, TermLayout
 from ..spellings import read
 

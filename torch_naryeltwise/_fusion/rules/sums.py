@@ -15,8 +15,9 @@ from torch import Tensor, fx
 from .. import convolutions
 from ..algebra import Constant, Sum, Term
 from ..aliasing import readers
-from ..draft import Draft, constant_of, is_sole_use, type_sources
+from ..draft import Draft
 from ..facts import floats, shape_of
+from ..nodes import constant_of, is_sole_use, type_sources
 from ..spellings import Op, name_of
 from .sum_sites import settle
 
