@@ -1,5 +1,5 @@
-// The CPU kernels' tuning constants. Figures are from 16 Xeon cores with AVX-512; the constants
-// without one follow from cache sizes and rounding.
+// The CPU kernels' tuning constants. Each comment's figures are from one run on 16 Xeon cores with
+// AVX-512; the constants without one follow from cache sizes and rounding.
 #pragma once
 
 #include <cstddef>
