@@ -174,7 +174,10 @@ def views() -> Iterator[Case]:
 
 def normalizations() -> Iterator[Case]:
     for dtype in ("f16", "f32"):
-        for count, side in ((3, 160), (256, 56), (256, 75), (512, 19), (2048, 7)):
+        for count, side in (
+            *((3, 160), (3, 161), (21, 75), (85, 19), (256, 56)),
+            *((256, 75), (512, 19), (1024, 13), (1024, 19), (2048, 7)),
+        ):
             yield L2.at(f"{count}x{side}x{side} NCHW {dtype}", count, side, "NCHW", dtype)
         for count in (3, 21, 64, 85, 255, 512):
             yield L2.at(f"{count} NHWC {dtype}", count, 38, dtype=dtype)

@@ -38,6 +38,7 @@ def norm(**options):
 ELEMENTWISE = {
     **{f"{count} silu": terms(count, "silu") for count in (1, 2, 4)},
     **{f"{count} scaled": terms(count) for count in (1, 2, 4)},
+    "number bias": lambda m, new: m.fused_sum([ne.Term(new(), new(vector=True), 0.5)]),
     "sum": fold("sum", 2),
     "max": fold("max", 3),
     "number": fold("min", 1, 0.5),
@@ -65,7 +66,12 @@ CASES = {
     "norm of columns in a cluster": (norm(), (1, 512, 8, 40), "contiguous"),
     "staged norm of columns": (norm(), (3, 21, 7, 7), "contiguous"),
     "staged norm of rows": (norm(p=1), (70, 255), "contiguous"),
-    "staged norm in a cluster": (norm(), (2, 256, 19, 19), "contiguous"),
+    "staged norm in a cluster": (norm(), (2, 30685), "contiguous"),
+    "staged norm of windows": (norm(), (2, 3, 99, 99), "contiguous"),
+    "staged norm of many windows": (norm(), (1, 21, 45, 45), "contiguous"),
+    "phased norm of joined rows": (norm(), (2, 512, 7, 7), "contiguous"),
+    "phased norm in a cluster": (norm(), (2, 256, 19, 19), "contiguous"),
+    "phased norm of windows": (norm(p=1), (1, 85, 25, 25), "contiguous"),
     "norm of any power": (norm(p=3), (2, 40, 4, 8), "contiguous"),
     "strided norm": (norm(end_dim=-1), (2, 5, 4, 3), "stepped"),
 }

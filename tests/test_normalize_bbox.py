@@ -56,6 +56,9 @@ def test_every_range_with_every_form_of_weight(layout, first, last, device, dtyp
 # Odd sizes, in tiles of many samples, of part of the channels, of part of the pixels, or of both.
 ODD_SHAPES = [(2001, 3), (777, 38), (301, 85), (131, 255), (50, 777), (3, 30685), (2, 100_001)]
 ODD_SHAPES += [(900, 5, 3), (3, 2048, 49), (2, 3, 9001), (2, 512, 361), (2, 99, 1001), (1, 700, 2)]
+ODD_SHAPES += [(3, channels, 3721) for channels in (2, 4, 8, 9, 16, 17, 31, 32, 33, 255)]
+ODD_SHAPES += [(3, 1024, pixels) for pixels in (7, 9, 50, 169, 249, 251, 361)]
+ODD_SHAPES += [(3, 1001, 49), (1, 2048, 361), (1, 5001, 11), (3, 40, 998), (40, 64, 9)]
 
 
 @pytest.mark.parametrize("shape", ODD_SHAPES, ids=str)

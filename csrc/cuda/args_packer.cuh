@@ -50,6 +50,7 @@ class ArgsPacker {
   void pack_header(Args& args, const ElementwisePlan& plan) const {
     pack(args.grid);
     pack(args.out, Source{0, /*operand=*/0}, 0);
+    args.out_splits_sectors = splits_sectors(geometry_, plan.out());
     args.activation = narrowed<Real>(plan.activation);
     args.post_scale = plan.post_scale;
     args.term_count = plan.terms.size();

@@ -8,6 +8,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "cuda/kernels.h"
+#include "cuda/phased_norm_args.h"
 #include "cuda/staged_norm_args.h"
 
 namespace ne::cuda {
@@ -53,6 +54,16 @@ void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, cudaStr
   }
 }
 
+bool launch_if_dense(const NormalizePlan& plan, bool has_clusters, cudaStream_t stream) {
+  const auto launches = [&](const auto& launch) {
+    if (launch) C10_CUDA_CHECK(launch_dense(*launch, stream));
+    return launch.has_value();
+  };
+  const std::optional<DenseNorm> norm = as_dense(plan);
+  return norm &&
+         (launches(tile_phased(*norm, has_clusters)) || launches(tile_staged(*norm, has_clusters)));
+}
+
 }  // namespace
 
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
@@ -74,12 +85,9 @@ void run(const NormalizePlan& plan, const at::Tensor& out) {
   bool has_clusters = false;
   C10_CUDA_CHECK(query_clusters(has_clusters));
   const NormalizeTiling tiling = tile_normalize(plan, has_clusters);
-  if (tiling.path == NormalizePath::kTuned && tiling.width == 1) {
-    if (const auto staged = stage_normalize(plan, has_clusters)) {
-      C10_CUDA_CHECK(launch_staged(*staged, stream));
-      return;
-    }
-  }
+  if (tiling.path == NormalizePath::kTuned && tiling.width == 1 &&
+      launch_if_dense(plan, has_clusters, stream))
+    return;
   const auto launch = [&](NormalizePass pass, void* sums) {
     C10_CUDA_CHECK(launch_normalize(plan, tiling, pass, sums, stream));
   };

@@ -98,6 +98,25 @@ class Cursor : public Position<F, kSlabs> {
     });
   }
 
+  // The memory must read a sector that is written in part. Left to the time when the cache evicts
+  // it, that read stalls the writes; so it is asked for before the inputs are.
+  NE_INLINE void prefetch_split_sectors(const Source& out) const {
+    const auto prefetch = [&](uint32_t k, uint32_t edge) {
+      if (k >= kWidth) return;
+      const char* const first = out.data + this->offset_at(out, this->index() + k);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const char* const address = in_slab(first, out, slab);
+        if (has(this->live(), slab, k) &&
+            (reinterpret_cast<uintptr_t>(address) + edge) % kSectorBytes != 0) {
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+        }
+      }
+    };
+    prefetch(this->until_row_start(), 0);
+    prefetch(this->left_in_row() - 1, /*the element's bytes*/ out.jumps[0]);
+  }
+
   // The first slab's vector, whatever the operand's strides.
   NE_INLINE void read_anyhow(Vector& values, const Source& source, uint32_t mask) const {
     Vector gathered[1];

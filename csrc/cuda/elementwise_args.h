@@ -119,6 +119,7 @@ template <class F, int kCapacity>
 struct ElementwiseArgs {
   GridArgs<F> grid;
   SourceArgs<F> out;
+  bool out_splits_sectors;
   ActivationOf<typename F::Real> activation;
   typename F::Real post_scale;
   int32_t term_count;
@@ -129,6 +130,8 @@ struct ElementwiseArgs {
 // How an operand can be read in vectors of `width`; `covered` is its term's, or 0 if not narrow.
 Access access_of(const Geometry& geometry, const Operand& operand, int width, int stream_bytes,
                  int64_t covered);
+// Whether the operand's rows lie apart, and start or end inside a sector.
+bool splits_sectors(const Geometry& geometry, const Operand& operand);
 bool fits_32_bits(const Geometry& geometry);
 int64_t covered_by(const Geometry& geometry, const TermPlan& term);
 

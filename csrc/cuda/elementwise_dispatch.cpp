@@ -90,11 +90,20 @@ bool suits_cut_within_samples(const Geometry& geometry, int width, int slabs) {
          slab_share(geometry, 1, width, slabs) * slabs <= geometry.sizes[1] * 5 / 4;
 }
 
-// A lone term has few switches anyway, and is faster from the shelf. So is a gate with a residual.
+// A gate with a residual is faster from the shelf.
 bool prefers_shelf(const ElementwisePlan& plan, int width) {
-  return plan.is_lone_term() ||
-         (plan.terms.size() == 2 && suits_cut_within_samples(plan.geometry, width, 2) &&
-          !is_ragged(plan, width));
+  return plan.terms.size() == 2 && suits_cut_within_samples(plan.geometry, width, 2) &&
+         !is_ragged(plan, width);
+}
+
+bool has_only_streams(const ElementwisePlan& plan, int width) {
+  const Geometry& geometry = plan.geometry;
+  const auto is_stream = [&](const TermPlan& term) {
+    return !term.x.is_number() && access_of(geometry, geometry.operands[term.x.operand], width, 16,
+                                            covered_by(geometry, term)) == Access::kStream;
+  };
+  return stores_whole_vectors(plan, width) &&
+         std::all_of(plan.terms.begin(), plan.terms.end(), is_stream);
 }
 
 template <int kWidth>
@@ -103,12 +112,11 @@ std::optional<cudaError_t> launch_if_lean(const ElementwisePlan& plan, cudaStrea
       kWidth * size_of(plan.out().dtype) != 16) {
     return std::nullopt;
   }
-  if (stores_whole_vectors(plan, kWidth)) {
-    if (const auto status = launch_lean<Format<float, kWidth, false>>(plan, stream)) return status;
-  }
-  // Gathers of float32 reach the ceiling without it.
-  if constexpr (kWidth == 8) return launch_lean<Format<float, kWidth, true>>(plan, stream);
-  return std::nullopt;
+  if (has_only_streams(plan, kWidth))
+    return launch_lean<Format<float, kWidth, false>>(plan, stream);
+  // Gathers of float32, and those of a lone term, are as fast from the shelf.
+  if (kWidth == 4 || plan.is_lone_term()) return std::nullopt;
+  return launch_lean<Format<float, 8, true>>(plan, stream);
 }
 
 template <int kWidth>
@@ -174,6 +182,15 @@ Access access_of(const Geometry& geometry, const Operand& operand, int width, in
     aligned = aligned && operand.strides[d] * size_of(operand.dtype) % alignment == 0;
   }
   return operand.strides[0] == 1 && whole && aligned ? wide : Access::kGather;
+}
+
+bool splits_sectors(const Geometry& geometry, const Operand& operand) {
+  if (geometry.rank == 1 || operand.strides[0] != 1 || operand.strides[1] == geometry.sizes[0])
+    return false;
+  const int64_t elements = geometry.sizes[0] | operand.strides[1];
+  return (reinterpret_cast<uintptr_t>(operand.data) | elements * size_of(operand.dtype)) %
+             kSectorBytes !=
+         0;
 }
 
 bool fits_32_bits(const Geometry& geometry) { return dim_to_split(geometry) == Geometry::kNone; }

@@ -19,6 +19,7 @@ class ElementwiseThread {
       : args_(args), cursor_(args.grid, index), shelf_(kPlaces) {}
 
   NE_INLINE void run() {
+    if (!F::kGeneral && args_.out_splits_sectors) cursor_.prefetch_split_sectors(args_.out);
     if constexpr (F::kGeneral) {
       fold_from_registers();
     } else if constexpr (S::kInFlight == S::kCapacity) {

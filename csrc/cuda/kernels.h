@@ -11,6 +11,7 @@
 namespace ne::cuda {
 
 constexpr int kWarp = 32;
+constexpr int kSectorBytes = 32;           // the least that the memory writes
 constexpr int kMaxSharedBytes = 48 << 10;  // of a block, on every GPU
 constexpr int kMaxTermsPerLaunch = 32;
 constexpr int kPlaceBytes = 16;  // of a thread's shelf in shared memory

@@ -21,6 +21,7 @@ template <class F, int kCapacity>
 struct LeanArgs {
   GridArgs<F> grid;
   SourceArgs<F> out;
+  bool out_splits_sectors;
   SourceArgs<F> factors;  // any one of the scales and biases; a number if there are none
   ActivationOf<float> activation;
   float identity, post_scale;

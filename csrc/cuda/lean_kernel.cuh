@@ -18,6 +18,7 @@ class LeanThread {
   NE_INLINE LeanThread(const Args& args, uint32_t index) : args_(args), cursor_(args.grid, index) {}
 
   NE_INLINE void run() {
+    if (args_.out_splits_sectors) cursor_.prefetch_split_sectors(args_.out);
     load_group(0);
     each([&](float& result, int, int) { result = args_.identity; });
     if constexpr (F::kWidth == 4) {
@@ -25,7 +26,8 @@ class LeanThread {
     } else {
       args_.out.dtype == DType::kFloat16 ? fold_terms_of<__half>() : fold_terms_of<__nv_bfloat16>();
     }
-    if (args_.post_scale != 1) each([&](float& result, int, int) { result *= args_.post_scale; });
+    if (!kLoneTerm && args_.post_scale != 1)
+      each([&](float& result, int, int) { result *= args_.post_scale; });
     visit_activation<float>(args_.activation, [&](auto f) {
       each([&](float& result, int, int) { result = f(result); });
     });
@@ -40,6 +42,7 @@ class LeanThread {
   using OwnCursor = ShelfCursor<F, S::kSlabs>;
   using Term = LeanTermArgs<F>;
   using Input = Packet<16>[S::kSlabs];
+  static constexpr bool kLoneTerm = S::kCapacity == 1;
 
   template <class Body>
   NE_INLINE void each(Body&& body) {
@@ -56,9 +59,13 @@ class LeanThread {
     });
   }
 
+  static NE_INLINE float plus(float sum, float x, const Term& term) {
+    return kLoneTerm ? x : fmaf(x, term.coeff, sum);
+  }
+
   template <class T>
   NE_INLINE void add(const Input& input, const Term& term) {
-    fold<T>(input, [&](float sum, float x, int, int) { return fmaf(x, term.coeff, sum); });
+    fold<T>(input, [&](float sum, float x, int, int) { return plus(sum, x, term); });
   }
 
   template <class T>
@@ -67,7 +74,7 @@ class LeanThread {
       return args_.factors.dtype == DType::kFloat32 ? add_affine_terms<T, float>()
                                                     : add_affine_terms<T, T>();
     }
-    if (args_.fold == Fold::kSum) {
+    if (kLoneTerm || args_.fold == Fold::kSum) {
       return each_term([&](const Input& input, const Term& term) { add<T>(input, term); });
     }
     const auto fold_with = [&](auto f) {
@@ -94,10 +101,10 @@ class LeanThread {
   NE_INLINE void add_affine_terms() {
     const LeanFactors<F, S::kSlabs, P, kAccess> factors(cursor_, args_.factors);
     each_term([&](const Input& input, const Term& term) {
-      if (term.scale == nullptr && term.bias == nullptr) return add<T>(input, term);
+      if (!kLoneTerm && term.scale == nullptr && term.bias == nullptr) return add<T>(input, term);
       const auto loaded = factors.load(term);
       fold<T>(input, [&](float sum, float x, int s, int k) {
-        return fmaf(factors.apply(x, loaded, s, k), term.coeff, sum);
+        return plus(sum, factors.apply(x, loaded, s, k), term);
       });
     });
   }
@@ -125,7 +132,9 @@ class LeanThread {
 #pragma unroll
     for (int i = 0; i < S::kInFlight; ++i) {
       const Term& term = args_.terms[first + i];
-      const uint32_t mask = has_term(first, i) ? cursor_.mask_of(term.cover) : 0;
+      const uint32_t mask = kLoneTerm            ? cursor_.live()
+                            : has_term(first, i) ? cursor_.mask_of(term.cover)
+                                                 : 0;
       if (is_gathered(i)) {
         cursor_.template start_gather<16 / F::kWidth>(elements[i], term.x, term.cover, mask,
                                                       term.blank);
@@ -150,7 +159,9 @@ class LeanThread {
 };
 
 template <class F, class S>
-__global__ void __launch_bounds__(tuning::kElementwiseThreads, S::kMinBlocks)
+__global__ void __launch_bounds__(tuning::kElementwiseThreads,
+                                  tuning::resident_blocks(tuning::kElementwiseThreads,
+                                                          S::kMinBlocks))
     lean_kernel(const __grid_constant__ LeanArgs<F, S::kCapacity> args) {
   static_assert(S::kCapacity % S::kInFlight == 0);
   if (const uint32_t index = first_index<F>(); has_work(args.grid, index))

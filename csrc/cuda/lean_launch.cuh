@@ -64,6 +64,7 @@ std::optional<cudaError_t> launch_lean(const ElementwisePlan& plan, cudaStream_t
     if (plan.terms.size() > 2) return std::nullopt;
     return launch_lean_schedule<F, Schedules::TwoRaggedTerms>(plan, stream);
   } else {
+    if (plan.is_lone_term()) return launch_lean_schedule<F, Schedules::LoneTerm>(plan, stream);
     if (plan.terms.size() <= 2) return launch_lean_schedule<F, Schedules::TwoTerms>(plan, stream);
     return launch_lean_schedule<F, Schedules::ManyTerms>(plan, stream);
   }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/cluster_mail.cuh"
+#include "cuda/norm_parts.cuh"
 #include "cuda/normalize_args.h"
-#include "cuda/packet.cuh"
 #include "cuda/scalar_lanes.cuh"
 #include "cuda/tuning.h"
 #include "math/norm.h"
@@ -171,22 +171,18 @@ class NormalizeThread {
     }
     __syncthreads();
     if (in_cluster()) ClusterMail::wait_until_open();
-    const auto total_of = [&](const Real* rows, int count, int j) {
-      Real sum = 0;
-#pragma unroll 4
-      for (int row = 0; row < count; ++row) sum += rows[row * tile_sums + j];
-      return sum;
+    const auto block_total = [&](int j) {
+      return column_total(warp_sums + j, blockDim.x / kWarp, tile_sums);
     };
     for (int j = threadIdx.x; in_cluster() && j < tile_sums; j += blockDim.x) {
-      const Real sum = total_of(warp_sums, blockDim.x / kWarp, j);
-      ClusterMail::send_to_all(&block_sums[split_ * tile_sums + j], sum, args_.splits);
+      ClusterMail::send_to_all(&block_sums[split_ * tile_sums + j], block_total(j), args_.splits);
     }
     for (int j = threadIdx.x; j < tile_sums; j += blockDim.x) {
       const int own = j >> args_.slots_log2;
       const int64_t kept = kept_in(own / kSums, j & (slots() - 1)) + own % kSums;
       if (in_cluster()) ClusterMail::wait_for_delivery();
-      Real sum = in_cluster() ? total_of(block_sums, args_.splits, j)
-                              : total_of(warp_sums, blockDim.x / kWarp, j);
+      Real sum =
+          in_cluster() ? column_total(block_sums + j, args_.splits, tile_sums) : block_total(j);
       if (args_.pass != NormalizePass::kWhole && kept < args_.kept.count) {
         if (args_.pass == NormalizePass::kApply) sum = totals[kept];
         if (args_.pass == NormalizePass::kPartialSums)

@@ -47,7 +47,7 @@ NE_INLINE void visit_tuned_type(DType dtype, Visitor&& visitor) {
 
 template <class Visitor>
 NE_INLINE void visit_any_type(DType dtype, Visitor&& visitor) {
-  if (dtype <= DType::kFloat32) return visit_tuned_type(dtype, visitor);
+  if (is_tuned(dtype)) return visit_tuned_type(dtype, visitor);
   if (dtype == DType::kUInt8) return visitor(TypeTag<uint8_t>{});
   if (dtype == DType::kFloat64) return visitor(TypeTag<double>{});
   if (dtype == DType::kInt64) return visitor(TypeTag<int64_t>{});
@@ -154,7 +154,7 @@ NE_INLINE Packet<16> join(const Packet<4> (&elements)[kWidth]) {
 
 // The values rounded to T, in the first bytes of the result.
 template <class T, int kWidth>
-NE_INLINE uint4 pack(const float (&values)[kWidth]) {
+NE_INLINE Packet<16> pack(const float (&values)[kWidth]) {
   uint32_t w[4] = {};
 #pragma unroll
   for (int k = 0; k < kWidth; ++k) {
@@ -172,29 +172,35 @@ NE_INLINE uint4 pack(const float (&values)[kWidth]) {
       }
     }
   }
-  return {w[0], w[1], w[2], w[3]};
+  return {{w[0], w[1], w[2], w[3]}};
+}
+
+// If `wanted`, writes the packet's first kBytes with one access.
+template <int kBytes>
+NE_INLINE void store_packet(char* address, const Packet<16>& packet, uint32_t wanted) {
+  const uint32_t* const w = packet.words;
+  if constexpr (kBytes == 16) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3};}" ::"r"(
+            w[0]),
+        "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(address), "r"(wanted));
+  } else if constexpr (kBytes == 8) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%2], {%0,%1};}" ::"r"(w[0]),
+        "r"(w[1]), "l"(address), "r"(wanted));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u%3 [%1], %0;}" ::"r"(w[0]),
+                 "l"(address), "r"(wanted), "n"(8 * kBytes));
+  }
 }
 
 // Rounds the values to T and, if `wanted`, writes them with one access.
 template <class T, class Real, int kWidth>
 NE_INLINE void store_vector(char* address, const Real (&values)[kWidth], uint32_t wanted) {
-  constexpr int kBytes = kWidth * sizeof(T);
   if constexpr (std::is_same_v<Real, double>) {
     if (wanted) *reinterpret_cast<T*>(address) = round_to<T>(values[0]);
-  } else if constexpr (kBytes == 16) {
-    const uint4 w = pack<T>(values);
-    asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3};}" ::"r"(w.x),
-        "r"(w.y), "r"(w.z), "r"(w.w), "l"(address), "r"(wanted));
-  } else if constexpr (kBytes == 8) {
-    const uint4 w = pack<T>(values);
-    asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%2], {%0,%1};}" ::"r"(w.x),
-        "r"(w.y), "l"(address), "r"(wanted));
   } else {
-    asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u%3 [%1], %0;}" ::"r"(pack<T>(values).x),
-        "l"(address), "r"(wanted), "n"(8 * kBytes));
+    store_packet<kWidth * sizeof(T)>(address, pack<T>(values), wanted);
   }
 }
 

@@ -66,6 +66,10 @@ class Position {
 
   NE_INLINE uint32_t left_in_row() const { return (row_ + 1) * grid_.row_size - index_; }
 
+  NE_INLINE uint32_t until_row_start() const {
+    return left_in_row() == grid_.row_size ? 0 : left_in_row();
+  }
+
   NE_INLINE uint32_t offset(const Source& source) const {
     if constexpr (F::kGeneral) return offset_at(source, index_);
     return index_ * source.jumps[0] + row_ * source.jumps[1] + plane_ * source.jumps[2];

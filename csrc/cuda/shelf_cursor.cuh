@@ -67,8 +67,7 @@ class ShelfCursor : public Cursor<F, kSlabs> {
     Base::visit_output_type(out.dtype, [&](auto tag) {
       using T = typename decltype(tag)::Type;
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        *shelf.from(slab).as<uint4>() = pack<T>(values[slab]);
+      for (int slab = 0; slab < kSlabs; ++slab) shelf.from(slab).put(pack<T>(values[slab]));
       __syncwarp();
 #pragma unroll 1
       for (uint32_t element = lane; element < kWarp * kWidth; element += kWarp) {

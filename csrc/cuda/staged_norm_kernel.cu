@@ -2,7 +2,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "cuda/cluster_mail.cuh"
-#include "cuda/packet.cuh"
+#include "cuda/norm_parts.cuh"
 #include "cuda/scalar_lanes.cuh"
 #include "cuda/staged_norm_args.h"
 #include "cuda/tuning.h"
@@ -14,13 +14,15 @@ namespace {
 template <class T>
 class StagedThread {
  public:
-  NE_INLINE explicit StagedThread(const StagedNormArgs& args) : args_(args) {
-    const Extents& tensor = args.tensor;
-    const int64_t sample = int64_t{blockIdx.x / args.splits} * args.tile_samples;
+  NE_INLINE explicit StagedThread(const StagedNormArgs& args) : args_(args), norm_(args.norm) {
+    const uint32_t cluster = blockIdx.x / args.splits;
+    const int64_t sample = int64_t{cluster / args.windows} * args.tile_samples;
+    const int first_pixel = cluster % args.windows * args.window;
     split_ = blockIdx.x % args.splits;
-    channels_ = min(args.tile_channels, tensor.channels - first_channel());
-    sums_ = min(int64_t{args.tile_samples}, tensor.samples - sample) * tensor.pixels;
-    start_ = (sample * tensor.channels + first_channel()) * tensor.pixels;
+    channels_ = min(args.tile_channels, norm_.channels - first_channel());
+    sums_ = min(int64_t{args.tile_samples}, norm_.samples - sample) *
+            min(args.window, norm_.pixels - first_pixel);
+    start_ = (sample * norm_.channels + first_channel()) * norm_.pixels + first_pixel;
     shift_ = start_ % kWidth;
 
     const int second = args.by_first.divide(threadIdx.x);
@@ -39,9 +41,11 @@ class StagedThread {
     if (args_.splits > 1) ClusterMail::open(args_.splits * sums_ * sizeof(float));
     load();
     __syncthreads();
-    visit_power_sum<float, false>(args_.p, [&](auto add) {
+    visit_power_sum<float, false>(norm_.p, [&](auto add) {
       if (args_.lanes == 1 && args_.splits == 1) {
-        if (channels_ < kBatch) return normalize_short_sums(add);
+        if (channels_ <= 3) return normalize_short_sums<3>(add);
+        if (channels_ <= 8) return normalize_short_sums<8>(add);
+        if (channels_ <= kLongestShortSum) return normalize_short_sums<kLongestShortSum>(add);
         return each_sum([&](int j) { scale(j, inverse(sum(j, add))); });
       }
       float* const own_sums = floats(args_.sums_at) + lane_ * args_.sums_pitch;
@@ -67,43 +71,52 @@ class StagedThread {
   NE_INLINE T* tile() const { return reinterpret_cast<T*>(floats(0)) + shift_; }
   NE_INLINE int first_channel() const { return split_ * args_.tile_channels; }
   NE_INLINE float inverse(float sum) const {
-    return inverse_norm<float, false>(sum, args_.p, args_.eps);
+    return inverse_norm<float, false>(sum, norm_.p, norm_.eps);
   }
 
-  // Covers the tile with aligned vectors, and with single elements at its two ends.
-  template <class MoveVector, class MoveElement>
-  NE_INLINE void each_piece(MoveVector&& move_vector, MoveElement&& move_element) const {
-    const int size = sums_ * channels_, head = -shift_ & (kWidth - 1), thread = threadIdx.x;
-    const int vectors_size = max(size - head, 0) & -kWidth;
+  // Covers each run of the tile with aligned vectors, and with single elements at its two ends.
+  // The moves take an element's place in the tile and in the tensor.
+  template <class Element, class MoveVector, class MoveElement>
+  NE_INLINE void each_piece(Element* tensor, MoveVector&& move_vector,
+                            MoveElement&& move_element) const {
+    const int runs = args_.windows > 1 ? channels_ : 1, warps = blockDim.x / kWarp;
+    // Many runs go to a warp each.
+    const bool by_warp = runs >= warps;
+    const int thread = by_warp ? threadIdx.x % kWarp : threadIdx.x,
+              threads = by_warp ? kWarp : blockDim.x;
+    const int size = args_.windows > 1 ? sums_ : sums_ * channels_;
+#pragma unroll 1
+    for (int run = by_warp ? threadIdx.x / kWarp : 0; run < runs; run += by_warp ? warps : 1) {
+      T* const staged = tile() + run * args_.pitch;
+      Element* const stored = tensor + start_ + run * norm_.pixels;
+      const int head = -(shift_ + run * args_.pitch) & (kWidth - 1);
+      const int vectors_size = max(size - head, 0) & -kWidth;
 #pragma unroll 4
-    for (int at = thread * kWidth; at < vectors_size; at += blockDim.x * kWidth)
-      move_vector(head + at);
-    if (const int at = thread < head ? thread : thread + vectors_size; at < size) move_element(at);
+      for (int at = thread * kWidth; at < vectors_size; at += threads * kWidth)
+        move_vector(staged + head + at, stored + head + at);
+      if (const int at = thread < head ? thread : thread + vectors_size; at < size)
+        move_element(staged + at, stored + at);
+    }
   }
 
   NE_INLINE void load() const {
-    const T* const x = static_cast<const T*>(args_.x) + start_;
-    each_piece([&](int at) { __pipeline_memcpy_async(tile() + at, x + at, 16); },
-               [&](int at) { tile()[at] = x[at]; });
+    each_piece(
+        static_cast<const T*>(norm_.x),
+        [](T* staged, const T* x) { __pipeline_memcpy_async(staged, x, 16); },
+        [](T* staged, const T* x) { *staged = *x; });
     __pipeline_commit();
-#pragma unroll 1
-    for (int c = threadIdx.x; c < (args_.weight_step ? channels_ : 1); c += blockDim.x) {
-      const int at = first_channel() * args_.weight_step + c;
-      floats(args_.weights_at)[c] = args_.weight == nullptr ? args_.weight_number
-                                    : args_.weight_has_x_type
-                                        ? widen(static_cast<const T*>(args_.weight)[at])
-                                        : static_cast<const float*>(args_.weight)[at];
-    }
+    copy_weights<T>(floats(args_.weights_at), norm_, first_channel(),
+                    norm_.weight_step ? channels_ : kLongestShortSum);
     __pipeline_wait_prior(0);
   }
 
   NE_INLINE void store() const {
-    T* const out = static_cast<T*>(args_.out) + start_;
     each_piece(
-        [&](int at) {
-          *reinterpret_cast<uint4*>(out + at) = *reinterpret_cast<uint4*>(tile() + at);
+        static_cast<T*>(norm_.out),
+        [](T* staged, T* out) {
+          *reinterpret_cast<uint4*>(out) = *reinterpret_cast<uint4*>(staged);
         },
-        [&](int at) { out[at] = tile()[at]; });
+        [](T* staged, T* out) { *out = *staged; });
   }
 
   template <class Body>
@@ -113,30 +126,25 @@ class StagedThread {
   }
 
   NE_INLINE T* first_of_sum(int j) const {
-    return tile() + j + args_.by_pixels.divide(j) * (channels_ - 1) * args_.tensor.pixels;
+    return tile() + j + args_.by_pixels.divide(j) * (channels_ - 1) * norm_.pixels;
   }
 
   // Such as three colours, for which loops would cost more than the arithmetic.
-  template <class Add>
+  template <int kMost, class Add>
   NE_INLINE void normalize_short_sums(Add add) const {
-    float weights[kBatch - 1];
-#pragma unroll
-    for (int c = 0; c < kBatch - 1; ++c) {
-      weights[c] = floats(args_.weights_at)[min(c, channels_ - 1) * args_.weight_step];
-    }
+    const float* const weights = floats(args_.weights_at);
     each_sum([&](int j) {
       T* const first = first_of_sum(j);
-      float values[kBatch - 1] = {}, total = 0;
+      float values[kMost] = {}, total = 0;
 #pragma unroll
-      for (int c = 0; c < kBatch - 1; ++c) {
-        if (c < channels_) values[c] = widen(first[c * args_.tensor.pixels]);
+      for (int c = 0; c < kMost; ++c) {
+        if (c < channels_) values[c] = widen(first[c * args_.pitch]);
         total = add(total, values[c]);
       }
       const float factor = inverse(total);
 #pragma unroll
-      for (int c = 0; c < kBatch - 1; ++c) {
-        if (c < channels_)
-          first[c * args_.tensor.pixels] = round_to<T>(values[c] * factor * weights[c]);
+      for (int c = 0; c < kMost; ++c) {
+        if (c < channels_) first[c * args_.pitch] = round_to<T>(values[c] * factor * weights[c]);
       }
     });
   }
@@ -144,8 +152,8 @@ class StagedThread {
   // Calls body(value, place) for the thread's elements of sum j, a batch of loads at a time.
   template <class Body>
   NE_INLINE void each_item(int j, Body&& body) const {
-    const int step = args_.lanes * args_.tensor.pixels;
-    T* place = first_of_sum(j) + lane_ * args_.tensor.pixels;
+    const int step = args_.lanes * args_.pitch;
+    T* place = first_of_sum(j) + lane_ * args_.pitch;
     const auto batch = [&](int count) {
       T values[kBatch] = {};
 #pragma unroll
@@ -171,39 +179,37 @@ class StagedThread {
   }
 
   NE_INLINE void scale(int j, float factor) const {
-    const float* weight = floats(args_.weights_at) + lane_ * args_.weight_step;
+    const float* weight = floats(args_.weights_at) + lane_ * norm_.weight_step;
     each_item(j, [&](float x, T* place) {
       *place = round_to<T>(x * factor * *weight);
-      weight += args_.lanes * args_.weight_step;
+      weight += args_.lanes * norm_.weight_step;
     });
   }
 
   // The factors take the place of the first lane's sums.
   NE_INLINE void turn_sums_into_factors() const {
     float *const sums = floats(args_.sums_at), *const mail = floats(args_.mail_at);
-    const auto total_of = [&](const float* rows, int count, int j) {
-      float total = 0;
-#pragma unroll 4
-      for (int row = 0; row < count; ++row) total += rows[row * args_.sums_pitch + j];
-      return total;
+    const auto block_total = [&](int j) {
+      return column_total(sums + j, args_.lanes, args_.sums_pitch);
     };
     __syncthreads();
     if (args_.splits > 1) {
       ClusterMail::wait_until_open();
       for (int j = threadIdx.x; j < sums_; j += blockDim.x) {
-        ClusterMail::send_to_all(&mail[split_ * args_.sums_pitch + j],
-                                 total_of(sums, args_.lanes, j), args_.splits);
+        ClusterMail::send_to_all(&mail[split_ * args_.sums_pitch + j], block_total(j),
+                                 args_.splits);
       }
       if (threadIdx.x < sums_) ClusterMail::wait_for_delivery();
     }
     for (int j = threadIdx.x; j < sums_; j += blockDim.x) {
-      sums[j] = inverse(args_.splits > 1 ? total_of(mail, args_.splits, j)
-                                         : total_of(sums, args_.lanes, j));
+      sums[j] = inverse(args_.splits > 1 ? column_total(mail + j, args_.splits, args_.sums_pitch)
+                                         : block_total(j));
     }
     __syncthreads();
   }
 
   const StagedNormArgs& args_;
+  const DenseNorm& norm_;
   int64_t start_;  // of the tile in the tensor
   int shift_, split_, channels_, sums_;
   int lane_, slot_, items_;
@@ -217,15 +223,9 @@ __global__ void __launch_bounds__(tuning::kStagedMaxThreads, tuning::kStagedMinB
 
 }  // namespace
 
-cudaError_t launch_staged(const StagedNormLaunch& launch, cudaStream_t stream) {
-  const auto kernel = launch.dtype == DType::kFloat32   ? staged_norm_kernel<float>
-                      : launch.dtype == DType::kFloat16 ? staged_norm_kernel<__half>
-                                                        : staged_norm_kernel<__nv_bfloat16>;
-  if (launch.shared_bytes > kUsualSharedBytes) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kClusterSharedBytes);
-  }
-  return launch_in_clusters(kernel, launch.args, launch.blocks, launch.threads, launch.shared_bytes,
-                            launch.args.splits, stream);
+cudaError_t launch_dense(const StagedNormLaunch& launch, cudaStream_t stream) {
+  const auto kernel_of = [](auto tag) { return &staged_norm_kernel<typename decltype(tag)::Type>; };
+  return launch_typed(launch, kernel_of, stream);
 }
 
 }  // namespace ne::cuda

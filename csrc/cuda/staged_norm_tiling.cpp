@@ -7,28 +7,6 @@
 namespace ne::cuda {
 namespace {
 
-std::optional<Extents> dense_extents(const NormalizePlan& plan) {
-  const Geometry &kept = plan.kept, &summed = plan.summed;
-  const bool rows = plan.sums_rows();
-  const int64_t channels = summed.sizes[0], pixels = rows ? 1 : kept.sizes[0];
-  const int sample_dim = rows ? 0 : 1;
-  const auto is_dense = [&](int i) {
-    const Operand& operand = kept.operands[i];
-    return reinterpret_cast<uintptr_t>(operand.data) % 16 == 0 &&
-           summed.operands[i].strides[0] == pixels && (rows || operand.strides[0] == 1) &&
-           (kept.numel() == pixels || operand.strides[sample_dim] == channels * pixels);
-  };
-  if (summed.rank > 1 || kept.rank > sample_dim + 1 || channels * pixels > INT32_MAX / 2 ||
-      !is_dense(NormalizePlan::kX) || !is_dense(NormalizePlan::kOut)) {
-    return std::nullopt;
-  }
-  return Extents{kept.numel() / pixels, static_cast<int32_t>(channels),
-                 static_cast<int32_t>(pixels)};
-}
-
-// As few equal parts as keep each within `most`.
-int32_t equal_share(int64_t size, int64_t most) { return ceil_div(size, ceil_div(size, most)); }
-
 // Each pixel of channels_last is a row. Threads on neighbouring rows of odd length meet no bank
 // conflicts, once those of a half type take every other row. Too few rows for that go by lanes.
 void share_rows(StagedNormArgs& args, int element_bytes) {
@@ -47,8 +25,10 @@ void share_rows(StagedNormArgs& args, int element_bytes) {
 }
 
 void share_columns(StagedNormArgs& args) {
-  const int sums = args.tile_samples * args.tensor.pixels;
-  args.slots = equal_share(sums, tuning::kStagedMaxThreads);
+  const int sums = args.tile_samples * args.window;
+  const int threads = std::clamp(sums * args.tile_channels / tuning::kStagedItems,
+                                 tuning::kStagedThreads, tuning::kStagedMaxThreads);
+  args.slots = std::min(sums, threads);
   const int nearest =
       (sums * args.tile_channels / tuning::kStagedItems + args.slots / 2) / args.slots;
   args.lanes = std::clamp(nearest, 1, tuning::kStagedMaxThreads / args.slots);
@@ -56,48 +36,47 @@ void share_columns(StagedNormArgs& args) {
 
 }  // namespace
 
-std::optional<StagedNormLaunch> stage_normalize(const NormalizePlan& plan, bool has_clusters) {
-  const std::optional<Extents> tensor = dense_extents(plan);
-  if (!tensor || !is_tuned(plan.dtype())) return std::nullopt;
-  const int bytes = size_of(plan.dtype()), width = 16 / bytes;
+std::optional<StagedNormLaunch> tile_staged(const DenseNorm& norm, bool has_clusters) {
+  const int bytes = size_of(norm.dtype), width = 16 / bytes;
   const int tile_elements = tuning::kStagedTileBytes / bytes;
   const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
-  const int sample_elements = tensor->channels * tensor->pixels;
-  const int wanted_splits = std::min<int>(ceil_div(sample_elements, tile_elements), most_blocks);
-  const uint32_t most_bytes = has_clusters ? kClusterSharedBytes : kUsualSharedBytes;
-  if (sample_elements / most_blocks > int64_t{most_bytes} / bytes) return std::nullopt;
+  const int sample_elements = norm.channels * norm.pixels;
+  const uint32_t most_bytes = most_shared_bytes(has_clusters);
 
-  StagedNormArgs args = {plan.kept.operands[NormalizePlan::kX].data,
-                         plan.kept.operands[NormalizePlan::kOut].data};
-  if (plan.has_weight_tensor()) {
-    const Operand& weight = plan.summed.operands[NormalizePlan::kWeight];
-    args.weight = weight.data;
-    args.weight_has_x_type = weight.dtype == plan.dtype();
-    args.weight_step = weight.strides[0];
-  }
-  args.weight_number = plan.weight_number, args.p = plan.p, args.eps = plan.eps;
-
-  args.tensor = *tensor;
-  args.tile_channels = ceil_div(tensor->channels, wanted_splits);
-  args.splits = ceil_div(tensor->channels, args.tile_channels);
+  StagedNormArgs args = {norm};
+  const bool has_windows = norm.channels <= tuning::kStagedMostWindowedChannels;
+  if (!has_windows && sample_elements / most_blocks > int64_t{most_bytes} / bytes)
+    return std::nullopt;
+  args.window = has_windows
+                    ? equal_share(norm.pixels, tuning::kStagedWindowBytes / bytes / norm.channels)
+                    : norm.pixels;
+  args.windows = ceil_div(norm.pixels, args.window);
+  args.pitch = args.window + (norm.pixels - args.window) % width;
+  const int wanted_splits =
+      has_windows
+          ? 1
+          : std::min<int>(ceil_div(norm.channels * args.window, tile_elements), most_blocks);
+  args.tile_channels = ceil_div(norm.channels, wanted_splits);
+  args.splits = ceil_div(norm.channels, args.tile_channels);
   if (args.splits > 1 && args.tile_channels < tuning::kStagedFewestChannels) return std::nullopt;
   args.tile_samples = std::max(tile_elements / sample_elements, 1);
-  tensor->pixels == 1 ? share_rows(args, bytes) : share_columns(args);
-  args.by_pixels = Divider::by(tensor->pixels);
+  norm.pixels == 1 ? share_rows(args, bytes) : share_columns(args);
+  args.by_pixels = Divider::by(norm.pixels);
   args.by_first =
       Divider::by(args.order == StagedNormArgs::Order::kLanesFirst ? args.lanes : args.slots);
 
   const bool shares_sums = args.lanes > 1 || args.splits > 1;
-  const int sums = args.tile_samples * tensor->pixels;
+  const int sums = args.tile_samples * args.window;
   args.sums_pitch = shares_sums ? sums | 1 : 0;
-  args.weights_at = ceil_div((sums * args.tile_channels + width) * bytes, 4);
-  args.sums_at = args.weights_at + (args.weight_step ? args.tile_channels : 1);
+  args.weights_at =
+      ceil_div((args.tile_samples * args.tile_channels * args.pitch + width) * bytes, 4);
+  args.sums_at = args.weights_at + (norm.weight_step ? args.tile_channels : kLongestShortSum);
   args.mail_at = args.sums_at + args.lanes * args.sums_pitch;
   const uint32_t shared_bytes =
       4 * (args.mail_at + (args.splits > 1 ? args.splits * args.sums_pitch : 0));
-  const int64_t blocks = ceil_div(tensor->samples, args.tile_samples) * args.splits;
+  const int64_t blocks = ceil_div(norm.samples, args.tile_samples) * args.windows * args.splits;
   if (shared_bytes > most_bytes || blocks > INT32_MAX) return std::nullopt;
-  return StagedNormLaunch{args, plan.dtype(), static_cast<uint32_t>(blocks),
+  return StagedNormLaunch{args, static_cast<uint32_t>(blocks),
                           static_cast<uint32_t>(round_up(args.lanes * args.slots, kWarp)),
                           shared_bytes};
 }

@@ -2,6 +2,8 @@
 // ceiling, on an H200 in float16 with about 280 MB moved.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/elementwise_args.h"
 #include "cuda/kernels.h"
 
@@ -9,7 +11,19 @@ namespace ne::cuda::tuning {
 
 constexpr int kElementwiseThreads = 128;
 
+// Launch bounds may ask for no more threads than a multiprocessor holds.
+constexpr int resident_blocks(int threads, int wanted) {
+#if __CUDA_ARCH__ == 750
+  return std::min(wanted, 1024 / threads);
+#else
+  return std::min(wanted, 1536 / threads);
+#endif
+}
+
 struct LeanSchedules {
+  // hardswish(bn(x)) on 14x14 maps: 99.5%; 97% with one slab in 16 blocks, 98.5% with four in 8,
+  // and 96% from the shelf. silu(bn(x)): 99.7%; 98% with 10 blocks.
+  using LoneTerm = Schedule<1, 2, 1, 12>;
   // relu(bn(x) + y): 99%; 95% with three slabs or four. Loads that bypass L1 cost 6 points.
   using TwoTerms = Schedule<2, 2, 2, 8>;
   // A third slab shares a gather's index arithmetic. In bn(x) + y[27 of 38 channels] the sixth
@@ -23,7 +37,7 @@ struct LeanSchedules {
 // With more blocks than these the kernel spills registers.
 template <class F>
 struct Schedules {
-  // gelu(bn(x)): 93%; 89% with 7 blocks, and 88% in the lean kernel.
+  // gelu(bn(x)): 93%; 89% with 7 blocks.
   using LoneTerm = Schedule<1, 4, 1, 8>;
   // mish(x) + y: 98%; 93% with two slabs or four, and 77% if each slab takes the switches anew.
   using TwoTerms = Schedule<2, 3, 2, F::kRagged ? 5 : 6>;
@@ -71,13 +85,21 @@ constexpr int kStagedThreads = 256;
 // Elements for each thread. Channels of (N,2048,7,7): 73%; 55% with 32 and 62% with 128.
 constexpr int kStagedItems = 64;
 constexpr int kStagedMaxThreads = 768;
-#if __CUDA_ARCH__ == 750
-constexpr int kStagedMinBlocks = 1;  // a multiprocessor holds 1024 threads
-#else
-constexpr int kStagedMinBlocks = 2;  // which leaves 40 registers
-#endif
+constexpr int kStagedMinBlocks = resident_blocks(kStagedMaxThreads, 2);  // leaves 40 registers
 // A cluster gains nothing if it exchanges a sum for every few elements: (N,21,37,37) gives 44%.
 constexpr int kStagedFewestChannels = 16;
+// Channels of (N,3,161,161): 70% in windows, 32% in the usual kernel.
+constexpr int kStagedMostWindowedChannels = 31;
+constexpr int kStagedWindowBytes = 40 << 10;
+
+// The phased norm.
+constexpr int kPhasedFewestChannels = 32;
+constexpr int kPhasedThreads = 256;
+constexpr int kPhasedMaxThreads = 512;
+constexpr int kPhasedMinBlocks = resident_blocks(kPhasedMaxThreads, 3);
+constexpr int kPhasedItems = 8;
+constexpr int kPhasedMaxItems = 16;
+constexpr int kPhasedSlots = 32;
 
 // The backward kernels' figures are for forward plus backward.
 constexpr int kGradientThreads = 128;

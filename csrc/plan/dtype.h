@@ -1,6 +1,8 @@
 // The element types that the kernels read, free of torch's headers.
 #pragma once
 
+#include "math/lanes.h"
+
 namespace ne {
 
 // Bool is stored as kUInt8.
@@ -22,6 +24,6 @@ constexpr int size_of(DType dtype) {
 }
 
 // float16, bfloat16 or float32.
-constexpr bool is_tuned(DType dtype) { return dtype <= DType::kFloat32; }
+NE_HOST_DEVICE constexpr bool is_tuned(DType dtype) { return dtype <= DType::kFloat32; }
 
 }  // namespace ne
