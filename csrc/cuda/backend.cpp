@@ -54,14 +54,18 @@ void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, cudaStr
   }
 }
 
-bool launch_if_dense(const NormalizePlan& plan, bool has_clusters, cudaStream_t stream) {
+// `width` is that of the vectors which the usual kernel would read.
+bool launch_if_dense(const NormalizePlan& plan, int width, bool has_clusters, cudaStream_t stream) {
   const auto launches = [&](const auto& launch) {
     if (launch) C10_CUDA_CHECK(launch_dense(*launch, stream));
     return launch.has_value();
   };
+  if (width * size_of(plan.dtype()) == 16) return false;
   const std::optional<DenseNorm> norm = as_dense(plan);
-  return norm &&
-         (launches(tile_phased(*norm, has_clusters)) || launches(tile_staged(*norm, has_clusters)));
+  if (!norm) return false;
+  if (launches(tile_joined_rows(*norm, has_clusters))) return true;
+  return width == 1 && (launches(tile_windows(*norm, has_clusters)) ||
+                        launches(tile_staged(*norm, has_clusters)));
 }
 
 }  // namespace
@@ -85,8 +89,8 @@ void run(const NormalizePlan& plan, const at::Tensor& out) {
   bool has_clusters = false;
   C10_CUDA_CHECK(query_clusters(has_clusters));
   const NormalizeTiling tiling = tile_normalize(plan, has_clusters);
-  if (tiling.path == NormalizePath::kTuned && tiling.width == 1 &&
-      launch_if_dense(plan, has_clusters, stream))
+  if (tiling.path == NormalizePath::kTuned &&
+      launch_if_dense(plan, tiling.width, has_clusters, stream))
     return;
   const auto launch = [&](NormalizePass pass, void* sums) {
     C10_CUDA_CHECK(launch_normalize(plan, tiling, pass, sums, stream));

@@ -22,6 +22,10 @@ struct DenseNorm {
   float weight_number, p, eps;
   int64_t samples;
   int32_t channels, pixels;
+
+  int64_t pixel_bytes() const { return int64_t{channels} * size_of(dtype); }
+  int64_t row_bytes() const { return int64_t{pixels} * size_of(dtype); }
+  int64_t sample_bytes() const { return pixel_bytes() * pixels; }
 };
 
 template <class Args>

@@ -3,8 +3,8 @@
 // phase. But channels that are 8 apart have the same phase, so a thread that takes every eighth one
 // finds the same pixels in all of its aligned vectors, and sums them without looking at elements.
 //
-//   (N,256,75,75) float16: a block has a window of 245 pixels, in 8 rows of 32 threads; a thread
-//                          has 8 channels, and a cluster of 4 blocks all 256
+//   (N,512,75,75) float16: a block has a window of 245 pixels, in 8 rows of 32 threads; a thread
+//                          has 8 channels, and a cluster of 8 blocks all 512
 //   (N,2048,7,7) float16:  the window is the whole map, so 40 rows join into one run of 245
 //                          vectors, some of which have pixels of two rows
 #pragma once
@@ -30,8 +30,9 @@ struct PhasedNormArgs {
 
 using PhasedNormLaunch = DenseNormLaunch<PhasedNormArgs>;
 
-// Gives nothing unless the shape suits the kernel.
-std::optional<PhasedNormLaunch> tile_phased(const DenseNorm& norm, bool has_clusters);
+// Each gives nothing unless the shape suits it.
+std::optional<PhasedNormLaunch> tile_joined_rows(const DenseNorm& norm, bool has_clusters);
+std::optional<PhasedNormLaunch> tile_windows(const DenseNorm& norm, bool has_clusters);
 cudaError_t launch_dense(const PhasedNormLaunch& launch, cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -15,21 +15,6 @@ int period_of(const DenseNorm& norm) {
   return width_of(norm) / std::gcd(norm.pixels, width_of(norm));
 }
 
-PhasedNormArgs with_joined_rows(const DenseNorm& norm) {
-  PhasedNormArgs args = {norm};
-  args.rows_join = true;
-  args.window = args.pitch = norm.pixels;
-  return args;
-}
-
-PhasedNormArgs with_windows(const DenseNorm& norm) {
-  const int width = width_of(norm), largest_phase = width - width / period_of(norm);
-  PhasedNormArgs args = {norm};
-  args.window = equal_share(norm.pixels, tuning::kPhasedSlots * width - largest_phase);
-  args.pitch = round_up(args.window + largest_phase, width);
-  return args;
-}
-
 // Blocks grow beyond the best size only if a cluster cannot hold the channels otherwise.
 void share_channels(PhasedNormArgs& args, int most_items, int most_blocks) {
   const int channels = args.norm.channels, period = period_of(args.norm);
@@ -76,14 +61,30 @@ std::optional<PhasedNormLaunch> tile_with_fewest_items(const PhasedNormArgs& arg
 
 }  // namespace
 
-std::optional<PhasedNormLaunch> tile_phased(const DenseNorm& norm, bool has_clusters) {
-  if (norm.channels < tuning::kPhasedFewestChannels || norm.pixels < width_of(norm))
+std::optional<PhasedNormLaunch> tile_joined_rows(const DenseNorm& norm, bool has_clusters) {
+  if (norm.channels % period_of(norm) != 0 || norm.channels < tuning::kFewestJoinedChannels ||
+      norm.pixels < width_of(norm) || norm.pixels > tuning::kMostJoinedPixels ||
+      norm.sample_bytes() < tuning::kFewestJoinedSampleBytes) {
     return std::nullopt;
-  if (norm.channels % period_of(norm) == 0) {
-    if (const auto launch = tile_with_fewest_items(with_joined_rows(norm), has_clusters))
-      return launch;
   }
-  return tile_with_fewest_items(with_windows(norm), has_clusters);
+  PhasedNormArgs args = {norm};
+  args.rows_join = true;
+  args.window = args.pitch = norm.pixels;
+  return tile_with_fewest_items(args, has_clusters);
+}
+
+std::optional<PhasedNormLaunch> tile_windows(const DenseNorm& norm, bool has_clusters) {
+  if (norm.pixel_bytes() < tuning::kFewestPhasedPixelBytes ||
+      norm.row_bytes() < tuning::kFewestWindowedRowBytes ||
+      norm.sample_bytes() <= tuning::kStagedTileBytes) {
+    return std::nullopt;
+  }
+  const int width = width_of(norm), largest_phase = width - width / period_of(norm);
+  PhasedNormArgs args = {norm};
+  args.window =
+      equal_share(norm.pixels, tuning::phased_slots(norm.channels) * width - largest_phase);
+  args.pitch = round_up(args.window + largest_phase, width);
+  return tile_with_fewest_items(args, has_clusters);
 }
 
 }  // namespace ne::cuda

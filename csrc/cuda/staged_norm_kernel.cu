@@ -80,22 +80,27 @@ class StagedThread {
   NE_INLINE void each_piece(Element* tensor, MoveVector&& move_vector,
                             MoveElement&& move_element) const {
     const int runs = args_.windows > 1 ? channels_ : 1, warps = blockDim.x / kWarp;
+    const int size = args_.windows > 1 ? sums_ : sums_ * channels_;
+    const auto head_of = [&](int run) { return -(shift_ + run * args_.pitch) & (kWidth - 1); };
+    const auto body_of = [&](int run) { return max(size - head_of(run), 0) & -kWidth; };
     // Many runs go to a warp each.
     const bool by_warp = runs >= warps;
-    const int thread = by_warp ? threadIdx.x % kWarp : threadIdx.x,
-              threads = by_warp ? kWarp : blockDim.x;
-    const int size = args_.windows > 1 ? sums_ : sums_ * channels_;
+    const int thread = by_warp ? threadIdx.x % kWarp : threadIdx.x;
+    const int threads = by_warp ? kWarp : blockDim.x;
 #pragma unroll 1
     for (int run = by_warp ? threadIdx.x / kWarp : 0; run < runs; run += by_warp ? warps : 1) {
-      T* const staged = tile() + run * args_.pitch;
-      Element* const stored = tensor + start_ + run * norm_.pixels;
-      const int head = -(shift_ + run * args_.pitch) & (kWidth - 1);
-      const int vectors_size = max(size - head, 0) & -kWidth;
+      T* const staged = tile() + run * args_.pitch + head_of(run);
+      Element* const stored = tensor + start_ + run * norm_.pixels + head_of(run);
 #pragma unroll 4
-      for (int at = thread * kWidth; at < vectors_size; at += threads * kWidth)
-        move_vector(staged + head + at, stored + head + at);
-      if (const int at = thread < head ? thread : thread + vectors_size; at < size)
-        move_element(staged + at, stored + at);
+      for (int at = thread * kWidth; at < body_of(run); at += threads * kWidth)
+        move_vector(staged + at, stored + at);
+    }
+    // A thread waits for a single element, so the ends of all runs are moved side by side.
+#pragma unroll 1
+    for (uint32_t end = threadIdx.x; end < runs * 2 * kWidth; end += blockDim.x) {
+      const int run = end / (2 * kWidth), k = end % (2 * kWidth);
+      if (const int at = k < head_of(run) ? k : k + body_of(run); at < size)
+        move_element(tile() + run * args_.pitch + at, tensor + start_ + run * norm_.pixels + at);
     }
   }
 

@@ -26,9 +26,8 @@ void share_rows(StagedNormArgs& args, int element_bytes) {
 
 void share_columns(StagedNormArgs& args) {
   const int sums = args.tile_samples * args.window;
-  const int threads = std::clamp(sums * args.tile_channels / tuning::kStagedItems,
-                                 tuning::kStagedThreads, tuning::kStagedMaxThreads);
-  args.slots = std::min(sums, threads);
+  args.slots = std::min(sums, std::clamp(sums * args.tile_channels / tuning::kStagedItems,
+                                         tuning::kStagedThreads, tuning::kStagedMaxThreads));
   const int nearest =
       (sums * args.tile_channels / tuning::kStagedItems + args.slots / 2) / args.slots;
   args.lanes = std::clamp(nearest, 1, tuning::kStagedMaxThreads / args.slots);
@@ -44,21 +43,15 @@ std::optional<StagedNormLaunch> tile_staged(const DenseNorm& norm, bool has_clus
   const uint32_t most_bytes = most_shared_bytes(has_clusters);
 
   StagedNormArgs args = {norm};
-  const bool has_windows = norm.channels <= tuning::kStagedMostWindowedChannels;
-  if (!has_windows && sample_elements / most_blocks > int64_t{most_bytes} / bytes)
-    return std::nullopt;
-  args.window = has_windows
-                    ? equal_share(norm.pixels, tuning::kStagedWindowBytes / bytes / norm.channels)
-                    : norm.pixels;
+  const bool has_windows = norm.pixel_bytes() < tuning::kFewestPhasedPixelBytes;
+  if (!has_windows && norm.sample_bytes() / most_blocks > most_bytes) return std::nullopt;
+  args.window = has_windows ? equal_share(norm.pixels, tile_elements / norm.channels) : norm.pixels;
   args.windows = ceil_div(norm.pixels, args.window);
   args.pitch = args.window + (norm.pixels - args.window) % width;
   const int wanted_splits =
-      has_windows
-          ? 1
-          : std::min<int>(ceil_div(norm.channels * args.window, tile_elements), most_blocks);
+      std::min<int>(ceil_div(norm.channels * args.window, tile_elements), most_blocks);
   args.tile_channels = ceil_div(norm.channels, wanted_splits);
   args.splits = ceil_div(norm.channels, args.tile_channels);
-  if (args.splits > 1 && args.tile_channels < tuning::kStagedFewestChannels) return std::nullopt;
   args.tile_samples = std::max(tile_elements / sample_elements, 1);
   norm.pixels == 1 ? share_rows(args, bytes) : share_columns(args);
   args.by_pixels = Divider::by(norm.pixels);

@@ -78,28 +78,39 @@ constexpr int normalize_items(int vector_bytes, NormalizePath path) {
   return path == NormalizePath::kStrided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
 }
 
-// The staged norm. 255 channels_last channels: 87%; 55% with 24 KB and 80% with 64.
+// The staged norm. 255 channels_last channels: 87%; 55% with 24 KB and 80% with 64. Windows of
+// (N,21,75,75): 72%; 67% with 24 KB and 65% with 40.
 constexpr int kStagedTileBytes = 32 << 10;
-// The same case: 80% with 128 threads.
+// 255 channels_last channels: 80% with 128 threads.
 constexpr int kStagedThreads = 256;
 // Elements for each thread. Channels of (N,2048,7,7): 73%; 55% with 32 and 62% with 128.
 constexpr int kStagedItems = 64;
 constexpr int kStagedMaxThreads = 768;
 constexpr int kStagedMinBlocks = resident_blocks(kStagedMaxThreads, 2);  // leaves 40 registers
-// A cluster gains nothing if it exchanges a sum for every few elements: (N,21,37,37) gives 44%.
-constexpr int kStagedFewestChannels = 16;
-// Channels of (N,3,161,161): 70% in windows, 32% in the usual kernel.
-constexpr int kStagedMostWindowedChannels = 31;
-constexpr int kStagedWindowBytes = 40 << 10;
 
-// The phased norm.
-constexpr int kPhasedFewestChannels = 32;
+// Which kernel takes the channels of odd maps. Windows of 75x75 maps, staged and phased: 72% and
+// 68% with 21 channels, 71% and 82% with 32; in float32, 90% and 74% with 8, 88% and 92% with 12.
+constexpr int kFewestPhasedPixelBytes = 48;
+// Joined rows and staged: 34% and 75% for samples of 32x3x3, 84% and 87% for 32x5x5, 73% and 49%
+// for 128x3x3, 92% and 78% for 64x5x5.
+constexpr int kFewestJoinedSampleBytes = 2 << 10, kFewestJoinedChannels = 32;
+// Joined rows and the usual kernel: 83% and 76% for 1024x14x14, 66% and 94% for 64x38x38.
+constexpr int kMostJoinedPixels = 512;
+// Phased windows and staged: 72% and 78% for 255x13x13, 75% and 66% for 255x19x19.
+constexpr int kFewestWindowedRowBytes = 512;
+
+// The phased norm. Joined rows, the mean of 68 shapes: 89%; 87% with 128 threads, 88% with 384,
+// and 88% with 16 vectors in a thread.
 constexpr int kPhasedThreads = 256;
-constexpr int kPhasedMaxThreads = 512;
-constexpr int kPhasedMinBlocks = resident_blocks(kPhasedMaxThreads, 3);
 constexpr int kPhasedItems = 8;
-constexpr int kPhasedMaxItems = 16;
-constexpr int kPhasedSlots = 32;
+// For channels that a cluster cannot hold otherwise.
+constexpr int kPhasedMaxThreads = 512, kPhasedMaxItems = 16;
+constexpr int kPhasedMinBlocks = resident_blocks(kPhasedMaxThreads, 3);  // leaves 40 registers
+// Vectors across a window; means over maps of 19 to 161. With 16, 32 and 48 of them, 128 channels
+// give 60%, 74% and 81%, and 512 give 60%, 72% and 67%. 2048 fit only 16.
+constexpr int phased_slots(int channels) {
+  return channels <= 256 ? 48 : channels <= 1024 ? 32 : 16;
+}
 
 // The backward kernels' figures are for forward plus backward.
 constexpr int kGradientThreads = 128;
