@@ -15,9 +15,12 @@ class ClusterMail {
  public:
 #if __CUDA_ARCH__ >= 900
   static NE_INLINE void open(uint32_t bytes_to_receive) {
+    if (threadIdx.x == 0)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
+    // The warp as a whole may execute the init, which racecheck then sets against the arrival.
+    __syncwarp();
     if (threadIdx.x == 0) {
       asm volatile(
-          "mbarrier.init.shared::cta.b64 [%0], 1;"
           "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
           "fence.mbarrier_init.release.cluster;" ::"r"(barrier()),
           "r"(bytes_to_receive)
