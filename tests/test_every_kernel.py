@@ -71,7 +71,7 @@ CASES = {
     "staged norm of many windows": (norm(), (1, 21, 45, 45), "contiguous"),
     "phased norm of joined rows": (norm(), (2, 512, 7, 7), "contiguous"),
     "phased norm in a cluster": (norm(), (2, 256, 19, 19), "contiguous"),
-    "phased norm of windows": (norm(p=1), (1, 85, 25, 25), "contiguous"),
+    "phased norm of windows": (norm(p=1), (1, 101, 25, 25), "contiguous"),
     "norm of any power": (norm(p=3), (2, 40, 4, 8), "contiguous"),
     "strided norm": (norm(end_dim=-1), (2, 5, 4, 3), "stepped"),
 }

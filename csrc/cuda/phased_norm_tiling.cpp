@@ -51,9 +51,9 @@ std::optional<PhasedNormLaunch> tile_with(PhasedNormArgs args, int most_items, b
   return PhasedNormLaunch{args, static_cast<uint32_t>(blocks), threads, shared_bytes};
 }
 
-std::optional<PhasedNormLaunch> tile_with_fewest_items(const PhasedNormArgs& args,
+std::optional<PhasedNormLaunch> tile_with_fewest_items(const PhasedNormArgs& args, int best_items,
                                                        bool has_clusters) {
-  for (int items = tuning::kPhasedItems; items <= tuning::kPhasedMaxItems; ++items) {
+  for (int items = best_items; items <= tuning::kPhasedMaxItems; ++items) {
     if (const auto launch = tile_with(args, items, has_clusters)) return launch;
   }
   return std::nullopt;
@@ -70,7 +70,7 @@ std::optional<PhasedNormLaunch> tile_joined_rows(const DenseNorm& norm, bool has
   PhasedNormArgs args = {norm};
   args.rows_join = true;
   args.window = args.pitch = norm.pixels;
-  return tile_with_fewest_items(args, has_clusters);
+  return tile_with_fewest_items(args, tuning::kJoinedItems, has_clusters);
 }
 
 std::optional<PhasedNormLaunch> tile_windows(const DenseNorm& norm, bool has_clusters) {
@@ -84,7 +84,8 @@ std::optional<PhasedNormLaunch> tile_windows(const DenseNorm& norm, bool has_clu
   args.window =
       equal_share(norm.pixels, tuning::phased_slots(norm.channels) * width - largest_phase);
   args.pitch = round_up(args.window + largest_phase, width);
-  return tile_with_fewest_items(args, has_clusters);
+  const int items = tuning::window_items(norm.channels, size_of(norm.dtype));
+  return tile_with_fewest_items(args, items, has_clusters);
 }
 
 }  // namespace ne::cuda

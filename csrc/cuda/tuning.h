@@ -102,7 +102,12 @@ constexpr int kFewestWindowedRowBytes = 512;
 // The phased norm. Joined rows, the mean of 68 shapes: 89%; 87% with 128 threads, 88% with 384,
 // and 88% with 16 vectors in a thread.
 constexpr int kPhasedThreads = 256;
-constexpr int kPhasedItems = 8;
+constexpr int kJoinedItems = 8;
+// Vectors in a window's thread. With 8 and 12 of them, 85 channels give 72% and 77%, 512 give 72%
+// and 67%, and 672 give 64% and 69%. In float32, 8 are up to 3 points ahead.
+constexpr int window_items(int channels, int element_bytes) {
+  return element_bytes == 2 && (channels <= 192 || channels > 512) ? 12 : 8;
+}
 // For channels that a cluster cannot hold otherwise.
 constexpr int kPhasedMaxThreads = 512, kPhasedMaxItems = 16;
 constexpr int kPhasedMinBlocks = resident_blocks(kPhasedMaxThreads, 3);  // leaves 40 registers
