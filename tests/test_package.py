@@ -19,7 +19,7 @@ def python(*arguments, **variables):
 
 
 @pytest.mark.parametrize("level", LEVELS[:-1])
-def test_the_kernels_of_a_lower_instruction_set(level):
+def test_the_cpu_kernels_of_a_lower_instruction_set(level):
     if torch.backends.cpu.get_cpu_capability() not in LEVELS[LEVELS.index(level) + 1 :]:
         pytest.skip("the other tests run at this level, or the CPU lacks it")
     variables = {"ATEN_CPU_CAPABILITY": level.lower(), "CUDA_VISIBLE_DEVICES": ""}
