@@ -59,6 +59,7 @@ ODD_SHAPES += [(900, 5, 3), (3, 2048, 49), (2, 3, 9001), (2, 512, 361), (2, 99, 
 ODD_SHAPES += [(3, channels, 3721) for channels in (2, 4, 8, 9, 16, 17, 31, 32, 33, 255)]
 ODD_SHAPES += [(3, 1024, pixels) for pixels in (7, 9, 50, 169, 249, 251, 361)]
 ODD_SHAPES += [(3, 1001, 49), (1, 2048, 361), (1, 5001, 11), (3, 40, 998), (40, 64, 9)]
+ODD_SHAPES += [(70, channels) for channels in (15, 16, 17, 31, 32, 33, 47, 63, 2047, 2048, 2049)]
 
 
 @pytest.mark.parametrize("shape", ODD_SHAPES, ids=str)
@@ -89,6 +90,13 @@ def test_zeros_nan_and_infinity(p, device, dtype):
         assert_matches(ne.normalize_bbox(x, p=p, eps=eps), exact, dtype)
         by_formula = torch.vmap(partial(ne.normalize_bbox, p=p, eps=eps, start_dim=0))
         assert_matches(by_formula(x), exact, dtype)
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_one_bad_channel_spoils_its_own_pixel_alone(value, device, dtype):
+    x = randn((90, 45), dtype, device)
+    x[::2].diagonal().fill_(value)
+    assert_matches(ne.normalize_bbox(x), formulas.normalize_bbox(x), dtype)
 
 
 def test_empty_expanded_and_zero_d(device):

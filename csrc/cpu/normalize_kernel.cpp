@@ -4,6 +4,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/map.h"
+#include "cpu/row_norm.h"
 #include "cpu/strip_norm.h"
 #include "cpu/tiles.h"
 #include "math/norm.h"
@@ -109,7 +110,7 @@ NE_INLINE Real sum_of_row(const Real* row, int64_t length) {
   return length < V::size() ? rest : rest + at::vec::vec_reduce_all<Real>(std::plus<V>(), vectors);
 }
 
-// Many short rows to a tile, such as the pixels of a channels_last map.
+// Many short rows to a tile, through buffers: those that the row norm does not take.
 template <class Real, class Half>
 void normalize_short_rows(const NormalizePlan& plan) {
   using V = Vec<Real>;
@@ -207,16 +208,22 @@ void run_normalize(const NormalizePlan& plan) {
   });
 }
 
+// For a type T that vectors are loaded from and stored to directly.
+template <class T, class Half>
+void run_unbuffered(const NormalizePlan& plan) {
+  if (suits_strips(plan)) return normalize_strips<T>(plan);
+  if (suits_row_norm(plan)) return normalize_rows<T>(plan);
+  run_normalize<float, Half>(plan);
+}
+
 }  // namespace
 
 void run(const NormalizePlan& plan) {
   if (plan.dtype() == DType::kFloat64) return run_normalize<double, double>(plan);
   with_half_type<float>(plan.kept, [&](auto half) {
     using Half = decltype(half);
-    if (suits_strips(plan)) {
-      if (plan.dtype() == DType::kFloat32) return normalize_strips<float>(plan);
-      if (plan.dtype() == kDTypeOf<Half>) return normalize_strips<Half>(plan);
-    }
+    if (plan.dtype() == DType::kFloat32) return run_unbuffered<float, Half>(plan);
+    if (plan.dtype() == kDTypeOf<Half>) return run_unbuffered<Half, Half>(plan);
     run_normalize<float, Half>(plan);
   });
 }

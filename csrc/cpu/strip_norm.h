@@ -4,9 +4,8 @@
 
 #include <ATen/Parallel.h>
 
-#include <vector>
-
 #include "cpu/map.h"
+#include "cpu/norm_weights.h"
 #include "cpu/tiles.h"
 #include "math/norm.h"
 #include "plan/normalize_plan.h"
@@ -90,11 +89,7 @@ inline bool suits_strips(const NormalizePlan& plan) {
 template <class T>
 void normalize_strips(const NormalizePlan& plan) {
   const int64_t channels = plan.summed.sizes[0], pixels = plan.kept.sizes[0];
-  std::vector<float> weights(channels, plan.weight_number);
-  if (plan.has_weight_tensor()) {
-    const Operand& weight = plan.summed.operands[NormalizePlan::kWeight];
-    read_block(weights.data(), {weight.data, weight.dtype, channels, weight.strides[0]});
-  }
+  const std::vector<float> weights = weights_of(plan);
   // A map's last strip also takes what is left of a chunk.
   Geometry whole_chunks = plan.kept;
   whole_chunks.sizes[0] -= pixels % kChunk<float>;

@@ -47,6 +47,9 @@ constexpr int64_t kMostStripChannels = 4096;
 // No hardware prefetcher follows a step of a whole map.
 constexpr int64_t kStripRowsAhead = 4;
 
+// Elements that the row norm sums before it scales them: with the result, half of the L1 cache.
+constexpr int64_t kRowNormTile = 2048;
+
 // A norm takes many such rows to a tile.
 constexpr int64_t kLongestShortRow = 256;
 
