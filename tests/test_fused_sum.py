@@ -66,6 +66,27 @@ def test_long_rows(length, device, dtype):
         check([ne.Term(x, randn(shape, dtype, device), 0.5), x], dtype, activation="relu")
 
 
+@pytest.mark.parametrize("shape", [(2, 16, 4, 4), (2, 21, 9, 9), (1, 85, 7, 19), (2, 130, 5, 7)])
+@pytest.mark.parametrize(
+    "layouts", [("contiguous", "channels_last_odd_slice"), ("channels_last", "odd_slice")]
+)
+def test_inputs_in_opposite_layouts(shape, layouts, device, dtype):
+    x, y = (randn(shape, dtype, device, layout) for layout in layouts)
+    counts = randn(shape, torch.int16, device, layouts[1])
+    check([x, y], dtype, activation="relu")
+    check([x, batch_norm(y), counts, y], dtype)
+
+
+def test_a_lone_input_is_copied_unless_something_changes_it(device, dtype):
+    x = randn((3, 5, 101, 99), dtype, device)
+    result = ne.fused_sum([x])
+    assert torch.equal(result, x) and result.data_ptr() != x.data_ptr()
+    assert torch.equal(ne.fused_sum([result], out=result), x)
+    for term in [ne.Term(x, 2), ne.Term(x, bias=1), ne.Term(x, 1, 0, "identity", 0.5)]:
+        check([term], dtype)
+    check([x], dtype, activation="relu")
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_before_and_after_the_sum(name, device, dtype):
     activation = ACTIVATIONS[name][0]

@@ -114,12 +114,14 @@ def test_matches_torchs_normalize_and_keeps_the_layout(device):
     assert result.stride() == x.stride()
 
 
-def test_results_repeat_whatever_the_number_of_threads(device):
-    x, threads = randn((2, 300, 1000), device=device), torch.get_num_threads()
+@pytest.mark.parametrize("batch", [2, 5])
+def test_results_repeat_whatever_the_number_of_threads(batch, device):
+    x, threads = randn((batch, 300, 1000), device=device), torch.get_num_threads()
     results = [ne.normalize_bbox(x, end_dim=last) for last in (1, 2)]
     torch.set_num_threads(1)
     try:
         for last, result in zip((1, 2), results, strict=True):
             assert torch.equal(ne.normalize_bbox(x, end_dim=last), result)
+            check(x, end_dim=last)
     finally:
         torch.set_num_threads(threads)

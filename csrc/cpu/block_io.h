@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "cpu/prefetch.h"
 #include "cpu/tuning.h"
 #include "cpu/vector_lanes.h"
 #include "plan/geometry.h"
@@ -41,6 +42,7 @@ struct Block {
   int64_t columns, column_stride;
   int64_t rows = 1, row_stride = 0;
   int64_t pitch = columns;
+  int64_t next_tile = 0;  // elements from here to the block that is likely to follow
 
   bool has_unbroken_rows() const {
     return rows == 1 || (pitch == columns && row_stride == columns * column_stride);
@@ -155,11 +157,49 @@ NE_INLINE void write_row(T* to, const Real* from, int64_t count, int64_t stride)
   for (int64_t i = 0; i < count; ++i) to[i * stride] = static_cast<T>(from[i]);
 }
 
+// The side of the squares that ATen transposes in registers.
+constexpr int kSquare = 16;
+
+// For a block that lies in memory column by column, as NCHW does in a walk over channels_last. The
+// last squares overlap their neighbours.
+inline void read_by_columns(float* buffer, const Block& block) {
+  alignas(64) float square[kSquare * kSquare];
+  for (int64_t c = 0; c < block.columns; c += kSquare) {
+    const int64_t column = std::min(c, block.columns - kSquare);
+    for (int64_t r = 0; r < block.rows; r += kSquare) {
+      const int64_t row = std::min(r, block.rows - kSquare);
+      visit_elements(block, [&](const auto* first) {
+        for (int k = 0; k < kSquare; ++k) {
+          const auto* const from = first + (column + k) * block.column_stride + row;
+          prefetch<Cache::kL2>(from + block.next_tile + kSquare - 1, 1);
+          read_row(square + k * kSquare, from, kSquare, 1);
+        }
+      });
+      at::vec::transpose_mxn<float, kSquare, kSquare>(
+          square, kSquare, buffer + row * block.pitch + column, block.pitch);
+    }
+  }
+}
+
+// No hardware prefetcher follows the rows of a slice.
+template <class T>
+NE_INLINE void prefetch_next_tile(const T* row, const Block& block) {
+  if (block.rows == 1 || block.column_stride != 1) return;
+  prefetch<Cache::kL2>(row + block.next_tile, block.columns);
+  prefetch<Cache::kL2>(row + block.next_tile + block.columns - 1, 1);
+}
+
 template <class Real>
 void read_block(Real* buffer, Block block) {
   if (block.has_unbroken_rows()) block.columns *= std::exchange(block.rows, 1);
+  if constexpr (std::is_same_v<Real, float>) {
+    if (block.row_stride == 1 && block.column_stride > 1 &&
+        std::min(block.rows, block.columns) >= kSquare)
+      return read_by_columns(buffer, block);
+  }
   visit_elements(block, [=](const auto* from) {
     for (int64_t row = 0; row < block.rows; ++row) {
+      prefetch_next_tile(from + row * block.row_stride, block);
       read_row(buffer + row * block.pitch, from + row * block.row_stride, block.columns,
                block.column_stride);
     }
@@ -171,6 +211,7 @@ void write_block(Block block, const Real* buffer) {
   if (block.has_unbroken_rows()) block.columns *= std::exchange(block.rows, 1);
   visit_elements(block, [=](auto* to) {
     for (int64_t row = 0; row < block.rows; ++row) {
+      prefetch_next_tile(to + row * block.row_stride, block);
       write_row(to + row * block.row_stride, buffer + row * block.pitch, block.columns,
                 block.column_stride);
     }

@@ -4,6 +4,7 @@
 
 #include "cpu/formula_pass.h"
 #include "cpu/kernels.h"
+#include "cpu/plain_kernel.h"
 #include "cpu/row_kernel.h"
 #include "cpu/term_reader.h"
 
@@ -116,12 +117,29 @@ bool needs_no_buffers(const ElementwisePlan& plan) {
          std::all_of(plan.terms.begin(), plan.terms.end(), are_all_ready);
 }
 
+// Whether an operand lies across the rows, and is best read in squares.
+bool has_mixed_layouts(const Geometry& geometry) {
+  const auto is_transposed = [](const Operand& o) { return o.strides[1] == 1 && o.strides[0] > 1; };
+  return geometry.rank > 1 && geometry.sizes[1] >= kSquare &&
+         std::any_of(geometry.operands.begin() + 1, geometry.operands.end(), is_transposed);
+}
+
+// At least a square tall, with equal shares of the rows, since fewer are read element by element.
+Tiles transposing_tiles(const Geometry& geometry, int64_t most_elements) {
+  const int64_t columns = std::min(geometry.sizes[0], most_elements / kSquare);
+  const int64_t parts = ceil_div(geometry.sizes[1], most_elements / columns);
+  const int64_t rows = std::max<int64_t>(ceil_div(geometry.sizes[1], parts), kSquare);
+  return Tiles(geometry, rows * columns, /*several_rows=*/true, columns);
+}
+
 template <class Real, class Half>
 void run_elementwise(const ElementwisePlan& plan) {
   const bool is_long = needs_no_buffers<Real, Half>(plan);
   const int64_t buffered_size = plan.terms.size() <= 2 ? tuning::kFewTermsTile : tuning::kTile;
-  const Tiles tiles(plan.geometry, is_long ? tuning::kLongTile : buffered_size,
-                    /*several_rows=*/!is_long);
+  const int64_t size = is_long ? tuning::kLongTile : buffered_size;
+  const Tiles tiles = !is_long && has_mixed_layouts(plan.geometry)
+                          ? transposing_tiles(plan.geometry, size)
+                          : Tiles(plan.geometry, size, /*several_rows=*/!is_long);
   const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * plan.terms.size());
   at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
     Tiles tile = tiles;
@@ -134,6 +152,7 @@ void run_elementwise(const ElementwisePlan& plan) {
 }  // namespace
 
 void run(const ElementwisePlan& plan) {
+  if (run_plainly(plan)) return;
   if (plan.in_double) return run_elementwise<double, double>(plan);
   if (run_by_rows(plan)) return;
   with_half_type<float>(plan.geometry,

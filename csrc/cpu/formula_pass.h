@@ -60,16 +60,6 @@ struct FormulaPass {
     return {(void(g), V(-0.0))...};
   }
 
-  template <size_t kCount, class T>
-  static NE_INLINE void prefetch(const T* first) {
-    constexpr size_t kLine = 64, kBytes = kCount * V::size() * sizeof(T);
-    const char* ahead = reinterpret_cast<const char*>(first) + tuning::kPrefetchBytes;
-#pragma GCC unroll 8
-    for (size_t line = 0; line < kBytes; line += kLine) {
-      __builtin_prefetch(ahead + line);
-    }
-  }
-
   static NE_INLINE V vector_of(const Run<Real>& run, int64_t i, int g) {
     return V::loadu(run.data + (i & run.index_mask) + g * V::size());
   }
@@ -79,7 +69,7 @@ struct FormulaPass {
   static NE_INLINE void read_term(Vectors<kCount>& to, const TermValues<Real>& term, int64_t i,
                                   Function f) {
     const auto read_from = [&](const auto* from) NE_INLINED {
-      prefetch<kCount>(from);
+      prefetch_ahead(from, kCount * V::size());
       const auto x = [&](int g) NE_INLINED { return load_vector<Real>(from + g * V::size()); };
       if (term.scale.data == nullptr)
         return each(to, [&](V& own, int g) NE_INLINED { own = f(own, x(g)); });
@@ -103,12 +93,12 @@ struct FormulaPass {
   static NE_INLINE void write(Target target, int64_t i, Vectors<kCount>& values) {
     const auto write_to = [&](auto* to) NE_INLINED {
       using T = std::remove_pointer_t<decltype(to)>;
-      prefetch<kCount>(to);
+      prefetch_ahead(to, kCount * V::size());
       each(values, [&](V& x, auto g) NE_INLINED {
         if constexpr (std::is_same_v<T, Real>) {
           x.store(to + g * V::size());
         } else if constexpr (g % 2 == 0) {
-          at::vec::convert_from_float<T>(x, std::get<g + 1>(values)).store(to + g * V::size());
+          store_chunk(to + g * V::size(), x, std::get<g + 1>(values));
         }
       });
     };

@@ -153,6 +153,49 @@ void normalize_short_rows(const NormalizePlan& plan) {
   });
 }
 
+// For few, long sums. The pieces do not depend on the number of threads, so neither do the results.
+template <class Real, class Half>
+void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept,
+                         const Tiles& summed) {
+  const int64_t width = kept.full_size();
+  // Along columns, each piece pays for a tile's worth of roots.
+  const int64_t piece_tiles = std::max(ceil_div(tuning::kPiece, width * summed.full_size()),
+                                       rows ? 1 : tuning::kAdditionsPerBlock);
+  const int64_t pieces = ceil_div(summed.count(), piece_tiles);
+  std::vector<double> sums(kept.count() * pieces * width);
+  const auto normalize_tiles = [&](int64_t first_tile, int64_t end_tile) {
+    const auto each_piece = [&](auto body) {
+      at::parallel_for(first_tile * pieces, end_tile * pieces, 1, [&](int64_t first, int64_t end) {
+        Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
+        for (int64_t i = first; i < end; ++i) {
+          const int64_t piece = i % pieces, start = piece * piece_tiles;
+          normalizer.kept().seek(i / pieces);
+          body(normalizer, start, std::min(start + piece_tiles, summed.count()), &sums[i * width],
+               &sums[(i - piece) * width]);
+        }
+      });
+    };
+    each_piece([](auto& normalizer, int64_t first, int64_t end, double* own, double*) {
+      normalizer.sum(first, end, own);
+    });
+    // Each tile's totals go where its first piece's sums are.
+    for (int64_t i = first_tile * pieces; i < end_tile * pieces; ++i) {
+      if (i % pieces == 0) continue;
+      double* const totals = &sums[(i - i % pieces) * width];
+      for (int64_t c = 0; c < width; ++c) totals[c] += sums[i * width + c];
+    }
+    each_piece([](auto& normalizer, int64_t first, int64_t end, double*, double* totals) {
+      normalizer.scale(first, end, totals);
+    });
+  };
+  if (kept.count() < tuning::kSumsPerThread * at::get_num_threads())
+    return normalize_tiles(0, kept.count());
+  // The same pieces, but a tile is still in its thread's cache when it is scaled.
+  at::parallel_for(0, kept.count(), 1, [&](int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; ++i) normalize_tiles(i, i + 1);
+  });
+}
+
 template <class Real, class Half>
 void run_normalize(const NormalizePlan& plan) {
   if (plan.sums_rows() && plan.summed.rank == 1 &&
@@ -178,34 +221,7 @@ void run_normalize(const NormalizePlan& plan) {
     });
   }
 
-  // Along columns, each piece pays for a tile's worth of roots.
-  const int64_t piece_tiles = std::max(ceil_div(tuning::kPiece, width * summed.full_size()),
-                                       rows ? 1 : tuning::kAdditionsPerBlock);
-  const int64_t pieces = ceil_div(summed.count(), piece_tiles);
-  std::vector<double> sums(kept.count() * pieces * width);
-  const auto each_piece = [&](auto body) {
-    at::parallel_for(0, kept.count() * pieces, 1, [&](int64_t first, int64_t end) {
-      Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
-      for (int64_t i = first; i < end; ++i) {
-        const int64_t piece = i % pieces, start = piece * piece_tiles;
-        normalizer.kept().seek(i / pieces);
-        body(normalizer, start, std::min(start + piece_tiles, summed.count()), &sums[i * width],
-             &sums[(i - piece) * width]);
-      }
-    });
-  };
-  each_piece([](auto& normalizer, int64_t first, int64_t end, double* own, double*) {
-    normalizer.sum(first, end, own);
-  });
-  // Each tile's totals go where its first piece's sums are.
-  for (int64_t i = 0; i < kept.count() * pieces; ++i) {
-    if (i % pieces == 0) continue;
-    double* const totals = &sums[(i - i % pieces) * width];
-    for (int64_t c = 0; c < width; ++c) totals[c] += sums[i * width + c];
-  }
-  each_piece([](auto& normalizer, int64_t first, int64_t end, double*, double* totals) {
-    normalizer.scale(first, end, totals);
-  });
+  normalize_in_pieces<Real, Half>(plan, rows, kept, summed);
 }
 
 // For a type T that vectors are loaded from and stored to directly.

@@ -14,6 +14,10 @@ namespace {
 
 using Floats = Vec<float>;
 
+struct Identity {
+  Floats operator()(Floats x) const { return x; }
+};
+
 // A scale or a bias over a tile.
 struct RowFactor {
   const float* data;
@@ -38,40 +42,60 @@ struct RowTerm {
   }
 };
 
+// Stores what compute(i, low, high) gives for each chunk of a row.
+template <bool kPrefetches, class T, class Compute>
+void compute_row(T* to, int64_t columns, const Compute& compute) {
+  // The last chunk overlaps its neighbour and the target may be an input, so stores lag a step.
+  const int64_t last = columns - kChunk<float>;
+  Floats low, high;
+  compute(0, low, high);
+  for (int64_t i = 0; i < last; i += kChunk<float>) {
+    const Floats ready_low = low, ready_high = high;
+    compute(std::min(i + kChunk<float>, last), low, high);
+    if constexpr (kPrefetches) prefetch_ahead(to + i, kChunk<float>);
+    store_chunk(to + i, ready_low, ready_high);
+  }
+  store_chunk(to + last, low, high);
+}
+
 template <class T, class Activate>
 __attribute__((noinline, flatten)) void sum_rows(const Block out, RowTerm<T>* terms,
                                                  RowTerm<T>* terms_end, Activate activate) {
-  constexpr int64_t kSize = Floats::size(), kAhead = tuning::kPrefetchBytes / sizeof(T);
-  const auto prefetch = [](const T* chunk) {
-    __builtin_prefetch(chunk + kAhead);
-    if (kChunk<float> * sizeof(T) > 64) __builtin_prefetch(chunk + kAhead + kSize);
-  };
+  constexpr int64_t kSize = Floats::size();
   RowTerm<T> lead = *terms++;
-  const auto compute = [&](int64_t i, Floats& low, Floats& high) {
-    prefetch(lead.x + i);
-    low = lead.at(i), high = lead.at(i + kSize);
-    for (const RowTerm<T>* term = terms; term != terms_end; ++term) {
-      prefetch(term->x + i);
-      low = at::vec::fmadd(term->at(i), Floats(term->coeff), low);
-      high = at::vec::fmadd(term->at(i + kSize), Floats(term->coeff), high);
-    }
-    low = activate(low), high = activate(high);
-  };
-  const int64_t last = out.columns - kChunk<float>;
   T* to = reinterpret_cast<T*>(out.data);
   for (int64_t row = 0; row < out.rows; ++row, to += out.row_stride) {
-    // The last chunk overlaps its neighbour and the target may be an input, so stores lag a step.
-    Floats low, high;
-    compute(0, low, high);
-    for (int64_t i = 0; i < last; i += kChunk<float>) {
-      const Floats ready_low = low, ready_high = high;
-      compute(std::min(i + kChunk<float>, last), low, high);
-      prefetch(to + i);
-      store_chunk(to + i, ready_low, ready_high);
-    }
-    store_chunk(to + last, low, high);
+    compute_row<true>(to, out.columns, [&](int64_t i, Floats& low, Floats& high) {
+      prefetch_ahead(lead.x + i, kChunk<float>);
+      low = lead.at(i), high = lead.at(i + kSize);
+      for (const RowTerm<T>* term = terms; term != terms_end; ++term) {
+        prefetch_ahead(term->x + i, kChunk<float>);
+        low = at::vec::fmadd(term->at(i), Floats(term->coeff), low);
+        high = at::vec::fmadd(term->at(i + kSize), Floats(term->coeff), high);
+      }
+      low = activate(low), high = activate(high);
+    });
     lead.next_row();
     for (RowTerm<T>* term = terms; term != terms_end; ++term) term->next_row();
+  }
+}
+
+// A lone term with one scale and one bias for each row, which stay in registers.
+template <class T, class Activate>
+__attribute__((noinline, flatten)) void scale_rows(const Block out, RowTerm<T> term,
+                                                   Activate activate) {
+  // As in the plain kernel, a bare loop is best left to the hardware's prefetcher.
+  constexpr bool kPrefetches = !std::is_same_v<Activate, Identity>;
+  T* to = reinterpret_cast<T*>(out.data);
+  for (int64_t row = 0; row < out.rows; ++row, to += out.row_stride, term.next_row()) {
+    const auto at = [&, x = term.x, scale = term.scale.at(0), bias = term.bias.at(0)](int64_t i) {
+      return activate(at::vec::fmadd(load_vector<float>(x + i), scale, bias));
+    };
+    compute_row<kPrefetches>(to, out.columns,
+                             [&, x = term.x](int64_t i, Floats& low, Floats& high) {
+                               if constexpr (kPrefetches) prefetch_ahead(x + i, kChunk<float>);
+                               low = at(i), high = at(i + Floats::size());
+                             });
   }
 }
 
@@ -125,7 +149,11 @@ void run_rows(const ElementwisePlan& plan) {
     RowTerm<T> terms[tuning::kTermsPerPass];
     Tiles tile = tiles;
     tile.seek(first);
-    const auto sum_tile = [&](auto f) { sum_rows(tile.block(0), terms, terms + count, f); };
+    const auto sum_tile = [&](auto f) {
+      if (count == 1 && terms[0].scale.index_mask == 0 && terms[0].bias.index_mask == 0)
+        return scale_rows(tile.block(0), terms[0], f);
+      sum_rows(tile.block(0), terms, terms + count, f);
+    };
     for (int64_t i = first; i < end; ++i, tile.next()) {
       for (int t = 0; t < count; ++t) {
         const TermPlan& term = plan.terms[t];
@@ -133,7 +161,7 @@ void run_rows(const ElementwisePlan& plan) {
         terms[t] = {reinterpret_cast<T*>(x.data), x.row_stride, scales[t].read(term.scale, tile),
                     biases[t].read(term.bias, tile), static_cast<float>(term.coeff)};
       }
-      if (activation.is_identity()) sum_tile([](Floats x) { return x; });
+      if (activation.is_identity()) sum_tile(Identity());
       visit_activation<Floats>(activation, sum_tile);
     }
   });

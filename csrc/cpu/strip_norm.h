@@ -29,7 +29,7 @@ class Strip {
       for (const int64_t end = std::min(c + tuning::kAdditionsPerBlock, channels); c < end; ++c) {
         for (int64_t i = 0; i < room_; i += kStep) {
           const T* const from = x + c * step + std::min(i, last_);
-          prefetch(from + tuning::kStripRowsAhead * step);
+          prefetch_below(from, step);
           store_chunk(
               factors_ + i, add(V::loadu(factors_ + i), load_vector<float>(from)),
               add(V::loadu(factors_ + i + V::size()), load_vector<float>(from + V::size())));
@@ -54,10 +54,10 @@ class Strip {
       const V low = scaled(last, last_factor),
               high = scaled(last + V::size(), last_factor + V::size());
       for (int64_t i = 0; i < last; i += kStep) {
-        prefetch(out + i + tuning::kStripRowsAhead * out_step);
+        prefetch_below(out + i, out_step);
         store_chunk(out + i, scaled(i, i), scaled(i + V::size(), i + V::size()));
       }
-      prefetch(out + last + tuning::kStripRowsAhead * out_step);
+      prefetch_below(out + last, out_step);
       store_chunk(out + last, low, high);
     }
   }
@@ -66,9 +66,10 @@ class Strip {
   using V = Vec<float>;
   static constexpr int64_t kStep = kChunk<float>;
 
-  static NE_INLINE void prefetch(const T* chunk) {
-    __builtin_prefetch(chunk + kStep - 1);
-    if (kStep * sizeof(T) > 64) __builtin_prefetch(chunk + V::size() - 1);
+  // By the chunk's end, since a strip need not start on a cache line.
+  static NE_INLINE void prefetch_below(const T* chunk, int64_t step) {
+    constexpr int64_t kInFirstLine = std::min<int64_t>(kStep, kCacheLine / sizeof(T));
+    prefetch<Cache::kL1>(chunk + tuning::kStripRowsAhead * step + kInFirstLine - 1, kStep);
   }
 
   int64_t stride_of(int operand) const { return plan_.summed.operands[operand].strides[0]; }

@@ -14,11 +14,14 @@ namespace ne::cpu::CPU_CAPABILITY {
 class Tiles {
  public:
   Tiles(const Geometry& geometry, int64_t most_elements, bool several_rows)
+      : Tiles(geometry, most_elements, several_rows, most_elements) {}
+
+  Tiles(const Geometry& geometry, int64_t most_elements, bool several_rows, int64_t most_columns)
       : geometry_(geometry), rank_(geometry.rank) {
     steps_.fill(1);
     // Equal parts of whole cache lines, rather than a short last one.
-    const int64_t row = geometry.sizes[0], share = ceil_div(row, ceil_div(row, most_elements));
-    steps_[0] = std::min({row, round_up(share, 128), most_elements});
+    const int64_t row = geometry.sizes[0], share = ceil_div(row, ceil_div(row, most_columns));
+    steps_[0] = std::min({row, round_up(share, 128), most_columns});
     if (several_rows && rank_ > 1)
       steps_[1] = std::min(geometry.sizes[1], most_elements / steps_[0]);
     for (int d = 0; d < rank_; ++d) count_ *= ceil_div(geometry.sizes[d], steps_[d]);
@@ -56,7 +59,10 @@ class Tiles {
   Block block(int operand, int64_t extra_bytes = 0) const {
     const Operand& walked = geometry_.operands[operand];
     char* const data = walked.data + byte_offset(operand) + extra_bytes;
-    return {data, walked.dtype, columns(), walked.strides[0], rows(), walked.strides[1]};
+    Block block{data, walked.dtype, columns(), walked.strides[0], rows(), walked.strides[1]};
+    const bool splits_rows = steps_[0] < geometry_.sizes[0];
+    block.next_tile = splits_rows ? steps_[0] * block.column_stride : rows_ * block.row_stride;
+    return block;
   }
 
  private:
