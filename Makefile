@@ -9,7 +9,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 PYTEST := $(VENV)/bin/pytest -q
 NATIVE := $(shell find csrc -type f)
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,every_kernel random_calls known_answers errors out)
-KERNEL_TESTS += $(patsubst %,tests/test_fused_sum.py::test_%,many_short_rows_in_place long_rows)
+KERNEL_TESTS += $(patsubst %,tests/test_fused_sum.py::test_%,many_short_rows_in_place long_rows few_terms_in_place)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -fno-wrapv
 
 .PHONY: demo test bench lint test-install test-cmake sanitize-cpu sanitize-cuda

@@ -59,6 +59,25 @@ def test_many_short_rows_in_place(layout, shape, device, dtype):
     assert_matches(ne.fused_sum(terms, activation="silu", out=y), exact, dtype)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "channels_last_odd_slice"])
+@pytest.mark.parametrize("shape", [(2, 85, 7, 7), (3, 64, 8, 12)], ids=str)
+@pytest.mark.parametrize("activation", ["identity", "relu"])
+def test_few_terms_in_place(layout, shape, activation, device, dtype):
+    kinds = {
+        "plain": ne.Term,
+        "norm": batch_norm,
+        "weighted": lambda x: ne.Term(x, coeff=-0.5),
+        "gated": lambda x: ne.Term(x, randn((*shape[:2], 1, 1), dtype, device)),
+    }
+    for names in [
+        *("norm", "gated", "norm plain", "gated plain", "plain norm", "norm weighted"),
+        *("norm plain gated", "norm weighted plain", "gated plain norm weighted"),
+    ]:
+        terms = [kinds[name](randn(shape, dtype, device, layout)) for name in names.split()]
+        exact = formulas.fused_sum(terms, activation=activation)
+        assert_matches(ne.fused_sum(terms, activation=activation, out=terms[-1].x), exact, dtype)
+
+
 @pytest.mark.parametrize("length", [2048, 2049, 8400, 32768, 32769])
 def test_long_rows(length, device, dtype):
     x = randn((2, 3, length), dtype, device)

@@ -5,136 +5,72 @@
 
 #include <ATen/Parallel.h>
 
-#include "cpu/map.h"
-#include "cpu/tiles.h"
+#include "cpu/row_terms.h"
 
 namespace ne::cpu::CPU_CAPABILITY {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 namespace {
 
-using Floats = Vec<float>;
-
 struct Identity {
   Floats operator()(Floats x) const { return x; }
 };
 
-// A scale or a bias over a tile.
-struct RowFactor {
-  const float* data;
-  int64_t row_step;
-  int64_t index_mask;  // 0 if one vector stands for the whole row
-
-  NE_INLINE Floats at(int64_t i) const { return Floats::loadu(data + (i & index_mask)); }
-};
-
-template <class T>
-struct RowTerm {
-  const T* x;
-  int64_t row_step;
-  RowFactor scale, bias;
-  float coeff;
-
-  NE_INLINE Floats at(int64_t i) const {
-    return at::vec::fmadd(load_vector<float>(x + i), scale.at(i), bias.at(i));
-  }
-  NE_INLINE void next_row() {
-    x += row_step, scale.data += scale.row_step, bias.data += bias.row_step;
-  }
-};
-
 // Stores what compute(i, low, high) gives for each chunk of a row.
-template <bool kPrefetches, class T, class Compute>
+template <bool kIsBare, class T, class Compute>
 void compute_row(T* to, int64_t columns, const Compute& compute) {
+  Floats low, high;
+  // The lag below costs a bare loop 7%, but saves as much where there is a costly activation.
+  if (kIsBare && columns % kChunk<float> == 0) {
+    for (int64_t i = 0; i < columns; i += kChunk<float>) {
+      compute(i, low, high);
+      store_chunk(to + i, low, high);
+    }
+    return;
+  }
   // The last chunk overlaps its neighbour and the target may be an input, so stores lag a step.
   const int64_t last = columns - kChunk<float>;
-  Floats low, high;
   compute(0, low, high);
   for (int64_t i = 0; i < last; i += kChunk<float>) {
     const Floats ready_low = low, ready_high = high;
     compute(std::min(i + kChunk<float>, last), low, high);
-    if constexpr (kPrefetches) prefetch_ahead(to + i, kChunk<float>);
+    if constexpr (!kIsBare) prefetch_ahead(to + i, kChunk<float>);
     store_chunk(to + i, ready_low, ready_high);
   }
   store_chunk(to + last, low, high);
 }
 
-template <class T, class Activate>
-__attribute__((noinline, flatten)) void sum_rows(const Block out, RowTerm<T>* terms,
-                                                 RowTerm<T>* terms_end, Activate activate) {
-  constexpr int64_t kSize = Floats::size();
-  RowTerm<T> lead = *terms++;
+template <class T, class Activate, class... Rest>
+__attribute__((noinline, flatten)) void sum_rows(const Block out, Activate activate,
+                                                 RowTerm<T> lead, Rest... rest) {
   T* to = reinterpret_cast<T*>(out.data);
   for (int64_t row = 0; row < out.rows; ++row, to += out.row_stride) {
-    compute_row<true>(to, out.columns, [&](int64_t i, Floats& low, Floats& high) {
+    compute_row</*kIsBare=*/false>(to, out.columns, [&](int64_t i, Floats& low, Floats& high) {
       prefetch_ahead(lead.x + i, kChunk<float>);
-      low = lead.at(i), high = lead.at(i + kSize);
-      for (const RowTerm<T>* term = terms; term != terms_end; ++term) {
-        prefetch_ahead(term->x + i, kChunk<float>);
-        low = at::vec::fmadd(term->at(i), Floats(term->coeff), low);
-        high = at::vec::fmadd(term->at(i + kSize), Floats(term->coeff), high);
-      }
+      low = lead.at(i), high = lead.at(i + Floats::size());
+      (rest.add_chunk(i, low, high), ...);
       low = activate(low), high = activate(high);
     });
-    lead.next_row();
-    for (RowTerm<T>* term = terms; term != terms_end; ++term) term->next_row();
+    lead.next_row(), (rest.next_row(), ...);
   }
 }
 
 // A lone term with one scale and one bias for each row, which stay in registers.
 template <class T, class Activate>
-__attribute__((noinline, flatten)) void scale_rows(const Block out, RowTerm<T> term,
-                                                   Activate activate) {
+__attribute__((noinline, flatten)) void scale_rows(const Block out, Activate activate,
+                                                   RowTerm<T> term) {
   // As in the plain kernel, a bare loop is best left to the hardware's prefetcher.
-  constexpr bool kPrefetches = !std::is_same_v<Activate, Identity>;
+  constexpr bool kIsBare = std::is_same_v<Activate, Identity>;
   T* to = reinterpret_cast<T*>(out.data);
   for (int64_t row = 0; row < out.rows; ++row, to += out.row_stride, term.next_row()) {
     const auto at = [&, x = term.x, scale = term.scale.at(0), bias = term.bias.at(0)](int64_t i) {
       return activate(at::vec::fmadd(load_vector<float>(x + i), scale, bias));
     };
-    compute_row<kPrefetches>(to, out.columns,
-                             [&, x = term.x](int64_t i, Floats& low, Floats& high) {
-                               if constexpr (kPrefetches) prefetch_ahead(x + i, kChunk<float>);
-                               low = at(i), high = at(i + Floats::size());
-                             });
+    compute_row<kIsBare>(to, out.columns, [&, x = term.x](int64_t i, Floats& low, Floats& high) {
+      if constexpr (!kIsBare) prefetch_ahead(x + i, kChunk<float>);
+      low = at(i), high = at(i + Floats::size());
+    });
   }
 }
-
-class FactorReader {
- public:
-  RowFactor read(const Source& source, const Tiles& tile) {
-    if (source.is_number())
-      return Floats(source.number).store(splats_.data), RowFactor{splats_.data};
-    Block block = tile.block(source.operand);
-    if (block.column_stride != 0) {
-      if (block.dtype == DType::kFloat32 && block.column_stride == 1)
-        return {reinterpret_cast<float*>(block.data), block.row_stride, -1};
-      block.rows = 1;
-      return {converted_.view(block), 0, -1};
-    }
-    if (block.row_stride == 0) block.rows = 1;
-    visit_elements(block, [&](const auto* from) {
-      for (int64_t row = 0; row < block.rows; ++row) {
-        Floats(static_cast<float>(from[row * block.row_stride]))
-            .store(splats_.data + row * Floats::size());
-      }
-    });
-    return {splats_.data, block.rows == 1 ? 0 : Floats::size()};
-  }
-
-  static bool can_read(const Geometry& geometry, const Source& source) {
-    if (source.is_number()) return true;
-    const Operand& operand = geometry.operands[source.operand];
-    return operand.strides[0] == 0 ||
-           (operand.strides[1] == 0 && geometry.sizes[0] <= tuning::kFewTermsTile) ||
-           (operand.strides[0] == 1 && operand.dtype == DType::kFloat32);
-  }
-
-  static constexpr int64_t kMostRows = tuning::kFewTermsTile / Floats::size();
-
- private:
-  Buffer<float> splats_;
-  CachedBuffer<float> converted_;
-};
 
 template <class T>
 void run_rows(const ElementwisePlan& plan) {
@@ -149,10 +85,19 @@ void run_rows(const ElementwisePlan& plan) {
     RowTerm<T> terms[tuning::kTermsPerPass];
     Tiles tile = tiles;
     tile.seek(first);
+    // Terms that are passed one by one stay in registers. On two AMD Turin cores, a list takes 1.2
+    // to 1.7 times as long for two or three.
     const auto sum_tile = [&](auto f) {
-      if (count == 1 && terms[0].scale.index_mask == 0 && terms[0].bias.index_mask == 0)
-        return scale_rows(tile.block(0), terms[0], f);
-      sum_rows(tile.block(0), terms, terms + count, f);
+      const Block out = tile.block(0);
+      const RowTerm<T>& lead = terms[0];
+      if (count == 1 && lead.scale.index_mask == 0 && lead.bias.index_mask == 0)
+        return scale_rows(out, f, lead);
+      if (count == 1) return sum_rows(out, f, lead);
+      if (count == 2 && plan.terms[1].is_plain())
+        return sum_rows(out, f, lead, PlainRowTerm<T>{terms[1].x, terms[1].row_step});
+      if (count == 2) return sum_rows(out, f, lead, terms[1]);
+      if (count == 3) return sum_rows(out, f, lead, terms[1], terms[2]);
+      sum_rows(out, f, lead, RowTermList<T>{terms + 1, terms + count});
     };
     for (int64_t i = first; i < end; ++i, tile.next()) {
       for (int t = 0; t < count; ++t) {
