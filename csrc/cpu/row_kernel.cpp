@@ -86,7 +86,7 @@ void run_rows(const ElementwisePlan& plan) {
     Tiles tile = tiles;
     tile.seek(first);
     // Terms that are passed one by one stay in registers. On two AMD Turin cores, a list takes 1.2
-    // to 1.7 times as long for two or three.
+    // to 1.7 times as long for two or three in half precision; float32 ties.
     const auto sum_tile = [&](auto f) {
       const Block out = tile.block(0);
       const RowTerm<T>& lead = terms[0];
