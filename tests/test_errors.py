@@ -12,8 +12,8 @@ def quantized(x):
     return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
 
 
-def nested(x):
-    return torch.nested.as_nested_tensor(list(x))
+def nested(x, layout=torch.strided):
+    return torch.nested.as_nested_tensor(list(x), layout=layout)
 
 
 # Each call gets x of shape (2, 3, 4), which it must leave as it was.
@@ -93,6 +93,13 @@ BAD_CALLS = [
     (lambda x: ne.normalize_bbox(x.int()), TypeError, "floating-point"),
     (lambda x: ne.eltwise([x, quantized(x)]), TypeError, r"inputs\[1\] has type QInt8"),
     (lambda x: ne.eltwise([x, nested(x)]), TypeError, r"inputs\[1\] must be a dense tensor"),
+    (lambda x: ne.fused_sum([nested(x, torch.jagged)]), TypeError, "fused_sum: .* jagged"),
+    (lambda x: ne.eltwise([x.byte(), 300], "max"), ValueError, "is 300, which type Byte cannot"),
+    (lambda x: ne.eltwise([-129, x.char()], "min"), ValueError, r"inputs\[0\] is -129"),
+    (lambda x: ne.eltwise([x.byte(), 256], "and"), ValueError, "is 256, which type"),
+    (lambda x: ne.eltwise([x, 2**70]), OverflowError, r"eltwise: inputs\[1\] is an integer too"),
+    (lambda x: ne.fused_sum([x], dim=2**70), OverflowError, "fused_sum: dim is an integer too"),
+    (lambda x: ne.eltwise([x], coeffs=[10**400]), OverflowError, "is too large for a float"),
     (lambda x: ne.normalize_bbox(x.to(torch.float8_e5m2)), TypeError, "x has type Float8"),
     (lambda x: ne.normalize_bbox(x, x[0, :, 0].cfloat()), TypeError, "weight has type Complex"),
     (lambda x: ne.eltwise([x], out=x.to_sparse()), TypeError, "out must be a dense tensor"),

@@ -258,7 +258,7 @@ def test_random_programs_with_views_and_writes(seed):
         # From a contiguous x, `contiguous` is a view in the model and in its copy alike.
         model = Parts(function)
         fused = ne.fuse(model, (images(),))
-        assert "fused as a whole" not in ne.explain(fused)
+        assert "fell back" not in ne.explain(fused)
         assert_same_answers(fused, model, images(batch=3))
 
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torchvision
+from fusing import kernels_of
 from torch.utils._pytree import tree_leaves
 
 import torch_naryeltwise as ne
@@ -35,4 +36,4 @@ def test_a_detector_with_its_untraceable_wrapper():
     expected = copy.deepcopy(model).double()([image.double() for image in images])
     for found, wanted in zip(fused(images), expected, strict=True):
         torch.testing.assert_close(found["scores"], wanted["scores"].float(), rtol=1e-4, atol=0)
-    assert "BatchNorm2d" not in str(fused)
+    assert "batch_norm" not in kernels_of(fused, images)

@@ -1,13 +1,29 @@
 """The result of `fuse` as an ordinary module."""
 
 import copy
+import dataclasses
+import gc
+import inspect
 import io
+import re
+import threading
+import weakref
 from collections import OrderedDict
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import C, Parts, assert_same_answers, images, kernels_of
+from fusing import (
+    C,
+    Parts,
+    assert_alike,
+    assert_same_answers,
+    images,
+    kernels_of,
+    sums_in,
+    with_block,
+)
+from torch import nn
 
 import torch_naryeltwise as ne
 
@@ -48,7 +64,11 @@ def test_the_original_is_untouched_and_shares_nothing(model, device):
 
 
 def test_it_records_no_gradients_and_stays_in_eval_mode(fused, device):
-    result = fused.train()(images(device).requires_grad_())
+    x = images(device).requires_grad_()
+    with pytest.warns(UserWarning, match="records no gradients") as warned:
+        result = fused.train()(x.clone())
+        fused(x.clone())
+    assert len(warned) == 1 and warned[0].filename == __file__
     assert type(result) is OrderedDict and not result["joined"].requires_grad
     assert not any(module.training for module in fused.modules())
 
@@ -86,23 +106,114 @@ def test_it_is_saved_whole_and_copied(fused, model, device):
         assert ne.explain(twin) == ne.explain(fused)
 
 
-def test_its_state_dict_fits_another_fusion_of_the_architecture(fused, model, device):
-    other = ne.fuse(Parts(every_rule), (images(batch=1, side=4),)).to(device)
-    other.load_state_dict(fused.state_dict())
-    assert_same_answers(other, model, images(device))
+def test_a_pickle_names_one_entry_point(fused, device):
+    x, file = images(device), io.BytesIO()
+    expected = fused(x.clone())
+    torch.save(fused, file)
+    assert set(re.findall(rb"torch_naryeltwise[\w.]*\n\w+", file.getvalue())) == {
+        b"torch_naryeltwise._fusion\nrestore"
+    }
+    file.seek(0)
+    loaded = torch.load(file, weights_only=False)
+    assert ne.explain(loaded) == ne.explain(fused)
+    torch.testing.assert_close(loaded(x), expected, rtol=0, atol=0)
 
 
-def test_the_keys_that_stored_state_dicts_hold():
-    fused = ne.fuse(Parts(lambda m, x: m.bn(m.b(m.bn(m.biased(x)).relu() + x))), (images(),))
-    keys = ["biased.weight", "fusedsum.scale0", "fusedsum.bias0", "b.weight", "b.bias"]
-    assert list(fused.state_dict()) == [f"model.graph.{key}" for key in keys]
+class Network(Parts):
+    """Its documentation."""
+
+    def features(self, x):
+        return self.block(x)
+
+    def forward(self, x, others=(), *, shift=None, negate=False, gain=1.0):
+        y = self.bn(self.features(x)) + sum(others) + (0 if shift is None else shift)
+        return (-y if negate else y) * gain
 
 
-def test_compile_and_export(fused, model, device):
-    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
-    assert_same_answers(compiled, model, images(device))
-    exported = torch.export.export(fused, (images(device),)).module()
-    assert_same_answers(exported, model, images(device))
+@pytest.fixture
+def network():
+    return Network(None, block=with_block(None).block, out_channels=C)
+
+
+def test_it_has_the_models_class_methods_signature_and_keys(network):
+    x = images()
+    fused = ne.fuse(network, (x,))
+    assert [type(m) for m in fused.modules()] == [type(m) for m in network.modules()]
+    assert str(fused) == str(network) and fused.out_channels == C
+    assert inspect.signature(fused.forward) == inspect.signature(network.forward)
+    assert fused.forward.__name__ == "forward" and fused.forward.__self__ is fused
+    torch.testing.assert_close(fused.state_dict(), network.state_dict(), rtol=0, atol=0)
+    assert kernels_of(fused.features, x) == {"fused_sum": 1}
+    assert_alike(fused.features, network.features, x)
+
+
+def test_other_arguments_than_the_examples(network):
+    x, y = images(), images(batch=3)
+    fused = ne.fuse(network, example_kwargs={"x": x, "others": [x], "negate": True})
+    for args, kwargs in [
+        ((y,), {}),
+        ((y, [y, -y]), {"shift": y}),
+        ((y, (y,)), {"shift": 2, "negate": True}),
+        ((), {"gain": 0.5, "x": y}),
+        ((), {"gain": 3.0, "x": x}),
+        ((y,), {"shift": torch.ones(7, dtype=torch.long)}),
+    ]:
+        assert_alike(fused, network, *args, **kwargs)
+        assert "batch_norm" not in kernels_of(fused, *args, **kwargs)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'other'"):
+        fused(x, other=1)
+
+
+def test_arguments_that_no_graph_takes(network):
+    x = images()
+    fused = ne.fuse(network, (x,))
+    torch.testing.assert_close(fused(x, iter([x])), network(x, iter([x])))
+    assert sums_in(fused, x, iter([x])) == 1
+    assert "its own code  it takes or gives an object of type list_iterator" in ne.explain(fused)
+
+
+@dataclasses.dataclass
+class Record:
+    features: torch.Tensor
+    size: torch.Size
+
+
+def test_records_and_named_tuples_go_in_and_out():
+    model = Parts(
+        lambda m, x: (Record(m.bn(x.features).relu(), x.features.shape), x.features.max(1))
+    )
+    fused, given = ne.fuse(model, (Record(images(), None),)), Record(images(batch=3), None)
+    (record, top), (wanted, wanted_top) = fused(given), model(given)
+    assert type(record) is Record and record.size == wanted.size and sums_in(fused, given) == 1
+    torch.testing.assert_close(
+        (record.features, top.indices), (wanted.features, wanted_top.indices)
+    )
+
+
+def test_a_shallow_copy_and_a_replica_use_their_own_parts(network):
+    x = images()
+    fused = ne.fuse(network, (x,))
+    network.bn = nn.Identity()
+    for twin in (copy.copy(fused), fused._replicate_for_data_parallel()):
+        twin._modules = {**twin._modules, "bn": nn.Identity()}
+        assert_alike(twin, network, x)
+    assert not torch.allclose(fused(x), network(x))
+
+
+def test_data_parallel(network, gpu):
+    fused, x = ne.fuse(network.to(gpu), (images(gpu),)), images(gpu, 4)
+    assert_alike(nn.DataParallel(fused, [0, 0]), network, x)
+
+
+def test_a_fused_model_can_be_fused_again_and_is_freed(network):
+    x = images()
+    fused = ne.fuse(ne.fuse(network, (x,)), (x,))
+    assert_alike(fused, network, x)
+    assert sums_in(fused, x) == 2
+    weight = weakref.ref(fused.a.weight)
+    del fused
+    gc.collect()
+    assert weight() is None
 
 
 def test_cuda_graphs(gpu):
@@ -110,44 +221,13 @@ def test_cuda_graphs(gpu):
     fused, graph = ne.fuse(model, (x,)), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = fused(x)
+        unseen_kind = fused(x=x)
+    fused.label = "This drops the fused graph, whose folded weights the replay still reads."
     x.normal_()
+    expected = fused(x)
     graph.replay()
-    torch.testing.assert_close(result, fused(x), rtol=0, atol=0)
-
-
-class WithOptions(Parts):
-    def forward(self, x, others, shift=None, negate=False):
-        y = self.bn(x) + others[0] + (0 if shift is None else shift)
-        return -y if negate else y
-
-
-def test_several_arguments_and_keywords():
-    model, x = WithOptions(None, out_channels=C), images()
-    fused = ne.fuse(model, (x, [x], None, True))
-    assert fused.out_channels == C
-    y = images(batch=3)
-    torch.testing.assert_close(fused(y, [-y], negate=True, shift=None), model(y, [-y], None, True))
-    for arguments in [(y, [y]), (y, [y], None, False), (y, [y], y, True), (y[0], [y], None, True)]:
-        with pytest.raises(TypeError, match=r"fused for the arguments \(a 4-D tensor, list, None"):
-            fused(*arguments)
-
-
-def test_other_kinds_of_arguments_are_refused():
-    model = Parts(lambda m, x: m.bn(x["x"]) + (0 if x.get("shift") is None else x["shift"]))
-    fused = ne.fuse(model, ({"x": images(), "shift": images()},))
-    with pytest.raises(TypeError, match=r"but got \(\{shift: None, x: a 4-D tensor\}\)"):
-        fused({"x": images(), "shift": None})
-    with pytest.raises(TypeError, match=r"but got \(a 4-D tensor of torch\.uint8\)"):
-        ne.fuse(Parts(lambda m, x: (x - 128) / 255 + x), (images(),))(images().byte())
-
-
-def test_a_setting_reaches_the_model_or_is_refused():
-    x = images()
-    fused = ne.fuse(Parts(lambda m, x: m.bn(x) * m.gain * len(x), gain=1), (x,))
-    fused.gain = 0
-    assert not fused(x).any()
-    with pytest.raises(AttributeError, match=r"Parts\.gain is fixed in a fused graph"):
-        ne.fuse(Parts(lambda m, x: m.bn(x) * m.gain, gain=1), (x,)).gain = 0
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    torch.testing.assert_close(unseen_kind, expected, rtol=1e-2, atol=1e-2)
 
 
 def test_explain():
@@ -170,6 +250,12 @@ def test_errors():
         ne.fuse(every_rule, (x,))
     with pytest.raises(TypeError, match="fuse: example_inputs must be a list or tuple"):
         ne.fuse(model, {"x": x})
+    with pytest.raises(TypeError, match="fuse: example_kwargs must be a dict"):
+        ne.fuse(model, (), [x])
+    with pytest.raises(TypeError, match=r"fuse: .* cannot copy its attribute inner\.lock"):
+        ne.fuse(Parts(None, inner=Parts(None, lock=threading.Lock())), (x,))
+    with pytest.raises(ValueError, match="fuse: gamma is on the meta device"):
+        ne.fuse(Parts(every_rule).to("meta"), (x.to("meta"),))
     with pytest.raises(TypeError, match="explain: fused must be a result of fuse"):
         ne.explain(model)
     with pytest.raises(RuntimeError, match="channels"):

@@ -1,5 +1,7 @@
 """Each rule of `fuse`: the same answers, from the expected kernels."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,9 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 import torch_naryeltwise as ne
+from torch_naryeltwise._fusion.analysis.facts import note_result
+from torch_naryeltwise._fusion.rules import rewrite
+from torch_naryeltwise._fusion.runtime.codegen import compile_graph
 
 
 def gate(x):
@@ -84,13 +89,13 @@ RULES = {
     "functional norm": (functional_batch_norm, ONE_SUM),
     "residual block": (block, ONE_SUM),
     "branches": (lambda m, x: F.relu(m.bn(m.a(x)) + m.bn2(m.biased(x)) + m.bn(x)), ONE_SUM),
-    "norm of a sum": (lambda m, x: m.bn(m.biased(x) + x).relu_(), ONE_SUM),
+    "norm of a sum": (lambda m, x: m.bn(m.biased(x) + x).relu_(), TWO_SUMS),
     "activation, then add": (lambda m, x: F.mish(m.bn(x)) + x, ONE_SUM),
     "two activations": (lambda m, x: m.bn(x).mul(3).relu().sigmoid(), ONE_SUM),
     "three activations": (lambda m, x: m.bn(x).relu().tanh().sigmoid() * 2, TWO_SUMS),
     "norm after activation": (lambda m, x: m.bn(m.biased(x).relu()), TWO_SUMS),
     "signs": (lambda m, x: torch.sub(-m.a(x), m.biased(x), alpha=2).add(x, alpha=-3), ONE_SUM),
-    "numbers": (lambda m, x: (1 - F.relu6(x + 2) / 6 - m.a(x)) * 2, TWO_SUMS),
+    "numbers": (lambda m, x: (1 - F.relu6(x + 2) / 6 - m.a(x)) * 2, ONE_SUM),
     "python's sum": (lambda m, x: sum([m.a(x), m.b(x), m.c(x)]) / 3, ONE_SUM),
     "layer scale": (lambda m, x: x + m.gamma.view(-1, 1, 1) * m.biased(x), ONE_SUM),
     "constants": (lambda m, x: (m.shift - x) / (m.shift.abs() + 1), ONE_SUM),
@@ -229,3 +234,24 @@ def test_cat_keeps_pytorchs_layout(layout, device):
     model = Parts(lambda m, x: torch.cat([m.bn(x), x[:, :3].sigmoid()], 1)).to(device)
     x = images(device).to(memory_format=layout)
     assert ne.fuse(model, (images(device),))(x).stride() == model(x).stride()
+
+
+def test_the_rules_serve_a_front_end_with_live_weights():
+    def backend(traced, _):
+        for node in traced.graph.nodes:
+            note_result(node, node.meta.get("example_value"))
+        rewrite(traced.graph)
+        return compile_graph(traced.graph)
+
+    def function(m, x):
+        y = m.a(x) * m.gamma.view(-1, 1, 1) + x
+        return torch.cat([(y * y.sigmoid() + m.b(x)).relu(), x * gate(x) * m.c(x)], 1)
+
+    model, x = Parts(function), images()
+    compiled, exact = torch.compile(model, backend=backend), copy.deepcopy(model).double()
+    compiled(x).sum().backward()
+    exact(x.double()).sum().backward()
+    for name in ("gamma", "a.weight", "b.weight", "c.weight"):
+        found, expected = (m.get_parameter(name).grad for m in (model, exact))
+        torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
+    assert type(compiled(x).grad_fn.next_functions[0][0]).__name__ != "ReluBackward0"

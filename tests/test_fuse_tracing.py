@@ -1,47 +1,36 @@
-"""Models that do more than a trace shows: hooks, branches and state."""
+"""Models that do more than a list of tensor calls shows: branches, handlers, effects and state."""
 
 import collections
+import contextlib
+import enum
+import itertools
+import random
+import time
 import types
 
+import numpy as np
 import pytest
 import torch
-from fusing import C, Parts, assert_same_answers, batch_norm, fuse_and_check, images, kernels_of
+import torch.nn.functional as F
+from fusing import (
+    C,
+    Parts,
+    assert_alike,
+    assert_same_answers,
+    batch_norm,
+    fuse_and_check,
+    images,
+    kernels_of,
+    sums_in,
+    with_block,
+)
 from torch import nn
 
 import torch_naryeltwise as ne
 
 
-@pytest.mark.parametrize("name", ["", "0", "0.0", "0.1", "0.2"])
-def test_hooks_still_run_and_see_the_same(name):
-    model = nn.Sequential(
-        nn.Sequential(nn.Conv2d(C, C, 1), batch_norm(), nn.ReLU(True)), batch_norm()
-    )
-    seen = []
-    hooked = model.eval().get_submodule(name)
-    hooked.register_forward_pre_hook(lambda _, inputs: inputs[0] - 1)
-    hooked.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs, output]))
-    fused = fuse_and_check(model)
-    assert "it has hooks" in ne.explain(fused)
-    x = images()
-    seen.clear()
-    fused(x), model(x)
-    assert len(seen) == 4
-    torch.testing.assert_close(seen[:2], seen[2:])
-
-
-def test_a_replaced_forward_is_kept():
-    model = Parts(lambda m, x: m.bn(m.a(x)).relu())
-    model.bn.forward = torch.sin
-    fuse_and_check(model)
-
-
-def with_block(function):
-    block = nn.Sequential(nn.Conv2d(C, C, 1), batch_norm(), nn.ReLU())
-    return Parts(function, block=nn.Sequential(block), blocks=nn.ModuleList([block]))
-
-
 def branching(function):
-    return lambda m, x: function(m, x) if x.size(0) > 1 else -function(m, x)
+    return lambda m, x: function(m, x) if x.sum() > 0 else -function(m, x)
 
 
 @pytest.mark.parametrize(
@@ -51,30 +40,238 @@ def branching(function):
         (lambda m, x: m.block(input=x) + m.block(input=x[:, :, :1]), 2),
         (lambda m, x: [block(x) for block in m.blocks][-1], 1),
         (lambda m, x: m.block[0](x) * len(m.block), 1),
-        (lambda m, x: m.block(x) if isinstance(m.block, nn.Sequential) else x, 1),
-        (lambda m, x: m.block(x) * (1 if type(m.block) is nn.Sequential else 2), 0),
-        (lambda m, x: m.block(x) + m.block[0][0](x), 0),
+        (lambda m, x: m.block(x) * (1 if type(m.block) is nn.Sequential else 2), 1),
+        (lambda m, x: m.block.forward(x) + m.block[0][0](x), 1),
         (lambda m, x: m.block(x.to(next(m.block.parameters()).dtype)), 1),
     ],
 )
 def test_submodules_of_an_untraceable_model(function, sums):
     fused = fuse_and_check(with_block(branching(function)))
-    assert kernels_of(fused, images()).get("fused_sum", 0) == sums
-    assert "cannot trace" in ne.explain(fused)
+    assert sums_in(fused, images()) == sums
+    assert "it reads a tensor's values" in ne.explain(fused)
 
 
-def test_an_untraceable_submodule_leaves_the_rest_fused():
-    inner = with_block(branching(lambda m, x: m.block(x)))
-    fused = fuse_and_check(Parts(lambda m, x: (m.bn(m.inner(x)) + x).relu(), inner=inner))
-    assert kernels_of(fused, images()) == {"fused_sum": 2}
+class Mode(enum.Enum):
+    A, B = range(2)
 
 
-def test_the_self_check_catches_a_trace_that_took_another_branch():
-    model = with_block(lambda m, x: m.block(x) if isinstance(x, torch.Tensor) else m.bn(x))
+class Choosing(Parts):
+    def forward(self, x, other):
+        return self.function(self, self.bn(x).relu(), x, other)
+
+
+def swallow(m, y, x, _):
+    try:
+        count = int(x.shape[0])
+    except Exception:
+        count = 1
+    return y * count
+
+
+def handle(m, y, x, skip):
+    try:
+        return y + skip
+    except RuntimeError:
+        return y + F.interpolate(skip, y.shape[2:])
+
+
+def suppress(m, y, x, skip):
+    with contextlib.suppress(RuntimeError):
+        y = y + skip
+    return y
+
+
+X, LARGE = torch.linspace(-2, 2, 2 * C * 9).view(2, C, 3, 3), torch.ones(3, C, 4, 5)
+CHANNELS_LAST = X.to(memory_format=torch.channels_last)
+# Each has a function of (module, fusible part, x, other), and calls. The first is the example.
+CHOICES = {
+    "isinstance": (
+        lambda m, y, x, skip: y + skip if isinstance(skip, torch.Tensor) else y,
+        [(X, X * 0), (X, X), (X, None), (X, 2.0)],
+    ),
+    "is_tensor": (lambda m, y, x, skip: y + skip if torch.is_tensor(skip) else y, [(X, 0), (X, X)]),
+    "enum": (lambda m, y, x, mode: y if mode is Mode.A else -y, [(X, Mode.A), (X, Mode.B)]),
+    "same tensor": (lambda m, y, q, k: y if q is k else y + k, [(X, X), (X, X + 1)]),
+    "another tensor": (lambda m, y, q, k: y if q is k else y + k, [(X, X + 1), (X, X)]),
+    "type": (lambda m, y, x, z: y if z.dtype is torch.float16 else -y, [(X, X), (X, X.half())]),
+    "result of contiguous": (
+        lambda m, y, x, _: y if x.contiguous() is x else -y,
+        [(CHANNELS_LAST, 0), (X, 0), (CHANNELS_LAST, 0)],
+    ),
+    "layout": (lambda m, y, x, _: y * x.stride(1), [(X, 0), (CHANNELS_LAST, 0)]),
+    "untraced None": (
+        lambda m, y, x, z: y if m.pick(z) is None else -y,
+        [(X, X + 1), (X, X - 1)],
+    ),
+    "hashed size": (lambda m, y, x, _: y * {3: 2.0}.get(x.shape[-1], 1.0), [(LARGE, 0), (X, 0)]),
+    "size in a set": (lambda m, y, x, _: y * (x.shape[2:] in {(3, 3)}), [(X, 0), (LARGE, 0)]),
+    "size as text": (
+        lambda m, y, x, _: y * len(f"{x.numel()}{x.shape[0] * 4}"),
+        [(X, 0), (LARGE, 0)],
+    ),
+    "size as an index": (lambda m, y, x, _: y * [1, 2, 3, 4][x.size(0)], [(X, 0), (LARGE, 0)]),
+    "size as a count": (lambda m, y, x, _: sum(y for _ in range(len(x))), [(X, 0), (LARGE, 0)]),
+    "size in floats": (lambda m, y, x, _: y * (0.5 * x.size(3)) ** -0.5, [(X, 0), (LARGE, 0)]),
+    "type of a size": (
+        lambda m, y, x, _: y * (x.size(0) if type(x.size(0)) is int else 2),
+        [(X, 0), (LARGE, 0)],
+    ),
+    "size from values": (lambda m, y, x, z: y * z[z > 0].numel(), [(X, X), (X, X - 1)]),
+    "number of pieces": (lambda m, y, x, _: y + sum(x.split(1)), [(X, 0), (LARGE, 0)]),
+    "rank after a squeeze": (
+        lambda m, y, x, _: y * x[:, 0].squeeze().dim(),
+        [(X, 0), (X[:1], 0)],
+    ),
+    "number": (lambda m, y, x, n: y * n if n > 1 else y + n, [(X, 2), (X, 3), (X, 1), (X, 0.5)]),
+    "swallowed error": (swallow, [(X[:1], 0), (X, 0)]),
+    "handler": (handle, [(X, X), (X, X[..., :2])]),
+    "handler in the example": (handle, [(X, X[..., :2]), (X, X)]),
+    "handler in a context": (suppress, [(X, LARGE), (X, X), (X, LARGE)]),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_call_that_goes_another_way_than_the_example(name):
+    function, calls = CHOICES[name]
+    model = Choosing(function, pick=Parts(lambda m, z: z if z.sum() > 0 else None))
+    fused = ne.fuse(model, calls[0])
+    for call in calls * 2:
+        assert_alike(fused, model, *call)
+
+
+def test_one_graph_serves_all_sizes():
+    def function(m, x):
+        batch, _, height, width = x.shape
+        assert isinstance(batch, int) and height > 1
+        y = m.bn(F.interpolate(x, (height * 2, width + 1))).relu()
+        return (
+            y.reshape(batch, -1) / width**0.5 + torch.zeros(batch, 1) + torch.arange(batch)[:, None]
+        )
+
+    model = Parts(function)
     fused = ne.fuse(model, (images(),))
-    assert "another answer" in ne.explain(fused)
-    assert kernels_of(fused, images()) == {"fused_sum": 1}
-    assert_same_answers(fused, model, images())
+    for side in range(2, 12):
+        assert_same_answers(fused, model, images(batch=side, side=side))
+    assert "fell back" not in ne.explain(fused)
+    assert sums_in(fused, images()) >= 1
+
+
+def test_a_model_that_pins_each_size_ends_in_its_own_code():
+    model = with_block(lambda m, x: m.block(x).view(len(x), -1))
+    fused = ne.fuse(model, (images(),))
+    for batch in range(1, 12):
+        assert_same_answers(fused, model, images(batch=batch))
+        assert sums_in(fused, images(batch=batch)) == 1
+    assert "each new size needs a graph of its own" in ne.explain(fused)
+
+
+CALLS = 0
+
+
+def count_in_a_global(m, x):
+    global CALLS
+    CALLS += 1
+    return m.block(x)
+
+
+def effects():
+    """Functions with an effect outside the model, each with a count of those effects."""
+    outside, table, record, calls = [], {"calls": 0}, types.SimpleNamespace(calls=0), 0
+    counter, array, append = itertools.count(), np.zeros(1), outside.append
+
+    def extend(m, x):
+        alias = outside
+        alias += [x.size(0)]
+        return m.block(x)
+
+    def store(m, x):
+        table["calls"] += 1
+        return m.block(x)
+
+    def assign(m, x):
+        record.calls += 1
+        return m.block(x)
+
+    def rebind(m, x):
+        nonlocal calls
+        calls += 1
+        return m.block(x)
+
+    def fill(m, x):
+        array[0] += 1
+        return m.block(x)
+
+    return [
+        (lambda m, x: (y := m.block(x), outside.append(y))[0], outside.__len__),
+        (lambda m, x: (m.block(x), append(1))[0], outside.__len__),
+        (lambda m, x: (m.block(x), next(counter))[0], lambda: int(repr(counter)[6:-1])),
+        (extend, outside.__len__),
+        (store, lambda: table["calls"]),
+        (assign, lambda: record.calls),
+        (rebind, lambda: calls),
+        (fill, lambda: array[0]),
+        (count_in_a_global, lambda: CALLS),
+    ]
+
+
+@pytest.mark.parametrize("function, count", effects())
+def test_an_effect_happens_once_in_each_call(function, count):
+    before = count()
+    fused = ne.fuse(with_block(function), (images(),))
+    assert count() == before + 1
+    assert sums_in(fused, images()) == sums_in(fused, x=images(batch=3)) == 1
+    assert count() == before + 3
+
+
+def test_printing_happens_once_in_each_call(capsys):
+    fused = ne.fuse(with_block(lambda m, x: (print(x.size(0)), m.block(x))[1]), (images(),))
+    fused(images(batch=3))
+    assert capsys.readouterr().out == "2\n3\n"
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: random.random(),
+        lambda: random.uniform(0, 1),
+        lambda: np.random.rand(),
+        lambda: time.perf_counter() % 1,
+        lambda: F.dropout(torch.ones(C, 6, 7), 0.5),
+    ],
+)
+def test_a_draw_is_new_in_each_call(draw):
+    fused, x = ne.fuse(with_block(lambda m, x: m.block(x) + draw()), (images(),)), images()
+    assert not torch.equal(fused(x), fused(x)) and sums_in(fused, x) == 1
+
+
+def test_a_list_among_the_arguments_is_changed_as_the_model_changes_it():
+    def function(m, xs):
+        xs.append(m.block(xs.pop(0)))
+        return xs
+
+    model, x = with_block(function), images()
+    fused, given = ne.fuse(model, ([x, x + 1],)), [x, x + 1]
+    assert fused(given) is given
+    torch.testing.assert_close(given, model([x, x + 1]))
+
+
+def test_a_weight_that_the_call_writes():
+    def function(m, k):
+        m.a.weight.copy_(k)
+        return m.bn(m.a(m.shift))
+
+    model = Parts(function).requires_grad_(False)
+    fused = ne.fuse(model, (torch.randn(C, C, 3, 3),))
+    assert torch.equal(fused.a.weight, model.a.weight)
+    assert_alike(fused, model, torch.randn(C, C, 3, 3))
+
+
+def test_an_input_is_written_once_though_a_graph_stops_halfway():
+    def function(m, x):
+        y = m.bn(x.mul_(2)).relu()
+        return y if y.size(0) == 2 else -y
+
+    fuse_and_check(Parts(function))
 
 
 def count_in_a_buffer(m, x):
@@ -157,41 +354,36 @@ def test_what_a_trace_would_lose(function):
         torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
 
 
-class Extractor(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body, self.bn, self.features = with_block(lambda m, x: m.block(x)), batch_norm(), {}
-        self.body.block.register_forward_hook(lambda m, x, y: self.features.update(block=y))
-        self.finish = lambda y, owner=self: owner.bn(y)
+def test_modules_and_tensors_that_the_call_makes():
+    def function(m, x):
+        with torch.no_grad():
+            return nn.ReLU()(m.bn(x)) + torch.tensor([0.5], dtype=x.dtype)
 
-    def forward(self, x):
-        self.body(x)
-        return self.finish(self.features["block"])
+    assert kernels_of(fuse_and_check(Parts(function)), images())["fused_sum"] == 1
 
 
-def test_closures_follow_the_copy():
-    model, x = Extractor().eval(), images()
-    model(images())
-    stored = model.features["block"]
-    fused = ne.fuse(model, (images(),))
-    assert kernels_of(fused, x)["fused_sum"] == 1
-    assert model.features["block"] is stored
-    expected = model(x)
-    nn.init.zeros_(model.bn.weight)
-    torch.testing.assert_close(fused(x), expected)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.TransformerEncoderLayer(C, 2, 16, batch_first=True),
+        lambda: nn.GRU(C, C, batch_first=True),
+    ],
+)
+def test_pytorchs_larger_layers_keep_their_own_kernels(make, device):
+    def function(m, x):
+        return m.layer(m.bn(x).relu().flatten(2).mT.contiguous())
+
+    model = Parts(function, layer=make()).requires_grad_(False)
+    fused, x = fuse_and_check(model, device), images(device)
+    with torch.no_grad():
+        expected = kernels_of(model, x)
+    del expected["batch_norm"], expected["relu"]
+    assert kernels_of(fused, x) == expected | {"fused_sum": 1}
 
 
-STORE = {}
-
-
-def test_a_hook_that_reaches_the_original_through_a_global():
-    model = with_block(lambda m, x: (m.block(x), m.store["y"])[1])
-    model.store = STORE
-    model.block.register_forward_hook(lambda m, x, y: STORE.update(y=y))
-    STORE.update(y=None)
-    with pytest.raises(ValueError, match=r"would change Parts\.store in the original"):
-        ne.fuse(model, (images(),))
-    assert STORE == {"y": None}
+def test_submodules_with_the_names_of_keywords():
+    layers = collections.OrderedDict({"in": batch_norm(), "class": nn.ReLU(), "1-2": nn.Tanh()})
+    assert sums_in(fuse_and_check(nn.Sequential(layers).eval()), images()) == 1
 
 
 def test_a_size_that_a_submodule_stores():
@@ -201,7 +393,7 @@ def test_a_size_that_a_submodule_stores():
 
     model = Parts(lambda m, x: m.bn(m.inner(x)) * m.inner.height, inner=with_block(store))
     model(images())
-    assert kernels_of(fuse_and_check(model), images())["fused_sum"] == 1
+    assert sums_in(fuse_and_check(model), images()) == 1
 
 
 def test_a_list_that_the_caller_fills_for_its_submodule():
@@ -213,7 +405,6 @@ def test_a_list_that_the_caller_fills_for_its_submodule():
     model = Parts(function, inner=inner, factors=[1])
     inner.factors = model.factors
     fused = ne.fuse(model, (images(),))
-    assert "another answer" in ne.explain(fused)
     assert_same_answers(fused, model, images(side=9))
 
 
@@ -223,7 +414,7 @@ def test_gradients_inside_the_model():
             x = x.detach().requires_grad_()
             return torch.autograd.grad(m.block(x).sum(), x)[0]
 
-    assert kernels_of(fuse_and_check(with_block(function)), images())["fused_sum"] >= 1
+    fuse_and_check(with_block(function))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -84,11 +84,24 @@ def test_normalize_bbox_loads_an_l2norm_checkpoint(device):
         (lambda: ne.nn.WeightedSum(2, normalization="l1"), "unknown normalization 'l1'"),
         (lambda: ne.nn.WeightedSum(2)(torch.ones(1)), "expected 2 inputs, got 1"),
         (lambda: ne.nn.ActivationSum("elu"), "ActivationSum: unknown activation"),
+        (lambda: ne.nn.Eltwise("median"), "unknown op 'median'; known are sum"),
+        (lambda: ne.nn.Eltwise("MAX", [1, 2]), "Eltwise: coeffs goes with op 'sum' alone"),
+        (lambda: ne.nn.Eltwise("Add", torch.ones(2, 3)), "Eltwise: coeffs must have rank 1,"),
+        (lambda: ne.nn.Shortcut([]), "Shortcut: coeffs is empty"),
+        (lambda: ne.nn.Shortcut(channels="min"), "Shortcut: unknown channels 'min'"),
+        (lambda: ne.nn.NormalizeBBox(p=0), "NormalizeBBox: p must be positive"),
+        (lambda: ne.nn.NormalizeBBox(eps=-1), "NormalizeBBox: eps must not be negative"),
+        (lambda: ne.nn.NormalizeBBox(start_dim=2, end_dim=1), "start_dim=2 comes after end_dim=1"),
     ],
 )
 def test_bad_settings(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_an_activation_equals_its_alias():
+    assert {ne.Activation("Swish"), ne.Activation("silu")} == {ne.Activation("silu")}
+    assert ne.Activation("swish") != ne.Activation("mish")
 
 
 def test_training_follows_the_plain_twins_loss_curve(device):

@@ -9,6 +9,11 @@ from . import _arguments
 from ._extension import native
 
 _DEFAULTS = native.activation_defaults()
+# An alias follows its activation in the table, and shares that one's dict.
+_MAIN_NAMES = {
+    alias: next(name for name in _DEFAULTS if _DEFAULTS[name] is _DEFAULTS[alias])
+    for alias in _DEFAULTS
+}
 
 
 class Activation:
@@ -37,10 +42,13 @@ class Activation:
         return f"Activation({self.name!r}{parameters})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Activation) and vars(self) == vars(other)
+        return isinstance(other, Activation) and self._meaning() == other._meaning()
 
     def __hash__(self) -> int:
-        return hash((self.name, *self.parameters.values()))
+        return hash(self._meaning())
+
+    def _meaning(self) -> tuple[str | float, ...]:
+        return (_MAIN_NAMES[self.name], *self.parameters.values())
 
 
 ActivationLike: TypeAlias = str | Activation | nn.Module | None

@@ -1,6 +1,6 @@
 """Type checks of the wrappers' arguments. The registered ops check the values and shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -23,6 +23,12 @@ def tensor(op: str, argument: str, value: Any) -> Any:
     return value
 
 
+def refuse_nested(op: str, values: Iterable[object]) -> None:
+    """A jagged tensor handles every op itself, so it never reaches the registered op's checks."""
+    if any(isinstance(value, Tensor) and value.layout == torch.jagged for value in values):
+        raise TypeError(f"{op}: the tensors must be dense, but one is nested and jagged")
+
+
 def text(op: str, argument: str, value: object) -> str:
     if not isinstance(value, str):
         raise wrong_type(op, argument, "a string", value)
@@ -32,15 +38,23 @@ def text(op: str, argument: str, value: object) -> str:
 def integer(op: str, argument: str, value: object) -> int:
     if not isinstance(value, (int, Integral)):
         raise wrong_type(op, argument, "an integer", value)
-    return int(value)
+    return _within_64_bits(op, argument, int(value))
+
+
+def _within_64_bits(op: str, argument: str, value: int) -> int:
+    if not -(2**63) <= value < 2**64:
+        raise OverflowError(f"{op}: {argument} is an integer too large for 64 bits")
+    return value
 
 
 def scalar(op: str, argument: str, value: Any, expected: str) -> Any:
     """A bool, int or float, which promote differently."""
-    if isinstance(value, (bool, int, torch.SymInt)):
+    if isinstance(value, (bool, torch.SymInt)):
         return value
     if isinstance(value, np.bool_):
         return bool(value)
+    if isinstance(value, int):
+        return _within_64_bits(op, argument, value)
     if isinstance(value, Integral):
         return int(value)
     return number(op, argument, value, expected)
@@ -55,7 +69,10 @@ def number(op: str, argument: str, value: Any, expected: str = "a number") -> fl
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         return float(guard_scalar(value))  # type: ignore[arg-type]
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise OverflowError(f"{op}: {argument} is too large for a float") from None
 
 
 def sequence(op: str, argument: str, value: object) -> Sequence[Any]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from . import _sharding
+from . import _arguments, _sharding
+from ._onnx_writes import followed_write
 
 
 def _tracer() -> str | None:
@@ -30,12 +31,25 @@ def _find(name: str, overload: str) -> Any:
     return getattr(getattr(torch.ops.torch_naryeltwise, name), overload)
 
 
+def _formula(name: str, overload: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+    keywords = {"into" if key == "out" else key: value for key, value in keywords.items()}
+    return _find(f"_formula_{name}", overload)(*arguments, **keywords)
+
+
 def call(name: str, overload: str, *arguments: Any, **keywords: Any) -> Any:
     tracer = _tracer()
     # An opaque op would stop Inductor from fusing the call with its neighbours.
-    if tracer == "onnx" or (tracer is None and torch.compiler.is_dynamo_compiling()):
-        keywords = {"into" if key == "out" else key: value for key, value in keywords.items()}
-        return _find(f"_formula_{name}", overload)(*arguments, **keywords)
-    if any(_is_dtensor(value) for value in tree_leaves((arguments, keywords))):
+    if tracer is None and torch.compiler.is_dynamo_compiling():
+        return _formula(name, overload, arguments, keywords)
+    written: Any = arguments[0] if name.endswith("_") else keywords.get("out")
+    is_traced_write = written is not None and torch._C._is_tracing()
+    if tracer == "onnx" and is_traced_write:
+        with followed_write(written):
+            return _formula(name, overload, arguments, keywords)
+    if tracer == "onnx" or is_traced_write:
+        return _formula(name, overload, arguments, keywords)
+    values = tree_leaves((arguments, keywords))
+    _arguments.refuse_nested(name, values)
+    if any(map(_is_dtensor, values)):
         return _sharding.call(_find(name, overload), arguments, keywords)
     return _find(name, overload)(*arguments, **keywords)

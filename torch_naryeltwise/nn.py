@@ -1,12 +1,14 @@
 """The ops as modules."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from . import _ops
+from . import _arguments, _ops
 from ._activations import Activation, ActivationLike, activation_of_module, encode_activation
+from ._extension import native
 from ._terms import Term
 
 __all__ = ["ActivationSum", "Eltwise", "NormalizeBBox", "Shortcut", "WeightedSum"]
@@ -24,7 +26,7 @@ def _as_value(owner: str, activation: ActivationLike) -> str | Activation | None
 
 def _check_positive(owner: str, **counts: int | None) -> None:
     for name, count in counts.items():
-        if count is not None and count < 1:
+        if count is not None and _arguments.integer(owner, name, count) < 1:
             raise ValueError(f"{owner}: {name} must be at least 1, but is {count}")
 
 
@@ -43,8 +45,12 @@ class _Module(torch.nn.Module):
 
 
 class _WithCoeffs(_Module):
-    def __init__(self, coeffs: _Coeffs) -> None:
+    def __init__(self, owner: str, coeffs: _Coeffs, ranks: tuple[int, ...]) -> None:
         super().__init__()
+        _arguments.coeffs(owner, coeffs)
+        if isinstance(coeffs, Tensor) and coeffs.dim() not in ranks:
+            known = " or ".join(map(str, ranks))
+            raise ValueError(f"{owner}: coeffs must have rank {known}, but has {coeffs.dim()}")
         self.coeffs: _Coeffs
         if isinstance(coeffs, Tensor) and not isinstance(coeffs, torch.nn.Parameter):
             self.register_buffer("coeffs", coeffs)
@@ -58,7 +64,10 @@ class Eltwise(_WithCoeffs):
     _settings = ("op", "coeffs")
 
     def __init__(self, op: str = "sum", coeffs: _Coeffs = None) -> None:
-        super().__init__(coeffs)
+        super().__init__("Eltwise", coeffs, ranks=(1,))
+        name = native.eltwise_op_name(_arguments.text("Eltwise", "op", op))
+        if coeffs is not None and name != "sum":
+            raise ValueError(f"Eltwise: coeffs goes with op 'sum' alone, but op is '{op}'")
         self.op = op
 
     def forward(self, *inputs: Tensor | float) -> Tensor:
@@ -77,7 +86,10 @@ class Shortcut(_WithCoeffs):
         activation: ActivationLike = None,
         dim: int = 1,
     ) -> None:
-        super().__init__(coeffs)
+        super().__init__("Shortcut", coeffs, ranks=(1, 2))
+        if _arguments.text("Shortcut", "channels", channels).lower() not in ("first", "max"):
+            raise ValueError(f"Shortcut: unknown channels '{channels}'; known are first, max")
+        _arguments.integer("Shortcut", "dim", dim)
         self.channels = channels
         self.activation = _as_value("Shortcut", activation)
         self.dim = dim
@@ -180,7 +192,16 @@ class NormalizeBBox(_Module):
         end_dim: int | None = None,
     ) -> None:
         super().__init__()
-        _check_positive("NormalizeBBox", num_channels=num_channels)
+        owner = "NormalizeBBox"
+        _check_positive(owner, num_channels=num_channels)
+        if not 0 < _arguments.number(owner, "p", p) < math.inf:
+            raise ValueError(f"{owner}: p must be positive and finite, but is {p}")
+        if not _arguments.number(owner, "eps", eps) >= 0:
+            raise ValueError(f"{owner}: eps must not be negative, but is {eps}")
+        first = _arguments.integer(owner, "start_dim", start_dim)
+        last = first if end_dim is None else _arguments.integer(owner, "end_dim", end_dim)
+        if (first < 0) == (last < 0) and first > last:
+            raise ValueError(f"{owner}: start_dim={first} comes after end_dim={last}")
         self.num_channels = num_channels
         self.scale = scale
         self.p = p

@@ -45,6 +45,24 @@ void check_integer_call(const Expression& e, const EltwiseRow& row) {
                    ", which cannot hold these coeffs; make an input floating-point");
 }
 
+// PyTorch's arithmetic wraps a number around to fit an integer type. These ops would then choose
+// the wrong input, so they refuse such a number, as torch.clamp does.
+void check_numbers_fit(const Expression& e, const EltwiseRow& row) {
+  const bool chooses = row.fold == Fold::kMax || row.fold == Fold::kMin ||
+                       row.fold == Fold::kPrelu || row.group == Group::kLogical;
+  if (!chooses || !at::isIntegralType(e.promoted, /*includeBool=*/false)) return;
+  const int bits = 8 * static_cast<int>(at::elementSize(e.promoted));
+  const double lowest = at::isSignedType(e.promoted) ? -std::ldexp(1.0, bits - 1) : 0;
+  for (size_t t = 0; t < e.terms.size(); ++t) {
+    const Value& x = e.terms[t].x;
+    if (x.tensor.defined() || x.number.isSymbolic() || bits == 64) continue;
+    const double number = x.number.toDouble();
+    TORCH_CHECK_VALUE(lowest <= number && number < lowest + std::ldexp(1.0, bits),
+                      "eltwise: ", e.name_of(t), " is ", x.number, ", which type ", e.promoted,
+                      " cannot hold; convert a tensor to a wider type");
+  }
+}
+
 void describe_aten_call(Expression& e, const EltwiseRow& row) {
   e.in_aten = &row;
   TORCH_CHECK_TYPE(row.group != Group::kBitwise || !at::isFloatingType(e.promoted), "eltwise: op '",
@@ -52,6 +70,7 @@ void describe_aten_call(Expression& e, const EltwiseRow& row) {
   TORCH_CHECK_TYPE(row.group != Group::kWhere || is_bool(e.terms[0].x),
                    "eltwise: the condition of op 'where', inputs[0], must be bool");
   check_integer_call(e, row);
+  check_numbers_fit(e, row);
 }
 
 void describe_kernel_call(Expression& e, const EltwiseRow& row) {

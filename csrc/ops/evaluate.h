@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty_strided.h>
 
 #include "cuda/backend.h"
@@ -48,9 +49,12 @@ at::Tensor evaluate_reference(Call& call) {
   return call.reference(infer<c10::SymInt>(call));
 }
 
+// PyTorch for ROCm calls its GPUs CUDA devices, but the CUDA kernels are not built for them.
+inline bool is_rocm() { return at::detail::getCUDAHooks().hasROCM(); }
+
 template <class Call>
 bool runs_kernel(const Call& call, at::Device device) {
-  return call.has_kernel() && (device.is_cpu() || device.is_cuda());
+  return call.has_kernel() && (device.is_cpu() || (device.is_cuda() && !is_rocm()));
 }
 
 template <class Call>

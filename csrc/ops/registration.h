@@ -17,6 +17,12 @@
 
 namespace ne {
 
+inline void refuse_tracing(const c10::OperatorHandle& op, torch::jit::Stack*) {
+  TORCH_CHECK(false, op.schema().name(),
+              ": a TorchScript trace cannot hold this op's write. Call its Python wrapper, which "
+              "is traced as PyTorch's own ops.");
+}
+
 // Defines an op, and beside it `_formula_<op>`, which is the same in ATen's ops. The wrappers give
 // that one to Inductor and to the ONNX exporter.
 template <class Real, class Meta, class Autograd, class Formula>
@@ -46,7 +52,12 @@ void define_op(torch::Library& library, const std::string& name, const std::stri
     implement(name, key, real);
   implement(name, Key::Meta, meta);
   implement(name, Key::Autograd, autograd);
+  // A TorchScript trace would silently lose an op that only writes.
+  if (signature.find("-> ()") != std::string::npos) {
+    implement(name, Key::Tracer, torch::CppFunction::makeFromBoxedFunction<refuse_tracing>());
+  }
   implement("_formula_" + name, Key::CompositeImplicitAutograd, formula);
+  implement("_formula_" + name, Key::Tracer, formula);
 }
 
 // Lazy and XLA tensors can take views only above the level of a back end's kernels, so other
@@ -54,7 +65,8 @@ void define_op(torch::Library& library, const std::string& name, const std::stri
 inline bool has_own_kernels(c10::DispatchKeySet keys) {
   using Backend = c10::BackendComponent;
   const Backend backend = keys.highestBackendKey();
-  return backend == Backend::CPUBit || backend == Backend::CUDABit || backend == Backend::MetaBit;
+  return backend == Backend::CPUBit || backend == Backend::MetaBit ||
+         (backend == Backend::CUDABit && !is_rocm());
 }
 
 template <auto describe>

@@ -1,8 +1,12 @@
 // The wrappers' eager entry into the dispatcher, which costs a few microseconds less than
 // torch.ops. Each function returns None if the call needs torch.ops after all.
+#include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "cpu/backend.h"
+#include "ops/eltwise_table.h"
+#include "ops/layout.h"
+#include "python/snapshot.h"
 #include "python/unpack.h"
 
 namespace ne::python {
@@ -109,6 +113,23 @@ py::dict activation_defaults() {
   return table;
 }
 
+std::string eltwise_op_name(std::string op) { return std::string(find_eltwise_op(op).name); }
+
+using SizesAndStrides = std::pair<std::vector<int64_t>, std::vector<int64_t>>;
+
+// The sizes and strides that PyTorch gives `a + b`, or None if the two do not broadcast.
+py::object broadcast_layout(const SizesAndStrides& a, const SizesAndStrides& b) {
+  const auto read = [](const SizesAndStrides& given) {
+    return Layout<int64_t>{Dims<int64_t>(given.first), Dims<int64_t>(given.second)};
+  };
+  const auto write = [](const Dims<int64_t>& dims) {
+    return py::tuple(py::cast(std::vector<int64_t>(dims.begin(), dims.end())));
+  };
+  const std::optional<Layout<int64_t>> both = binary_layout(read(a), read(b));
+  if (!both) return py::none();
+  return py::make_tuple(write(both->sizes), write(both->strides));
+}
+
 // Python's own fast calling convention, since pybind11's costs a tenth of a call.
 template <auto function, size_t... I>
 PyObject* call_fast(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
@@ -146,6 +167,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("bind", bind);
   m.def("activation_defaults", activation_defaults);
   m.def("cpu_instruction_set", cpu::instruction_set);
+  m.def("eltwise_op_name", torch::wrap_pybind_function(eltwise_op_name));
+  m.def("broadcast_layout", broadcast_layout);
+  define_snapshot(m);
 }
 
 }  // namespace ne::python

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/TracerMode.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "ops/activations.h"
@@ -50,7 +51,7 @@ class Unpacker {
  public:
   explicit Unpacker(const char* op) : op_(op) {}
 
-  bool ok = !at::impl::torch_function_mode_enabled();
+  bool ok = !at::impl::torch_function_mode_enabled() && !at::tracer::impl::is_dispatch_enabled();
 
   at::Tensor tensor(py::handle object) {
     return expect(is_tensor(object)) ? THPVariable_Unpack(object.ptr()) : at::Tensor();

@@ -1,50 +1,163 @@
 """A copy of a model that is independent of it, where `copy.deepcopy` alone is not or fails."""
 
 import copy
-from functools import update_wrapper
-from types import CellType, FunctionType
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial, update_wrapper
+from itertools import chain
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from .state import holdings
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_FIELDS = set(vars(nn.Module())) - {"_buffers"}
 
 
-def copy_of(model: nn.Module) -> nn.Module:
-    # deepcopy refuses a tensor with a history, such as the weight under weight_norm.
-    held = (value for module in model.modules() for _, value in holdings(module))
-    computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
-    copies: dict[int, Any] = {id(value): value.detach().clone() for value in computed}
-    result = copy.deepcopy(model, copies)
-    for parameter in result.parameters():
-        parameter.detach_()
-    for module in result.modules():
-        containers = (value for _, value in holdings(module) if isinstance(value, (dict, list)))
-        places: Any
-        for places in (vars(module), module._forward_hooks, module._forward_pre_hooks, *containers):
-            for key, value in list(
-                places.items() if isinstance(places, dict) else enumerate(places)
-            ):
-                if isinstance(value, FunctionType):
-                    places[key] = _rebound(value, copies)
-    return result
+class ModelCopy:
+    def __init__(self, model: nn.Module) -> None:
+        self._original = model
+        modules = list(model.modules())
+        # deepcopy refuses a tensor with a history, such as the weight under weight_norm.
+        computed = (x for x in _held_by(modules) if isinstance(x, Tensor) and not x.is_leaf)
+        self._copies: dict[int, Any] = {id(x): x.detach().clone() for x in computed}
+        # A hook belongs to whoever registered it, so it is not copied with the rest.
+        self._hooks = [vars(module)[name] for module in modules for name in _HOOKS]
+        # deepcopy would spend half of its time on each module's dozen empty tables.
+        values = (value for module in modules for value in vars(module).values())
+        empty = (x for x in values if type(x) is OrderedDict and not x)
+        self._copies.update({id(table): OrderedDict() for table in chain(self._hooks, empty)})
+        self.model: nn.Module = self._deep_copy(modules)
+        self._callables: list[Any] = []
+        for table in filter(None, self._hooks):
+            self._copies[id(table)].update({key: self._rebound(x) for key, x in table.items()})
+            self._callables += self._copies[id(table)].values()
+        self._rebind_functions()
+        for parameter in self.model.parameters():
+            parameter.requires_grad_(False).grad = None
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """Each mutable part of the original, with its copy."""
+        # deepcopy keeps the objects that it has copied alive in a list under this key.
+        parts = chain(self._copies[id(self._copies)], self._hooks)
+        return [(part, self._copies[id(part)]) for part in parts]
+
+    def may_reach_the_original(self) -> bool:
+        """Whether the copy's code knows a part of the original from outside, as by a global."""
+        classes = {base for module in self.model.modules() for base in type(module).__mro__}
+        methods = (x for kind in classes - {nn.Module} for x in vars(kind).values())
+        known = (x for owner in (*self._callables, *methods) for x in _known_to(owner))
+        return any(id(value) in self._copies for value in known)
+
+    def name_of(self, part: object) -> str:
+        """For a part of the original."""
+        for module in self._original.modules():
+            for name, value in (*vars(module).items(), *module._buffers.items()):
+                if value is part:
+                    return f"{type(module).__name__}.{name}"
+        return f"a {type(part).__name__}"
+
+    def _deep_copy(self, modules: list[nn.Module]) -> Any:
+        seeds = dict(self._copies)
+        try:
+            return copy.deepcopy(self._original, self._copies)
+        except Exception as error:
+            culprit = _uncopyable_attribute(self._original, seeds | {id(m): m for m in modules})
+            raise TypeError(
+                f"fuse: it copies the model, but cannot copy {culprit}: {error}"
+            ) from error
+
+    def _rebind_functions(self) -> None:
+        """deepcopy leaves a lambda closed over the parts of the original."""
+        for _, part in self.pairs():
+            places: Any = vars(part) if isinstance(part, nn.Module) else part
+            if type(places) in (dict, OrderedDict, list) and places:
+                items = places.items() if isinstance(places, dict) else enumerate(places)
+                for key, value in [item for item in items if type(item[1]) is FunctionType]:
+                    places[key] = self._rebound(value)
+                    self._callables.append(places[key])
+
+    def _rebound(self, value: Any) -> Any:
+        """With the copy's parts in place of the original's. All else stays shared."""
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, self._rebound(value.__self__))
+        if type(value) is partial:
+            keywords = {key: self._rebound(x) for key, x in value.keywords.items()}
+            return partial(self._rebound(value.func), *map(self._rebound, value.args), **keywords)
+        if isinstance(value, FunctionType):
+            return self._rebound_function(value)
+        # An object that fills one of the model's own containers works for the model.
+        held = (
+            () if isinstance(value, (type, ModuleType)) else getattr(value, "__dict__", {}).values()
+        )
+        if any(isinstance(x, (dict, list)) and id(x) in self._copies for x in held):
+            return copy.deepcopy(value, self._copies)
+        return value
+
+    def _rebound_function(self, function: FunctionType) -> FunctionType:
+        cells, defaults = function.__closure__ or (), function.__defaults__ or ()
+        copied_cells = tuple(map(self._rebound_cell, cells))
+        copied_defaults = tuple(self._copies.get(id(value), value) for value in defaults)
+        if [*map(id, cells + defaults)] == [*map(id, copied_cells + copied_defaults)]:
+            return function
+        result = FunctionType(
+            function.__code__, function.__globals__, None, copied_defaults, copied_cells
+        )
+        result.__kwdefaults__ = function.__kwdefaults__
+        update_wrapper(result, function)
+        return result
+
+    def _rebound_cell(self, cell: CellType) -> CellType:
+        for value in _contents_of(cell):
+            owner = value.__self__ if isinstance(value, MethodType) else value
+            if id(owner) in self._copies:
+                return CellType(self._rebound(value))
+        return cell
 
 
-def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    """deepcopy leaves a hook or a lambda closed over the parts of the original."""
-    cells, defaults = function.__closure__ or (), function.__defaults__ or ()
-    copied_cells = tuple(_rebound_cell(cell, copies) for cell in cells)
-    copied_defaults = tuple(copies.get(id(value), value) for value in defaults)
-    if [*map(id, cells + defaults)] == [*map(id, copied_cells + copied_defaults)]:
-        return function
-    result = FunctionType(
-        function.__code__, function.__globals__, None, copied_defaults, copied_cells
-    )
-    result.__kwdefaults__ = function.__kwdefaults__
-    update_wrapper(result, function)
-    return result
+def _contents_of(cell: CellType) -> Iterator[Any]:
+    with suppress(ValueError):  # It is empty.
+        yield cell.cell_contents
 
 
-def _rebound_cell(cell: CellType, copies: dict[int, Any]) -> CellType:
-    is_copied = cell != CellType() and id(cell.cell_contents) in copies
-    return CellType(copies[id(cell.cell_contents)]) if is_copied else cell
+def _held_by(modules: list[nn.Module]) -> Iterator[Any]:
+    """Their attributes, and what plain containers and records among those hold."""
+    seen: set[int] = set()
+    pending = [vars(m)[name] for m in modules for name in vars(m).keys() - _MODULE_FIELDS]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (dict, list, tuple)):
+            if len(value) and id(value) not in seen:
+                seen.add(id(value))
+                pending += value.values() if isinstance(value, dict) else value
+        elif hasattr(value, "__dict__") and not (callable(value) or isinstance(value, ModuleType)):
+            pending.append(vars(value))
+
+
+def _known_to(owner: Any) -> Iterator[Any]:
+    """What a function names, or what the object behind a hook holds."""
+    if isinstance(owner, MethodType):
+        yield from _known_to(owner.__func__)
+        yield from getattr(owner.__self__, "__dict__", {}).values()
+    elif isinstance(owner, partial):
+        yield from _known_to(owner.func)
+    elif isinstance(owner, FunctionType):
+        yield from (owner.__globals__.get(name) for name in owner.__code__.co_names)
+        yield from (value for cell in owner.__closure__ or () for value in _contents_of(cell))
+    elif callable(owner) and not isinstance(owner, type):
+        yield from getattr(owner, "__dict__", {}).values()
+
+
+def _uncopyable_attribute(model: nn.Module, shared: dict[int, Any]) -> str:
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            try:
+                copy.deepcopy(value, shared)
+            except Exception:
+                return f"its attribute {f'{path}.{name}'.lstrip('.')}"
+    return f"this {type(model).__name__}"

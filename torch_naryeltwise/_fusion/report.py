@@ -1,19 +1,23 @@
-"""The table that `explain` gives."""
+"""The tables that `explain` gives."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
+Row = tuple[str, str, str]
+
 
 @dataclass
 class Report:
-    """Each row is (where, which calls, what became of them or why nothing did)."""
+    """Each row is (where, which calls or which module, what became of it or why)."""
 
-    fused: list[tuple[str, str, str]] = field(default_factory=list)
-    skipped: list[tuple[str, str, str]] = field(default_factory=list)
+    fused: list[Row] = field(default_factory=list)
+    skipped: list[Row] = field(default_factory=list)
+    fallen_back: list[Row] = field(default_factory=list)
 
-    def extend(self, other: "Report") -> None:
-        self.fused += other.fused
-        self.skipped += other.skipped
+    def extend(self, other: "Report", path: str) -> None:
+        """`other` is about the submodule at `path`."""
+        for rows, more in zip(vars(self).values(), vars(other).values(), strict=True):
+            rows += [(f"{path}.{where}".strip("."), *rest) for where, *rest in more]
 
     def __str__(self) -> str:
         totals = Counter(outcome for _, _, outcome in self.fused)
@@ -24,11 +28,12 @@ class Report:
         tables = (
             _table(("fused in", "calls", "into"), self.fused),
             _table(("skipped in", "call", "because"), self.skipped),
+            _table(("fell back in", "to", "because"), self.fallen_back),
         )
         return "\n\n".join([*filter(None, tables), summary])
 
 
-def _table(titles: tuple[str, str, str], rows: list[tuple[str, str, str]]) -> str:
+def _table(titles: Row, rows: list[Row]) -> str:
     if not rows:
         return ""
     cells = [titles, *((where or "(the model)", *rest) for where, *rest in rows)]

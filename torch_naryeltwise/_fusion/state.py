@@ -1,108 +1,92 @@
-"""What a model holds beside its submodules, and whether a call changes it."""
+"""Undoes what a call on the example changes in a model, such as a counter or a cache."""
 
+import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .library import is_library_module
-
-_MODULE_FIELDS = set(vars(nn.Module())) - {"_buffers"}
-
-
-def holdings(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Each tensor and mutable container below an attribute, with the attribute's name."""
-    seen: set[int] = set()
-    for name in vars(module).keys() - _MODULE_FIELDS:
-        pending = [vars(module)[name]]
-        while pending:
-            value = pending.pop()
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if isinstance(value, (Tensor, dict, list, set, deque)):
-                yield name, value
-            if isinstance(value, (dict, list, set, deque, tuple)):
-                pending += value.values() if isinstance(value, dict) else value
-            elif _is_record(value):
-                pending.append(vars(value))
-
-
-def _is_record(value: object) -> bool:
-    """Such as a dataclass or a namespace. A logger leads to all the others, which do change."""
-    is_foreign = callable(value) or isinstance(value, (Tensor, ModuleType))
-    return hasattr(value, "__dict__") and not is_foreign and type(value).__module__ != "logging"
+# Puts a part back as it was, and says whether it had changed.
+Undo = Callable[[], bool]
 
 
 @contextmanager
-def restored_state(owner: nn.Module) -> Iterator[list[str]]:
-    """Undoes what the block changes in `owner`. Gives a list that then names those attributes."""
-    # Of PyTorch's own modules only the buffers count: weight_norm assigns a weight in each call.
-    attributes = {m: dict(vars(m)) for m in owner.modules() if not is_library_module(m)}
-    saved = [
-        (f"{type(module).__name__}.{name}", value, _contents(value))
-        for module in owner.modules()
-        for name, value in holdings(module)
-        if module in attributes or name == "_buffers"
-    ]
-    changed: list[str] = []
-    assign = nn.Module.__setattr__
+def restored_state(pairs: Iterable[tuple[Any, Any]]) -> Iterator[list[Any]]:
+    """Each pair is a part to restore, and an equal one that stays as it is.
 
-    # An assignment counts even if the value is the same, since it may differ for other inputs.
-    def note_and_assign(module: nn.Module, name: str, value: Any) -> None:
-        if module in attributes:
-            changed.append(f"{type(module).__name__}.{name}")
-        assign(module, name, value)
-
+    Gives a list, which then holds the parts that had changed.
+    """
+    undos = [(part, undo) for part, twin in pairs for undo in _undos_of(part, twin)]
+    changed: list[Any] = []
     try:
-        with patch.object(nn.Module, "__setattr__", note_and_assign):
-            yield changed
+        yield changed
     finally:
-        for module, before in attributes.items():
-            _restore(vars(module), before)
-        changed += [name for name, value, contents in saved if _restore(value, contents)]
+        changed += [part for part, undo in undos if undo()]
 
 
-def _contents(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return _version(value), value.detach().clone()
-    return dict(value) if isinstance(value, dict) else list(value)
+def _undos_of(part: Any, twin: Any) -> Iterator[Undo]:
+    if isinstance(part, Tensor):
+        if part.layout is torch.strided:
+            yield _for_tensor(part, twin)
+    elif isinstance(part, (dict, list, set, deque)):
+        yield _for_container(part)
+    elif isinstance(part, np.ndarray):
+        yield _for_value(part.tobytes, lambda _: np.copyto(part, twin))
+    elif isinstance(part, random.Random):
+        yield _for_value(part.getstate, part.setstate)
+    elif isinstance(part, torch.Generator):
+        state = part.get_state()
+        yield _for_value(lambda: part.get_state().tolist(), lambda _: part.set_state(state))
+    if isinstance(getattr(part, "__dict__", None), dict):
+        yield _for_container(vars(part))
 
 
-def _restore(value: Any, contents: Any) -> bool:
-    """Whether there was a change."""
-    if isinstance(value, Tensor):
-        return _restore_tensor(value, *contents)
-    if _identities(value) == _identities(contents):
-        return False
-    value.clear()
-    (value.update if isinstance(value, (dict, set)) else value.extend)(contents)
-    return True
+def _for_value(read: Callable[[], Any], write: Callable[[Any], Any]) -> Undo:
+    before = read()
+
+    def undo() -> bool:
+        has_changed = bool(read() != before)
+        if has_changed:
+            write(before)
+        return has_changed
+
+    return undo
 
 
-def _restore_tensor(tensor: Tensor, version: int, values: Tensor) -> bool:
-    # A write through `.data` leaves the version as it was.
-    if _version(tensor) == version and _has_values(tensor, values):
-        return False
-    tensor.data = values
-    return True
+def _for_container(container: Any) -> Undo:
+    contents = dict(container) if isinstance(container, dict) else list(container)
+
+    def identities() -> list[int]:
+        items = (*container, *container.values()) if isinstance(container, dict) else container
+        return [id(item) for item in items]
+
+    def refill(_: object) -> None:
+        container.clear()
+        (container.update if isinstance(container, (dict, set)) else container.extend)(contents)
+
+    return _for_value(identities, refill)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _for_tensor(tensor: Tensor, twin: Tensor) -> Undo:
+    # Parameters are too large to keep a third time. Other tensors are compared, since a write
+    # through `.data` leaves the version as it was.
+    is_parameter = isinstance(tensor, nn.Parameter)
+    values = twin if is_parameter else tensor.detach().clone()
+    version = 0 if tensor.is_inference() else tensor._version
 
-
-def _has_values(tensor: Tensor, values: Tensor) -> bool:
-    if tensor.layout != torch.strided or torch.equal(tensor, values):
+    def undo() -> bool:
+        is_unwritten = tensor.is_inference() or tensor._version == version
+        if is_unwritten and (is_parameter or _are_equal(tensor, values)):
+            return False
+        tensor.data = values.detach().clone()
         return True
-    return tensor.shape == values.shape and torch.allclose(tensor, values, 0, 0, equal_nan=True)
+
+    return undo
 
 
-def _identities(container: Any) -> list[int]:
-    parts = (*container, *container.values()) if isinstance(container, dict) else container
-    return [id(part) for part in parts]
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or (a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True))

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import fx
 
 from ..._activations import Activation
-from ..aliasing import Aliasing
-from ..facts import floats
-from ..nodes import condense, is_sole_use
-from ..spellings import read
+from ..analysis.facts import dtype_of, floats
+from ..analysis.nodes import condense, is_sole_use
+from ..analysis.op_table import read
+from .fusion_plan import FusionPlan
 
 # x * outer(inner(x))
 _SELF_GATED: dict[tuple[Activation | str, ...], Callable[..., Any]] = {
@@ -20,10 +20,9 @@ _SELF_GATED: dict[tuple[Activation | str, ...], Callable[..., Any]] = {
 }
 
 
-def recognize_hard_activations(graph: fx.Graph) -> None:
+def recognize_hard_activations(plan: FusionPlan) -> None:
     """`relu6(x + 3) / 6` and `x * relu6(x + 3) / 6`."""
-    aliasing = Aliasing(graph)
-    for node in list(graph.nodes):
+    for node in list(plan.graph.nodes):
         division = read(node, "div")
         if division is None or division.operands[1] != 6:
             continue
@@ -41,29 +40,41 @@ def recognize_hard_activations(graph: fx.Graph) -> None:
                 continue
             x, nodes = add.operands[0], [*dict.fromkeys([clip.operands[0], clipped, top, node])]
             is_chain = all(map(is_sole_use, nodes, nodes[1:])) and (not product or factor is x)
-            if is_chain and floats(x) and aliasing.can_postpone([x], nodes[0], node):
+            if is_chain and _can_condense(plan, x, nodes):
                 condense(nodes, F.hardswish if product else F.hardsigmoid, x)
                 break
 
 
-def recognize_self_gating(graph: fx.Graph) -> None:
+def recognize_self_gating(plan: FusionPlan) -> None:
     """`x * sigmoid(x)`, `x * hardsigmoid(x)` and `x * tanh(softplus(x))`."""
-    aliasing = Aliasing(graph)
-    for node in list(graph.nodes):
+    for node in list(plan.graph.nodes):
         product = read(node, "mul")
         if product is None or not floats(node):
             continue
-        if product.in_place and not aliasing.is_private(product.operands[0], node):
+        if product.in_place and not plan.aliasing.is_private(product.operands[0], node):
             continue
         for x, gate in (product.operands, product.operands[::-1]):
-            nodes, steps = [node], []
-            while gate is not x and (step := read(gate, "activation", "softplus")):
+            nodes = [node]
+            steps: list[Activation | str] = []
+            while (
+                gate is not x and len(steps) < 2 and (step := read(gate, "activation", "softplus"))
+            ):
                 if step.in_place or not is_sole_use(gate, nodes[0]):
                     break
                 nodes.insert(0, gate)
                 steps.append(step.options.get("activation", step.kind))
                 (gate,) = step.operands
             function = _SELF_GATED.get(tuple(steps))
-            if gate is x and function and aliasing.can_postpone([x], nodes[0], node):
+            if gate is x and function and _can_condense(plan, x, nodes):
                 condense(nodes, function, x)
                 break
+
+
+def _can_condense(plan: FusionPlan, x: fx.Node, nodes: list[fx.Node]) -> bool:
+    """Autocast may widen a step, which the single activation would not."""
+    return (
+        floats(x) is not None
+        and dtype_of(x) == dtype_of(nodes[-1])
+        and plan.sensitivity.may_round_once(nodes[-1])
+        and plan.aliasing.can_postpone([x], nodes[0], nodes[-1])
+    )

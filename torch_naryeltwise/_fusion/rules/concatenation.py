@@ -2,45 +2,45 @@
 
 from torch import fx
 
-from ..draft import Draft, Fusion
-from ..facts import floats, shape_of
-from ..nodes import is_sole_use
-from ..sites import Concatenation, Site
-from ..spellings import read
+from ..analysis.facts import dtype_of, floats, shape_of
+from ..analysis.nodes import is_sole_use
+from ..analysis.op_table import read
+from ..runtime.sites import Concatenation, Site
+from .fusion_plan import Fusion, FusionPlan
 
 
-def fuse_concatenations(draft: Draft) -> None:
-    for node in draft.graph.nodes:
+def fuse_concatenations(plan: FusionPlan) -> None:
+    for node in plan.graph.nodes:
         cat = read(node, "cat")
         if cat is None or not all(map(floats, (node, *cat.operands))):
             continue
         if any(len(shape_of(x)) != len(shape_of(node)) for x in cat.operands):
             continue  # cat ignores an empty vector
-        writers = {x: draft.fusions[x] for x in cat.operands if _can_write(draft, x, node)}
+        writers = {x: plan.fusions[x] for x in cat.operands if _can_write(plan, x, node)}
         # Each of the other parts costs a call of its own.
         written = sum(shape_of(x).numel() for x in writers)
         if len(cat.operands) > 2 * len(writers) or 4 * written < shape_of(node).numel():
             continue
         operands: list[fx.Node] = []
-        parts: list[tuple[Site | None, list[int]]] = []
+        parts: list[tuple[Site | None, slice]] = []
         for x in cat.operands:
-            own = writers[x].operands if x in writers else [x]
-            indices = list(range(len(operands), len(operands) + len(own)))
-            parts.append((writers[x].module if x in writers else None, indices))  # type: ignore[arg-type]
+            site, own = (writers[x].site, writers[x].operands) if x in writers else (None, [x])
+            parts.append((site, slice(len(operands), len(operands) + len(own))))
             operands += own
-        fusions = [draft.fusions.pop(x) for x in writers]
+        fusions = [plan.fusions.pop(x) for x in writers]
         nodes = [replaced for fusion in fusions for replaced in fusion.nodes]
         biased = [conv for fusion in fusions for conv in fusion.biased_convolutions]
-        draft.add(
-            Fusion(Concatenation(parts, cat.options["dim"]), operands, [*nodes, node], biased)
-        )
+        joined = Concatenation(parts, cat.options["dim"], dtype_of(node))
+        plan.keep(Fusion(joined, operands, [*nodes, node], biased))
 
 
-def _can_write(draft: Draft, part: fx.Node, cat: fx.Node) -> bool:
-    fusion = draft.fusions.get(part)
+def _can_write(plan: FusionPlan, part: fx.Node, cat: fx.Node) -> bool:
+    fusion = plan.fusions.get(part)
     return (
         fusion is not None
-        and isinstance(fusion.module, Site)
+        and not isinstance(fusion.site, Concatenation)
+        and fusion.site.has_natural_type
+        and dtype_of(part) == dtype_of(cat)
         and is_sole_use(part, cat)
-        and draft.aliasing.can_postpone(fusion.operands, part, cat)
+        and plan.aliasing.can_postpone(fusion.operands, part, cat)
     )

@@ -1,62 +1,67 @@
-"""Computes once what depends on parameters and buffers alone, such as a standardised weight."""
+"""Computes once what depends on frozen weights alone, such as a standardised weight."""
 
 from typing import Any
 
 from torch import Tensor, fx
 
-from ..aliasing import Aliasing, is_foreign, writes
-from ..facts import floats
-from ..spellings import name_of
+from ..analysis.aliasing import Aliasing, writes
+from ..analysis.facts import floats, is_plain_value
+from ..analysis.op_table import name_of
+from ..runtime.guards import expect
 
-# None of these is random, or names a type or a device that `.to()` would have to keep.
+# None of these is random, or much larger than the weights that it reads.
 # fmt: off
 _FOLDABLE = {
-    "add", "sub", "mul", "div", "truediv", "neg", "pow", "sqrt", "rsqrt", "exp", "abs", "clamp",
-    "relu", "sigmoid", "tanh", "softmax", "sum", "mean", "var", "std", "batch_norm", "layer_norm",
-    "view", "view_as", "reshape", "reshape_as", "flatten", "unsqueeze", "squeeze", "getitem",
-    "permute", "transpose", "contiguous", "ReLU", "Sigmoid", "Softmax",
+    "add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "neg", "pow", "sqrt", "rsqrt", "exp",
+    "abs", "clamp", "relu", "sigmoid", "tanh", "softmax", "sum", "mean", "var", "std", "batch_norm",
+    "layer_norm", "view", "view_as", "reshape", "reshape_as", "flatten", "unsqueeze", "squeeze",
+    "getitem", "permute", "transpose", "contiguous", "to",
 }
 # fmt: on
 
 
 def fold_constants(graph: fx.Graph) -> None:
     aliasing = Aliasing(graph)
-    sources: dict[fx.Node, Any] = {}  # values, and the sizes and types of values
+    known: dict[fx.Node, Any] = {}  # weights, what is made of them, and their sizes
     for node in list(graph.nodes):
-        if node.op == "get_attr":
-            sources[node] = node.meta["constant"]
-        elif node.all_input_nodes and all(source in sources for source in node.all_input_nodes):
-            if _is_size(node):
-                sources[node] = node.meta["value"]
-            elif _is_foldable(node, sources) and not aliasing.is_ever_written(node):
-                sources[node] = _fold(node, sources)
+        sources = node.all_input_nodes
+        if "constant" in node.meta:
+            known[node] = node.meta["constant"]
+        elif sources and all(source in known for source in sources):
+            if is_plain_value(node):
+                known[node] = node.meta["value"]
+            elif _is_foldable(node) and not aliasing.is_ever_written(node):
+                known[node] = _fold(node, known)
+    numbers = {node: value for node, value in known.items() if is_plain_value(node)}
+    for user in {user for node in numbers for user in node.users}:
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x: numbers.get(x, x))
     for node in reversed(graph.nodes):
-        if node in sources and not node.users:
+        if node in known and not node.users:
             graph.erase_node(node)
 
 
-def _is_size(node: fx.Node) -> bool:
-    asks = node.target == "size" or (node.target is getattr and "shape" in node.args)
-    return "value" in node.meta and (asks or name_of(node) == "getitem")
+def drop_unused_numbers(graph: fx.Graph) -> None:
+    """A question for a size counts as a reader, and so would stand between two calls of a chain."""
+    for node in reversed(graph.nodes):
+        is_removable = is_plain_value(node) or "constant" in node.meta
+        if (
+            is_removable
+            and not node.users
+            and node.op != "placeholder"
+            and node.target is not expect
+        ):
+            graph.erase_node(node)
 
 
-def _is_foldable(node: fx.Node, sources: dict[fx.Node, Any]) -> bool:
-    facts = floats(node)
-    if facts is None or is_foreign(node) or writes(node) or name_of(node) not in _FOLDABLE:
-        return False
-    tensors = [sources[x] for x in node.all_input_nodes if isinstance(sources[x], Tensor)]
-    return not node.kwargs.get("dtype") and any(x.dtype == facts.dtype for x in tensors)
+def _is_foldable(node: fx.Node) -> bool:
+    return floats(node) is not None and not writes(node) and name_of(node) in _FOLDABLE
 
 
-def _fold(node: fx.Node, sources: dict[fx.Node, Any]) -> Tensor:
-    args: Any = fx.map_arg(node.args, sources.__getitem__)
-    kwargs: Any = fx.map_arg(node.kwargs, sources.__getitem__)
-    function = node.meta.get("module", node.target)
-    if node.op == "call_method":
-        function = getattr(Tensor, function)
-    # A copy, since savers refuse tensors that share memory.
-    value: Tensor = function(*args, **kwargs).clone()
-    node.meta = {**node.meta, "constant": value, "is_folded": True}
-    node.op, node.target = "get_attr", f"{node.meta['scope']}.constant"
-    node.args, node.kwargs = (), {}
+def _fold(node: fx.Node, known: dict[fx.Node, Any]) -> Tensor:
+    args: Any = fx.map_arg(node.args, known.__getitem__)
+    kwargs: Any = fx.map_arg(node.kwargs, known.__getitem__)
+    function: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+    value: Tensor = function(*args, **kwargs)
+    node.meta.update(constant=value, is_folded=True)
+    node.op, node.target, node.args, node.kwargs = "get_attr", "constant", (), {}
     return value

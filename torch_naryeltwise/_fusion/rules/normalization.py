@@ -2,33 +2,39 @@
 
 from torch import Tensor, fx
 
-from ..draft import Draft, Fusion
-from ..facts import shape_of
-from ..nodes import constant_of, is_sole_use, site_types, type_sources
-from ..sites import Normalize
-from ..spellings import is_number
+from ..analysis.facts import shape_of
+from ..analysis.nodes import constant_of, is_sole_use
+from ..analysis.op_table import is_number
+from ..runtime.sites import Normalize
+from .fusion_plan import Fusion, FusionPlan
+
+# The op adds eps where `F.normalize` clamps by it, which shows for norms below a few thousand eps.
+_LARGEST_EPS = 1e-12
 
 
-def fuse_normalizations(draft: Draft) -> None:
-    for node in draft.graph.nodes:
-        op = draft.fusible(node, "normalize")
+def fuse_normalizations(plan: FusionPlan) -> None:
+    for node in plan.graph.nodes:
+        op = plan.fusible(node, "normalize")
         if op is None:
             continue
         (x,), p, dim, eps = op.operands, op.options["p"], op.options["dim"], op.options["eps"]
-        if p not in (1, 2) or not isinstance(dim, int) or not (is_number(eps) and 0 <= eps < 1e-5):
-            draft.skips[node] = "it needs p of 1 or 2, one dim, and an eps below 1e-5"
+        if (
+            p not in (1, 2)
+            or type(dim) is not int
+            or not (is_number(eps) and 0 <= eps <= _LARGEST_EPS)
+        ):
+            plan.skips[node] = (
+                f"it needs p of 1 or 2, one dim, and an eps of at most {_LARGEST_EPS}"
+            )
             continue
-        nodes, weight, types = [node], 1.0, type_sources(x)
+        nodes, weight = [node], 1.0
         user = next(iter(node.users), node)
-        product = draft.fusible(user, "mul")
-        if product and is_sole_use(node, user) and draft.aliasing.can_postpone([x], node, user):
+        product = plan.fusible(user, "mul")
+        if product and is_sole_use(node, user) and plan.aliasing.can_postpone([x], node, user):
             (factor,) = (operand for operand in product.operands if operand is not node)
             if _lies_along(constant_of(factor), x, dim):
                 nodes, weight = [node, user], constant_of(factor)
-                types += () if product.in_place else type_sources(factor)
-        if isinstance(weight, Tensor):
-            weight = weight.clone()
-        draft.add(Fusion(Normalize(weight, p, eps**p, dim, *site_types(types, [x])), [x], nodes))
+        plan.add(Fusion(Normalize(weight, p, eps**p, dim), [x], nodes))
 
 
 def _lies_along(weight: object, x: fx.Node, dim: int) -> bool:

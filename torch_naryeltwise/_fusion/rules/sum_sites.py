@@ -6,82 +6,91 @@ import torch
 from torch import Tensor, fx
 
 from ..._activations import Activation
-from .. import convolutions
-from ..algebra import Sum, Term
-from ..aliasing import readers
-from ..draft import Draft, Fusion
-from ..facts import shape_of
-from ..nodes import calls_of, site_types
-from ..sites import FusedSum, Reference, Shortcut, TermLayout
-from ..spellings import read
+from ..analysis.aliasing import is_read_only_by
+from ..analysis.facts import dtype_of, shape_of
+from ..analysis.nodes import calls_of, constant_of
+from ..analysis.op_table import read
+from ..runtime.sites import FusedSum, Shortcut, TermPlan
+from . import convolutions
+from .algebra import Sum, Term, largest
+from .fusion_plan import Fusion, FusionPlan
 
-# For a weight's largest element, so that the model can still be converted by `.half()`.
+# For a weight's largest element, since autocast may convert it to float16.
 _FLOAT16_SAFE = (2**-10, 2**15)
 
 
-def settle(draft: Draft, total: Sum) -> None:
-    if not _fold_into_convolution(draft, total):
-        draft.add(_fusion(total))
+def settle(plan: FusionPlan, total: Sum) -> None:
+    if not _fold_into_convolution(plan, total):
+        plan.add(_fusion(total))
 
 
-def _fold_into_convolution(draft: Draft, total: Sum) -> bool:
+def _fold_into_convolution(plan: FusionPlan, total: Sum) -> bool:
     """Only where that saves a call. Beside an activation or an add the scale costs nothing, and
     the weights are not rounded again."""
     term, *others = total.terms
-    conv, weight = term.x, convolutions.parameter(term.x, "weight")
-    if weight is None or others or total.activation or not term.is_affine_in_constants():
+    conv, last, op = term.x, total.nodes[-1], read(term.x, "conv")
+    if op is None or others or total.activation or not term.is_affine_in_constants():
         return False
-    op = read(conv, "conv")
-    has_other_bias = op and op.options["bias"] is not None and not total.biased_convolutions
-    if has_other_bias or readers(conv) != [total.nodes[0]] or total.types != (conv,):
+    assert isinstance(conv, fx.Node)
+    weight = constant_of(op.options["weight"])
+    has_other_bias = op.options["bias"] is not None and not total.biased_convolutions
+    if weight is None or op.options["is_transposed"] or has_other_bias:
+        return False
+    if not is_read_only_by(conv, total.nodes[0]) or not plan.sensitivity.may_rewrite(last):
+        return False
+    if (shape_of(conv), dtype_of(conv)) != (shape_of(last), dtype_of(last)):
+        return False
+    # Without a batch dimension, a batch norm would take the rows for channels.
+    if len(shape_of(conv)) != weight.dim():
         return False
     channels = (weight.shape[0], *[1] * (weight.dim() - 2))
-    term = term.times(1.0)
-    factors: Any = term.scale, 0.0 if term.bias is None else term.bias
+    factors: Any = (
+        1.0 if term.scale is None else term.scale,
+        0.0 if term.bias is None else term.bias,
+    )
     scale, bias = (torch.as_tensor(x, dtype=torch.double, device=weight.device) for x in factors)
-    if any(
-        torch.broadcast_shapes(x.shape, channels)[-len(channels) :] != channels
-        or x.numel() > channels[0]
-        for x in (scale, bias)
-    ):
-        return False
-    if shape_of(conv) != shape_of(total.nodes[-1]):
+    if not all(_lies_along_channels(x, channels) for x in (scale, bias)):
         return False
     scale, bias = (x.flatten().expand(channels[0]) for x in (scale, bias))
     folded = torch.empty_like(weight).copy_(weight * scale.view(*channels, 1))
-    if not _FLOAT16_SAFE[0] < folded.abs().max() < _FLOAT16_SAFE[1]:
+    if not (_FLOAT16_SAFE[0] < largest(folded) < _FLOAT16_SAFE[1] > largest(bias)):
         return False
     convolutions.replace_parameters(conv, weight=folded, bias=bias.to(weight.dtype).contiguous())
-    draft.folds.append((list(total.nodes), conv))
+    plan.folds.append((list(total.nodes), conv))
     return True
+
+
+def _lies_along_channels(factor: Tensor, channels: tuple[int, ...]) -> bool:
+    """A factor for each sample has as many elements where the batch is as large as the width."""
+    is_vector = factor.numel() == channels[0] and factor.shape[-len(channels) :] == channels
+    return factor.numel() == 1 or is_vector
 
 
 def _fusion(total: Sum) -> Fusion:
     node, operands = total.nodes[-1], total.operands()
-    dtype = torch.promote_types(node.meta["floats"].dtype, torch.float32)
-    constants: dict[str, Tensor] = {}
+    dtype = torch.promote_types(dtype_of(node), torch.float32)
 
-    def refer(factor: Any, name: str) -> Reference:
+    def refer(factor: Any) -> Any:
         if isinstance(factor, Tensor):
-            constants[name] = factor.to(dtype, copy=True)
-            return name
+            return factor.to(dtype)
         return operands.index(factor) if isinstance(factor, fx.Node) else factor
 
-    def lay_out(i: int, term: Term) -> TermLayout:
-        if term.is_affine_in_constants() and term.scale is not None:
-            term = term.times(1.0)
-        scale, bias = refer(term.scale, f"scale{i}"), refer(term.bias, f"bias{i}")
-        return TermLayout(
-            operands.index(term.x), scale, bias, _briefly(term.activation), term.coeff
+    def lay_out(term: Term) -> TermPlan:
+        # The op takes a 0-D CPU tensor as a number, which has no say in the result's type.
+        is_number = isinstance(term.x, float)
+        x = torch.tensor(term.x, dtype=dtype, device="cpu") if is_number else refer(term.x)
+        return TermPlan(
+            x, refer(term.scale), refer(term.bias), _briefly(term.activation), term.coeff
         )
 
-    terms = [lay_out(i, term) for i, term in enumerate(total.terms)]
-    site = (Shortcut if total.is_shortcut else FusedSum)(
-        terms, _briefly(total.activation), constants, *site_types(total.types, operands)
-    )
+    terms, activation = [lay_out(term) for term in total.terms], _briefly(total.activation)
+    site = FusedSum(terms, activation)
+    if total.is_shortcut:
+        site = Shortcut(terms, activation, [shape_of(term.x)[1] for term in total.terms])  # type: ignore[arg-type]
     calls = sum(len(calls_of(n)) for n in total.nodes) + len(total.biased_convolutions)
     # PyTorch's own kernels reach the speed of memory only without broadcasting.
-    broadcasts = bool(constants) or any(shape_of(x) != shape_of(node) for x in operands)
+    has_constants = any(isinstance(x, Tensor) for term in terms for x in (term.scale, term.bias))
+    broadcasts = has_constants or any(shape_of(x) != shape_of(node) for x in operands)
     return Fusion(
         site, operands, list(total.nodes), list(total.biased_convolutions), calls > 1 or broadcasts
     )

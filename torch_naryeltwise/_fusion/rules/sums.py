@@ -1,4 +1,4 @@
-"""Biases, batch norms, scales, gates, activations and trees of adds become fused_sum or shortcut.
+"""Biases, batch norms, scales, gates, activations and chains of adds become fused_sum or shortcut.
 
 The graph is read from the top. Each node becomes a sum, and takes in the sums of its operands
 where it is their only reader.
@@ -6,42 +6,50 @@ where it is their only reader.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from .. import convolutions
-from ..algebra import Constant, Sum, Term
-from ..aliasing import readers
-from ..draft import Draft
-from ..facts import floats, shape_of
-from ..nodes import constant_of, is_sole_use, type_sources
-from ..spellings import Op, name_of
+from ..analysis.aliasing import is_read_only_by
+from ..analysis.facts import shape_of
+from ..analysis.nodes import constant_of, is_sole_use
+from ..analysis.op_table import Op, read
+from .algebra import (
+    LARGEST_LEARNED_BIAS,
+    Constant,
+    Sum,
+    Term,
+    has_usable_reciprocal,
+    is_power_of_two,
+    largest,
+)
+from .fusion_plan import MOST_OPERANDS, FusionPlan
 from .sum_sites import settle
 
 Step = Callable[[Sum], Sum | None]
 
+# Each step copies the sum so far, so a limit keeps the time in step with the model.
+_MOST_NODES = 256
 
-def fuse_sums(draft: Draft) -> None:
-    sums = _Sums(draft)
-    for node in draft.graph.nodes:
-        op = draft.fusible(node, *_RULES)
+
+def fuse_sums(plan: FusionPlan) -> None:
+    sums = _Sums(plan)
+    for node in plan.graph.nodes:
+        op = plan.fusible(node, *_RULES)
         total = op and _RULES[op.kind](sums, node, op)
-        if total:
-            for taken in total.nodes:
-                sums.open.pop(taken, None)
+        if op and total:
+            for operand in op.operands:
+                if isinstance(operand, fx.Node) and operand in total.nodes:
+                    del sums.open[operand]
             sums.open[node] = replace(total, nodes=(*total.nodes, node))
     for total in sums.open.values():
-        settle(draft, total)
+        settle(plan, total)
 
 
 class _Sums:
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    def __init__(self, plan: FusionPlan) -> None:
+        self.plan = plan
         self.open: dict[fx.Node, Sum] = {}
-        self.has_steady_ranks = all(name_of(node) != "squeeze" for node in draft.graph.nodes)
 
     def extend(self, operand: fx.Node, user: fx.Node, step: Step) -> Any:
         """The step applied to as much of the operand's making as it can take in."""
@@ -50,33 +58,28 @@ class _Sums:
 
     def _making_of(self, operand: fx.Node, user: fx.Node) -> Sum | None:
         if total := self.open.get(operand):
-            can_postpone = self.draft.aliasing.can_postpone(total.operands(), operand, user)
-            return total if can_postpone and is_sole_use(operand, user) else None
-        bias = convolutions.parameter(operand, "bias")
-        if bias is None or readers(operand) != [user] or _has_twice(user, operand):
+            has_room = len(total.terms) < MOST_OPERANDS and len(total.nodes) < _MOST_NODES
+            can_postpone = self.plan.aliasing.can_postpone(total.operands(), operand, user)
+            return total if has_room and can_postpone and is_sole_use(operand, user) else None
+        conv = read(operand, "conv")
+        bias = constant_of(conv and conv.options["bias"])
+        if conv is None or bias is None or not is_read_only_by(operand, user):
             return None
-        term = Term(operand, bias=_along_channels(bias, convolutions.rank(operand)))
-        return Sum((term,), (operand,), biased_convolutions=(operand,))
-
-
-def _has_twice(user: fx.Node, operand: fx.Node) -> bool:
-    return [*user.args, *user.kwargs.values()].count(operand) > 1
+        if [*user.args, *user.kwargs.values()].count(operand) > 1:
+            return None
+        # The weight's rank is that of a batch, though the call may have a single sample.
+        along_channels = _along_channels(bias.double(), len(shape_of(conv.options["weight"])))
+        term = Term(operand, bias=along_channels, has_learned_bias=True)
+        return Sum((term,), biased_convolutions=(operand,))
 
 
 def _along_channels(vector: Tensor, rank: int) -> Tensor:
-    return vector.double().view(-1, *[1] * (rank - 2))
+    return vector.view(-1, *[1] * (rank - 2))
 
 
 def _constant(operand: Any) -> Constant | None:
     value = constant_of(operand)
     return value.double() if isinstance(value, Tensor) else value
-
-
-def _promoted_by(total: Sum, op: Op, operand: Any) -> Sum:
-    """In place, the result keeps the first operand's type."""
-    if op.in_place and operand is not op.operands[0]:
-        return total
-    return replace(total, types=(() if op.in_place else total.types) + type_sources(operand))
 
 
 def _activation(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
@@ -89,68 +92,86 @@ def _batch_norm(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
     given = {name: value for name, value in op.options.items() if value is not None}
     values: dict[str, Any] = {name: _constant(value) for name, value in given.items()}
     if any(value is None for value in values.values()):
-        sums.draft.skips[node] = "its statistics or parameters are computed in each call"
-    elif x.meta["floats"].order != node.meta["floats"].order:
-        sums.draft.skips[node] = "it changes the memory layout"
-    elif rank < 4 and not sums.has_steady_ranks:
-        sums.draft.skips[node] = "after a squeeze, its input's rank may depend on the sizes"
-    else:
-        scale = values.get("weight", 1.0) / (values["variance"] + values["eps"]).sqrt()
-        bias = values.get("bias", 0.0) - values["mean"] * scale
+        sums.plan.skips[node] = "its statistics or parameters are computed in each call"
+        return None
+    scale = values.get("weight", 1.0) / (values["variance"] + values["eps"]).sqrt()
+    centre = values["mean"] * scale
+    if not largest(centre) <= LARGEST_LEARNED_BIAS:
+        sums.plan.skips[node] = "its mean is so far from 0 that a folded bias would cost digits"
+        return None
+    scale, bias = (_along_channels(x, rank) for x in (scale, values.get("bias", 0.0) - centre))
 
-        def normalize(total: Sum) -> Sum | None:
-            scaled = total.scaled(_along_channels(scale, rank))
-            return scaled and scaled.shifted(_along_channels(bias, rank))
+    def normalize(total: Sum) -> Sum | None:
+        term = total.lone_term()
+        term = term and term.times(scale, may_rewrite=True)
+        if term is None:
+            return None
+        merged = bias if term.bias is None else term.bias + bias
+        return total.with_term(replace(term, bias=merged, has_learned_bias=True))
 
-        total: Sum = sums.extend(x, node, normalize)
-        return total
-    return None
+    total: Sum = sums.extend(x, node, normalize)
+    return total
+
+
+def _scaled(sums: _Sums, node: fx.Node, x: fx.Node, factor: Constant) -> Sum | None:
+    may_rewrite = sums.plan.sensitivity.may_rewrite(node)
+    total: Sum | None = sums.extend(x, node, lambda s: s.scaled(factor, may_rewrite))
+    return total
 
 
 def _mul(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
     for x, other in (op.operands, op.operands[::-1]):
         if (factor := _constant(other)) is not None:
-            return _promoted_by(sums.extend(x, node, partial(Sum.scaled, factor=factor)), op, other)
+            return _scaled(sums, node, x, factor)
     x, gate = op.operands
-    if shape_of(x) != shape_of(node):
-        x, gate = gate, x
-    return _promoted_by(Sum.of(x, gate), op, gate)
+    return Sum.of(x, gate) if shape_of(x) == shape_of(node) else Sum.of(gate, x)
 
 
 def _div(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
     x, other = op.operands
     divisor = _constant(other)
-    if divisor is None or (torch.as_tensor(divisor).abs() < 1e-30).any():
+    if divisor is None or not has_usable_reciprocal(divisor):
         return None
-    return _promoted_by(sums.extend(x, node, lambda s: s.scaled(1 / divisor)), op, other)
+    if not (is_power_of_two(divisor) or sums.plan.sensitivity.may_rewrite(node)):
+        sums.plan.skips[node] = "a product with the reciprocal could change what later calls see"
+        return None
+    return _scaled(sums, node, x, 1 / divisor)
 
 
 def _add(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
     (left, right), alpha = op.operands, float(op.options["alpha"])
+    may_rewrite = sums.plan.sensitivity.may_rewrite(node)
 
-    def signed(total: Sum) -> Sum | None:
-        return total.as_terms() if alpha == 1 else total.scaled(alpha)
+    def signed(total: Sum) -> Any:
+        scaled = total if alpha == 1 else total.scaled(alpha, may_rewrite)
+        return scaled and scaled.as_terms()
 
-    if (offset := _constant(right)) is not None:
-        return _promoted_by(sums.extend(left, node, lambda s: s.shifted(alpha * offset)), op, right)
-    if (start := _constant(left)) is not None:
+    def plus_constant(total: Sum | None, constant: Any, factor: float) -> Sum | None:
+        """As a bias where that is added last, and else as one more term."""
+        offset: Any = _constant(constant)
+        if total is None or total.is_shortcut:
+            return None
+        is_node = isinstance(constant, fx.Node)
+        last = Term(constant, coeff=factor) if is_node else Term(offset * factor)
+        return total.shifted(offset * factor, may_rewrite) or total.plus(Sum((last,)))
 
-        def subtract(total: Sum) -> Sum | None:
-            # Python's sum() starts with 0.
-            scaled = signed(total)
-            return scaled if not floats(left) and start == 0 else scaled and scaled.shifted(start)
-
-        total = sums.extend(right, node, subtract)
-        return total and _promoted_by(total, op, left)
-
-    first, second = sums.extend(left, node, Sum.as_terms), sums.extend(right, node, signed)
-    shape = shape_of(node)
-    if shape_of(left) != shape_of(right) or not all(
-        s.suits_shortcut(shape) for s in (first, second)
-    ):
-        first = Sum.of(left) if first.is_shortcut else first
-        second = signed(Sum.of(right)) if second.is_shortcut else second
-    return first.plus(second, op.in_place)  # type: ignore[no-any-return]
+    total: Sum | None
+    if constant_of(right) is not None:
+        total = sums.extend(left, node, lambda s: plus_constant(s.as_terms(), right, alpha))
+    elif not isinstance(left, fx.Node) and left == 0:  # Python's sum() starts with 0.
+        total = sums.extend(right, node, signed)
+    elif constant_of(left) is not None:
+        total = sums.extend(right, node, lambda s: plus_constant(signed(s), left, 1.0))
+    else:
+        first, second = sums.extend(left, node, Sum.as_terms), sums.extend(right, node, signed)
+        shape = shape_of(node)
+        if shape_of(left) != shape_of(right) or not all(
+            s.suits_shortcut(shape) for s in (first, second)
+        ):
+            first = Sum.of(left) if first.is_shortcut else first
+            second = signed(Sum.of(right)) if second.is_shortcut else second
+        total = first.plus(second if first.keeps_order_beside(second) else signed(Sum.of(right)))
+    return total
 
 
 def _shortcut(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
@@ -162,8 +183,9 @@ def _shortcut(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
         return total
 
     wide, narrow = map(part, op.operands)
-    narrow = replace(narrow, types=narrow.types + node.meta.get("padding_types", ()))
-    return replace(wide.plus(narrow, node.meta.get("keeps_type", False)), is_shortcut=True)
+    if not wide.keeps_order_beside(narrow):
+        narrow = Sum.of(op.operands[1])
+    return replace(wide.plus(narrow), is_shortcut=True)
 
 
 _RULES: dict[str, Callable[[_Sums, fx.Node, Op], Sum | None]] = {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._activations import Activation
+from ..._activations import Activation
 from .facts import shape_of
 from .nodes import TypeSources, type_sources
 

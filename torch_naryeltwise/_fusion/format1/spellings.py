@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from .. import _ops
-from .._activations import Activation, activation_of_module
+from ... import _ops
+from ..._activations import Activation, activation_of_module
 
 
 @dataclass(frozen=True)

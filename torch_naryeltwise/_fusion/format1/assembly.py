@@ -11,10 +11,10 @@ from .aliasing import readers
 from .draft import Draft, Fusion
 from .facts import floats
 from .nodes import calls_of, is_map
+from .reloading import ReloadingTracer
 from .report import Report
 from .sites import Site
 from .spellings import name_of, read
-from .tracing import ReloadingTracer
 
 _COUNTED = ("batch_norm", "add", "mul", "div", "max", "min", "activation", "normalize")
 

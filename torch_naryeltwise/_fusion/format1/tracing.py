@@ -38,12 +38,6 @@ class Trace:
     opaque: dict[nn.Module, tuple[str, str]]  # the path of each, and the reason
 
 
-class ReloadingTracer(fx.Tracer):
-    """A pickled GraphModule holds this class's name, and is traced with it when it is loaded."""
-
-    proxy_buffer_attributes = True
-
-
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .. import _ops
-from .._activations import Activation
-from .._terms import Term
+from ... import _ops
+from ..._activations import Activation
+from ..._terms import Term
 
 Operands = tuple[Tensor, ...]
 # The index of an operand, the name of a buffer, a number, or nothing.
@@ -19,7 +19,7 @@ Reference = int | str | float | None
 
 
 def _can_use_out() -> bool:
-    return not (is_compiling() or torch.is_grad_enabled())
+    return not (is_compiling() or torch.is_grad_enabled() or torch._C._is_tracing())
 
 
 class Site(nn.Module):

@@ -1,0 +1,174 @@
+// A fused model runs these comparisons before every call. In Python they would take a fifth of the
+// call's time at batch 1. _fusion/capture/snapshot.py fills the lists.
+#include "python/snapshot.h"
+
+#include <ATen/ThreadLocalState.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <cmath>
+
+namespace ne::python {
+namespace {
+
+namespace py = pybind11;
+
+// Code cannot tell two equal numbers or strings apart, and callers do assign them again.
+bool is_same(PyObject* found, PyObject* expected) {
+  if (found == expected) return true;
+  if (found == nullptr || Py_TYPE(found) != Py_TYPE(expected)) return false;
+  if (PyFloat_CheckExact(found)) {
+    const double a = PyFloat_AS_DOUBLE(found), b = PyFloat_AS_DOUBLE(expected);
+    return a == b && std::signbit(a) == std::signbit(b);
+  }
+  return (PyLong_CheckExact(found) || PyUnicode_CheckExact(found)) &&
+         PyObject_RichCompareBool(found, expected, Py_EQ) == 1;
+}
+
+PyObject* field(PyObject* record, int index) { return PyTuple_GET_ITEM(record, index); }
+
+// (dict, its keys, its values)
+bool holds_mapping(PyObject* record) {
+  PyObject *const keys = field(record, 1), *const values = field(record, 2), *key, *value;
+  if (PyDict_GET_SIZE(field(record, 0)) != PyTuple_GET_SIZE(keys)) return false;
+  Py_ssize_t position = 0;
+  for (int i = 0; i < PyTuple_GET_SIZE(keys); ++i) {
+    PyDict_Next(field(record, 0), &position, &key, &value);
+    if (!is_same(key, field(keys, i)) || !is_same(value, field(values, i))) return false;
+  }
+  return true;
+}
+
+// (iterable, its items)
+bool holds_sequence(PyObject* record) {
+  const py::tuple found(py::reinterpret_borrow<py::object>(field(record, 0)));
+  PyObject* const expected = field(record, 1);
+  bool holds = PyTuple_GET_SIZE(found.ptr()) == PyTuple_GET_SIZE(expected);
+  for (int i = 0; holds && i < PyTuple_GET_SIZE(expected); ++i) {
+    holds = is_same(field(found.ptr(), i), field(expected, i));
+  }
+  return holds;
+}
+
+// (dict, key, value), or (dict, key) for a key that it lacks
+bool holds_entry(PyObject* record) {
+  PyObject* const found = PyDict_GetItem(field(record, 0), field(record, 1));
+  return PyTuple_GET_SIZE(record) == 2 ? found == nullptr : is_same(found, field(record, 2));
+}
+
+// (object, name, value), or (object, name) for an attribute that it lacks
+bool holds_attribute(PyObject* record) {
+  const py::object found = py::getattr(field(record, 0), field(record, 1), py::handle());
+  return PyTuple_GET_SIZE(record) == 2 ? !found : is_same(found.ptr(), field(record, 2));
+}
+
+// What tells that a tensor was written, converted or given other memory.
+class TensorState {
+ public:
+  explicit TensorState(const at::Tensor& tensor)
+      : storage_(tensor.storage().getWeakStorageImpl()),
+        data_(tensor.storage().data()),
+        version_(tensor._version()),
+        offset_(tensor.storage_offset()),
+        dtype_(tensor.dtype()),
+        sizes_(tensor.sizes()),
+        strides_(tensor.strides()) {}
+
+  bool describes(const at::Tensor& tensor) const {
+    return tensor.has_storage() &&
+           tensor.storage().unsafeGetStorageImpl() == storage_._unsafe_get_target() &&
+           tensor.storage().data() == data_ && !tensor.is_inference() &&
+           tensor._version() == version_ && tensor.storage_offset() == offset_ &&
+           tensor.dtype() == dtype_ && tensor.sizes().equals(sizes_) &&
+           tensor.strides().equals(strides_);
+  }
+
+ private:
+  // A weak reference lets the memory go, but keeps another storage from taking this address.
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  const void* data_;
+  int64_t version_, offset_;
+  caffe2::TypeMeta dtype_;
+  c10::DimVector sizes_, strides_;
+};
+
+const at::Tensor& unpack_tensor(PyObject* object) {
+  TORCH_CHECK_TYPE(THPVariable_Check(object), "expected a tensor");
+  return THPVariable_Unpack(object);
+}
+
+py::capsule tensor_state(py::handle tensor) {
+  return py::capsule(new TensorState(unpack_tensor(tensor.ptr())),
+                     [](void* state) { delete static_cast<TensorState*>(state); });
+}
+
+// (tensor, its tensor_state)
+bool holds_tensor(PyObject* record) {
+  const auto* state = static_cast<TensorState*>(PyCapsule_GetPointer(field(record, 1), nullptr));
+  return state->describes(THPVariable_Unpack(field(record, 0)));
+}
+
+// A large model's records outgrow the cache, and each is three pointers away from its data. So each
+// of those steps is fetched a few records ahead of the next.
+void prefetch_after(PyObject* records, Py_ssize_t current) {
+  constexpr int kStep = 8, kLine = 64;
+  const auto fetch = [](const void* start, int lines) {
+    for (int i = 0; i < lines; ++i) __builtin_prefetch(static_cast<const char*>(start) + i * kLine);
+  };
+  if (current + 3 * kStep >= PyList_GET_SIZE(records)) return;
+  fetch(PyList_GET_ITEM(records, current + 3 * kStep), 1);
+  PyObject* const further = PyList_GET_ITEM(records, current + 2 * kStep);
+  fetch(field(further, 0), 1);
+  fetch(field(further, PyTuple_GET_SIZE(further) - 1), 4);
+  PyObject* const owner = field(PyList_GET_ITEM(records, current + kStep), 0);
+  if (PyDict_CheckExact(owner) && PyDict_GET_SIZE(owner) > 0) {
+    const auto* dict = reinterpret_cast<PyDictObject*>(owner);
+    fetch(dict->ma_values ? static_cast<void*>(dict->ma_values) : dict->ma_keys,
+          2 + PyDict_GET_SIZE(owner) / 4);
+  }
+}
+
+// The first record that no longer holds, or None. The records stay in Python's own lists, so that
+// the garbage collector can free a model whose snapshot refers back to it.
+py::object first_change(const py::list& mappings, const py::list& sequences,
+                        const py::list& entries, const py::list& attributes,
+                        const py::list& tensors) {
+  const std::pair<const py::list&, bool (*)(PyObject*)> kinds[] = {{mappings, holds_mapping},
+                                                                   {sequences, holds_sequence},
+                                                                   {entries, holds_entry},
+                                                                   {attributes, holds_attribute},
+                                                                   {tensors, holds_tensor}};
+  for (const auto& [records, holds] : kinds) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(records.ptr()); ++i) {
+      prefetch_after(records.ptr(), i);
+      PyObject* const record = PyList_GET_ITEM(records.ptr(), i);
+      if (!holds(record)) return py::reinterpret_borrow<py::object>(record);
+    }
+  }
+  return py::none();
+}
+
+// Calls the function without the caller's tensor modes, and then gives the thread back its modes,
+// its autograd and autocast settings and its profiler. A `finally` in Python could be cut short by
+// a KeyboardInterrupt, and could not put back a profiler that is written in C.
+py::object call_isolated(const py::function& function) {
+  const at::ThreadLocalStateGuard restore_settings{at::ThreadLocalState()};
+  c10::impl::TorchDispatchModeTLS::set_state({});
+  at::impl::PythonTorchFunctionTLS::set_state({});
+  const PyThreadState* const thread = PyThreadState_Get();
+  const Py_tracefunc profiler = thread->c_profilefunc;
+  const auto argument = py::reinterpret_borrow<py::object>(thread->c_profileobj);
+  const auto restore_profiler =
+      c10::make_scope_exit([&] { PyEval_SetProfile(profiler, argument.ptr()); });
+  return function();
+}
+
+}  // namespace
+
+void define_snapshot(py::module_& module) {
+  module.def("tensor_state", tensor_state);
+  module.def("first_change", first_change);
+  module.def("call_isolated", call_isolated);
+}
+
+}  // namespace ne::python

@@ -1,0 +1,156 @@
+"""Changes to a fused model, or to what its code reads, take effect as they do on the model."""
+
+import copy
+import dataclasses
+import gc
+import sys
+import types
+
+import pytest
+import torch
+from fusing import C, Parts, assert_alike, batch_norm, images, kernels_of, sums_in
+from torch import nn
+
+import torch_naryeltwise as ne
+
+GAIN = 1.0
+THIS_MODULE = sys.modules[__name__]
+settings = types.ModuleType("settings")
+
+
+@dataclasses.dataclass(slots=True)
+class Limits:
+    ceiling: float = 6.0
+
+
+class Base(nn.Module):
+    threshold = 0.1
+
+
+class Model(Base):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn, self.fc = nn.Conv2d(C, C, 1), batch_norm(), nn.Conv2d(C, C, 1)
+        self.act, self.extra = nn.LeakyReLU(0.1), nn.ModuleList()
+        self.register_buffer("offset", torch.randn(C, 1, 1))
+        self.table, self.cfg = torch.ones(1), {"t": 0.5, "factors": [1.0]}
+        self.options, self.limits, self.scale0 = types.SimpleNamespace(on=True), Limits(), [2.0]
+        self.eval()
+
+    def finish(self, y):
+        return y.clamp(self.threshold, self.limits.ceiling)
+
+    def forward(self, x):
+        y = self.act(self.bn(self.conv(x)) + self.offset) * self.cfg["t"] * self.cfg["factors"][-1]
+        y = y * GAIN * getattr(settings, "gain", 1.0) * getattr(self, f"scale{0}")[0] * self.table
+        for layer in self.extra:
+            y = layer(y)
+        return self.finish(self.fc(y) if self.options.on else y)
+
+
+def trained():
+    torch.manual_seed(1)
+    return Model().state_dict()
+
+
+CHANGES = {
+    "class attribute": lambda m, patch: patch.setattr(Base, "threshold", 0.3),
+    "subclass attribute": lambda m, patch: patch.setattr(Model, "threshold", 0.3, raising=False),
+    "method": lambda m, patch: patch.setattr(Model, "finish", lambda self, y: -y),
+    "global": lambda m, patch: patch.setattr(THIS_MODULE, "GAIN", 2.0),
+    "another module's global": lambda m, patch: patch.setattr(settings, "gain", 2.0, raising=False),
+    "attribute": lambda m, _: setattr(m, "threshold", 0.3),
+    "layer's attribute": lambda m, _: setattr(m.act, "negative_slope", 0.5),
+    "eps": lambda m, _: setattr(m.bn, "eps", 1.0),
+    "dict": lambda m, _: m.cfg.update(t=0.9),
+    "list in a dict": lambda m, _: m.cfg["factors"].append(3.0),
+    "namespace": lambda m, _: setattr(m.options, "on", False),
+    "slot": lambda m, _: setattr(m.limits, "ceiling", 0.2),
+    "computed name": lambda m, _: m.scale0.insert(0, 3.0),
+    "submodule": lambda m, _: setattr(m, "fc", nn.Identity()),
+    "appended submodule": lambda m, _: m.extra.append(nn.Tanh()),
+    "submodule's forward": lambda m, _: setattr(m.act, "forward", torch.sin),
+    "submodule's class": lambda m, _: setattr(m.act, "__class__", nn.Tanh),
+    "buffer": lambda m, _: setattr(m, "offset", torch.ones(C, 1, 1)),
+    "parameter": lambda m, _: setattr(m.conv, "bias", None),
+    "plain tensor": lambda m, _: m.table.mul_(2),
+    "write": lambda m, _: m.bn.weight.neg_(),
+    "write through a view": lambda m, _: m.bn.running_mean[2:].zero_(),
+    "new data": lambda m, _: setattr(m.bn.bias, "data", torch.ones(C)),
+    "round trip through half": lambda m, _: m.to(torch.bfloat16).float(),
+    "checkpoint": lambda m, _: m.load_state_dict(trained()),
+    "assigned checkpoint": lambda m, _: m.load_state_dict(trained(), assign=True),
+    "trained statistics": lambda m, _: (m.bn.train()(torch.ones(2, C, 2, 2)), m.bn.eval()),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", CHANGES)
+def test_change(name, mode, monkeypatch):
+    model, x = Model(), images()
+    with mode():
+        fused = copy.deepcopy(ne.fuse(model, (x,)))
+        before = fused(x)
+        for contender in (fused, model):
+            CHANGES[name](contender, monkeypatch)
+        assert "has changed" in ne.explain(fused)
+        assert not torch.equal(fused(x), before)
+        assert_alike(fused, model, x)
+        assert "batch_norm" not in kernels_of(fused, x)
+
+
+def test_a_variable_of_an_enclosing_function():
+    gain, x = 1.0, images()
+    model = Parts(lambda m, x: m.bn(x).relu() * gain)
+    fused = ne.fuse(model, (x,))
+    gain = 2.0
+    assert_alike(fused, model, x)
+
+
+def test_a_submodule_that_trains_for_a_while():
+    model, x = Model(), images()
+    fused = ne.fuse(model, (x,))
+    fused.bn.train(), model.bn.train()
+    assert_alike(fused, model, x)
+    fused.eval(), model.eval()
+    assert_alike(fused, model, x)
+    assert "batch_norm" not in kernels_of(fused, x)
+
+
+def test_checkpoints_go_both_ways_whatever_the_values():
+    model, x = Parts(lambda m, x: m.bn(m.a(x))), images()
+    untrained = copy.deepcopy(model)
+    nn.init.zeros_(untrained.bn.weight)
+    fused = ne.fuse(untrained, (x,))
+    fused.load_state_dict(model.state_dict())
+    untrained.load_state_dict(fused.state_dict())
+    assert_alike(fused, model, x)
+    assert_alike(untrained, model, x)
+    assert kernels_of(fused, x) == {}
+
+
+def test_other_weights_for_one_call():
+    model, x = Model(), images()
+    fused, weights = ne.fuse(model, (x,)), trained()
+    found, expected = (torch.func.functional_call(m, weights, x) for m in (fused, model))
+    torch.testing.assert_close(found, expected)
+    assert_alike(fused, model, x)
+
+
+def test_a_model_that_changes_before_each_call_stops_being_traced():
+    model, x = Model(), images()
+    fused = ne.fuse(model, (x,))
+    for step in range(40):
+        fused.threshold = model.threshold = step / 100
+        assert_alike(fused, model, x)
+    assert sums_in(fused, x) == 0 and "fused again too often" in ne.explain(fused)
+
+
+def test_folded_weights_do_not_stay_behind(gpu):
+    model, x = Parts(lambda m, x: m.bn(m.a(x))), images(gpu)
+    before = torch.cuda.memory_allocated()
+    fused = ne.fuse(model, (images(),)).to(gpu)
+    fused(x)
+    fused.cpu()
+    gc.collect()
+    assert torch.cuda.memory_allocated() <= before

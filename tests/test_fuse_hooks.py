@@ -1,0 +1,147 @@
+"""Hooks and closures, from before `fuse` and from after."""
+
+import pytest
+import torch
+from fusing import (
+    C,
+    Parts,
+    assert_alike,
+    batch_norm,
+    fuse_and_check,
+    images,
+    kernels_of,
+    sums_in,
+    with_block,
+)
+from torch import nn
+
+import torch_naryeltwise as ne
+
+
+@pytest.mark.parametrize("name", ["", "0", "0.0", "0.1", "0.2"])
+def test_hooks_still_run_and_see_the_same(name):
+    model = nn.Sequential(
+        nn.Sequential(nn.Conv2d(C, C, 1), batch_norm(), nn.ReLU(True)), batch_norm()
+    )
+    seen = []
+    hooked = model.eval().get_submodule(name)
+    hooked.register_forward_pre_hook(lambda _, inputs: inputs[0] - 1)
+    hooked.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs, output]))
+    fused = fuse_and_check(model)
+    assert ("it has hooks" in ne.explain(fused)) == bool(name)
+    x = images()
+    seen.clear()
+    fused(x), model(x)
+    assert len(seen) == 4
+    torch.testing.assert_close(seen[:2], seen[2:])
+
+
+def test_a_replaced_forward_is_kept():
+    model = Parts(lambda m, x: m.bn(m.a(x)).relu())
+    model.bn.forward = torch.sin
+    fuse_and_check(model)
+
+
+class Listener:
+    def __init__(self, model):
+        self.model, self.outputs = model, []
+
+    def __call__(self, module, inputs, output):
+        self.outputs.append(output)
+
+    def hear(self, module, inputs, output):
+        self.outputs.append(output)
+
+
+@pytest.mark.parametrize("hook_of", [lambda listener: listener, lambda listener: listener.hear])
+def test_the_object_behind_a_hook_sees_the_calls(hook_of):
+    model, x = with_block(lambda m, x: m.block(m.bn(x).relu())), images()
+    listener = Listener(model)
+    model.bn.register_forward_hook(hook_of(listener))
+    fused = ne.fuse(model, (x,))
+    listener.outputs.clear()
+    assert sums_in(fused, x) == 1
+    model(x)
+    assert len(listener.outputs) == 2
+    torch.testing.assert_close(*listener.outputs)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda fused, hook: fused.bn.register_forward_hook(hook),
+        lambda fused, hook: fused.bn.register_forward_pre_hook(hook),
+        lambda fused, hook: nn.modules.module.register_module_forward_hook(hook),
+        lambda fused, hook: nn.modules.module.register_module_forward_pre_hook(hook),
+    ],
+)
+def test_a_hook_that_comes_and_goes(register):
+    model, x, called = Parts(lambda m, x: m.bn(m.a(x)).relu()), images(), []
+    fused = ne.fuse(model, (x,))
+    with register(fused, lambda module, *_: called.append(module)):
+        fused(x), fused(x)
+        assert "it has hooks" in ne.explain(fused)
+    assert called.count(fused.bn) == 2
+    assert kernels_of(fused, x) == {"fused_sum": 1}
+    assert_alike(fused, model, x)
+
+
+def test_a_hook_that_the_call_registers():
+    def function(m, x):
+        seen = []
+        handle = m.block[0][1].register_forward_hook(lambda *call: seen.append(call[2].clone()))
+        m.block(x)
+        handle.remove()
+        return seen
+
+    fused = fuse_and_check(with_block(function))
+    assert not fused.block[0][1]._forward_hooks
+
+
+def test_a_sequential_stays_fused_around_a_hook():
+    def layers():
+        return nn.Conv2d(C, C, 1), batch_norm(), nn.ReLU()
+
+    model = nn.Sequential(*layers(), nn.MaxPool2d(1), *layers()).eval()
+    model[3].register_forward_hook(lambda _, inputs, output: output * 2)
+    fused = fuse_and_check(model)
+    assert sums_in(fused, images()) == 2 and "2 fused" in ne.explain(fused)
+    model[2] = fused[2] = nn.Tanh()
+    assert_alike(fused, model, images())
+
+
+class Extractor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.bn, self.features = with_block(lambda m, x: m.block(x)), batch_norm(), {}
+        self.body.block.register_forward_hook(lambda m, x, y: self.features.update(block=y))
+        self.finish = lambda y, owner=self: owner.bn(y)
+
+    def forward(self, x):
+        self.body(x)
+        return self.finish(self.features["block"])
+
+
+def test_closures_follow_the_copy():
+    model, x = Extractor().eval(), images()
+    model(images())
+    stored = model.features["block"]
+    fused = ne.fuse(model, (images(),))
+    assert kernels_of(fused, x)["fused_sum"] == 1
+    assert model.features["block"] is stored
+    expected = model(x)
+    nn.init.zeros_(model.bn.weight)
+    torch.testing.assert_close(fused(x), expected)
+
+
+STORE = {}
+
+
+def test_a_hook_that_reaches_the_original_through_a_global():
+    model = with_block(lambda m, x: (m.block(x), m.store["y"])[1])
+    model.store = STORE
+    model.block.register_forward_hook(lambda m, x, y: STORE.update(y=y))
+    STORE.update(y=None)
+    with pytest.raises(ValueError, match=r"would change Parts\.store in the original"):
+        ne.fuse(model, (images(),))
+    assert STORE == {"y": None}

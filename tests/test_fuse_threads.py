@@ -1,0 +1,156 @@
+"""`fuse` and `torch.load` beside other threads, beside each other, and under interruptions."""
+
+import cProfile
+import gc
+import io
+import itertools
+import pstats
+import signal
+import sys
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from fusing import Parts, assert_alike, images, sums_in, with_block
+from torch import nn
+
+import torch_naryeltwise as ne
+
+
+def shared_state():
+    namespaces = [dict(vars(owner)) for owner in (nn.Module, torch, torch.Tensor, nn.functional)]
+    callables = [{k: v for k, v in names.items() if callable(v)} for names in namespaces]
+    return callables, torch._C._len_torch_function_stack(), sys.getprofile()
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def traced(m, x):
+    return m.block(m.bn(x).relu().view(x.shape))
+
+
+def untraced(m, x):
+    return m.block(x) if x.sum() > 0 else -m.block(x)
+
+
+def test_beside_other_threads_and_each_other(frequent_switches):
+    models, x, stop = [with_block(traced), with_block(untraced)], images(), threading.Event()
+    other, draws = with_block(traced), []
+    with zipfile.ZipFile(Path(__file__).parent / "data/format1.zip") as archive:
+        released = archive.read("EverySite/whole.pt")
+    for model in models:
+        model.register_buffer("steps", torch.zeros(1))
+        model.calls = 0
+
+    def work_elsewhere():
+        while not stop.is_set():
+            other(x).sum().backward()
+            draws.append(torch.rand(1, dtype=torch.double).item())
+            for model in models:
+                model.calls += 1
+                model.steps += 1
+
+    def fuse_and_load(model):
+        torch.save(ne.fuse(model, (x,)), file := io.BytesIO())
+        torch.load(io.BytesIO(released), weights_only=False)
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+    fuse_and_load(models[0])  # This imports what the first call needs.
+    before = shared_state()
+    with ThreadPoolExecutor(4) as pool:
+        bystander = pool.submit(work_elsewhere)
+        try:
+            results = list(pool.map(fuse_and_load, models * 4))
+        finally:
+            stop.set()
+        bystander.result()
+    assert shared_state() == before
+    assert len(set(draws)) == len(draws) > 0
+    for fused, model in zip(results, models * 4, strict=True):
+        assert model.calls == model.steps == len(draws)
+        assert_alike(fused, model, x)
+        assert sums_in(fused, x) >= 1
+
+
+def test_threads_share_a_fused_model(frequent_switches, device):
+    model = with_block(traced).to(device)
+    fused = ne.fuse(model, (images(device),))
+    inputs = [images(device, batch=1 + i % 3) for i in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: fused(x=x), inputs))
+    for x, result in zip(inputs, results, strict=True):
+        assert torch.equal(result, fused(x))
+    assert "fell back" not in ne.explain(fused)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("function", [traced, untraced])
+def test_an_interrupt_anywhere_leaves_nothing_behind(function):
+    model, x = with_block(function), images()
+    fused = ne.fuse(model, (x,))
+    before, tracer, interrupts = shared_state(), sys.gettrace(), 0
+    for limit in itertools.count(1, 97):
+        calls = itertools.count()
+
+        def interrupt(frame, event, argument, calls=calls, limit=limit):
+            if next(calls) == limit:
+                raise KeyboardInterrupt
+
+        fused.bn.eps = model.bn.eps = 1e-5 * limit
+        sys.settrace(interrupt)
+        try:
+            ne.fuse(model, (x,))(x=x)
+        except KeyboardInterrupt:
+            interrupts += 1
+        finally:
+            sys.settrace(tracer)
+        assert shared_state() == before
+        assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        if next(calls) <= limit:
+            break
+    assert interrupts > 20
+    assert_alike(fused, model, x)
+
+
+def test_a_profiler_keeps_running():
+    model, x, profile = with_block(traced), images(), cProfile.Profile()
+    profile.runcall(lambda: (ne.fuse(model, (x,)), images()))
+    assert "images" in pstats.Stats(profile).get_stats_profile().func_profiles
+
+
+def test_finalizers_and_signal_handlers_run_whole_in_a_trace():
+    events = []
+
+    class Cyclic:
+        def __del__(self):
+            self.is_gone = events.append("finalizer")
+
+    def function(m, x):
+        y = m.bn(x).relu()
+        return y + len([[] for _ in range(300_000)])
+
+    def handler(number, frame):
+        handler.has_run = events.append("signal")
+
+    model, x = Parts(function), images()
+    fused, previous = ne.fuse(model, (x,)), signal.signal(signal.SIGVTALRM, handler)
+    gc.collect()
+    cyclic = Cyclic()
+    cyclic.itself = cyclic
+    del cyclic
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+    try:
+        assert sums_in(fused, x=x) == 1
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert sorted(events) == ["finalizer", "signal"]

@@ -1,0 +1,1 @@
+"""What can be said of a graph, whichever front end has captured it."""

@@ -1,0 +1,57 @@
+"""What a function's code shows before it runs: the names that it uses, and what it may change."""
+
+import dis
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+_SUBSCRIPT_STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
+_BACK_DOORS = {"__dict__", "__setattr__", "__delattr__", "__globals__"}
+_BACK_DOORS |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
+
+
+class Summary(NamedTuple):
+    names: tuple[str, ...]  # with its strings, which `getattr` may take as names
+    obstacle: str | None
+    may_write_containers: bool  # in a way that no profiler event shows
+    may_test_number_types: bool  # by `type(size) is int`, which no stand-in passes
+
+
+@lru_cache(4096)
+def summarize(code: CodeType) -> Summary:
+    instructions = list(dis.get_instructions(code))
+    operations = [instruction.opname for instruction in instructions]
+    strings = (x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
+    is_augmented = any(
+        x.opname.startswith("INPLACE_") or (x.opname == "BINARY_OP" and x.argrepr.endswith("="))
+        for x in instructions
+    )
+    extends = is_augmented and not {"BUILD_LIST", "BUILD_SET", "BUILD_MAP"}.isdisjoint(operations)
+    used_globals = {x.argval for x in instructions if x.opname == "LOAD_GLOBAL"}
+    return Summary(
+        (*code.co_names, *strings),
+        _obstacle(code, instructions, operations),
+        extends or not _SUBSCRIPT_STORES.isdisjoint(operations),
+        "type" in used_globals and not used_globals.isdisjoint(["int", "float"]),
+    )
+
+
+def _obstacle(
+    code: CodeType, instructions: list[dis.Instruction], operations: list[str]
+) -> str | None:
+    """Python has no event before these statements, so one in any branch of the function counts."""
+    for instruction in instructions:
+        verb, _, place = instruction.opname.partition("_")
+        is_outer = place == "GLOBAL" or (
+            place == "DEREF" and instruction.argval in code.co_freevars
+        )
+        is_attribute = place == "ATTR" and code.co_name not in ("__init__", "__post_init__")
+        if verb in ("STORE", "DELETE") and (is_outer or is_attribute):
+            return f"may assign {instruction.argval}"
+    # From Python 3.11 on, `with` has a handler too.
+    handlers = operations.count("PUSH_EXC_INFO") - operations.count("WITH_EXCEPT_START")
+    if handlers > 0 or "SETUP_FINALLY" in operations:
+        return "has a try statement"
+    if "IMPORT_NAME" in operations:
+        return "has an import statement"
+    return next((f"uses {name}" for name in code.co_names if name in _BACK_DOORS), None)

@@ -1,0 +1,19 @@
+"""The ways in which a trace ends without a graph."""
+
+from torch import nn
+
+
+class Untraceable(BaseException):
+    """The call does something that a graph would lose. The message says what.
+
+    It is raised through the model's own code, which must not take it for an error of its own.
+    """
+
+    # The module that was running, and the submodule of the traced one that holds it.
+    culprit: nn.Module | None = None
+    child: nn.Module | None = None
+    where = ""
+
+
+class Failed(Untraceable):
+    """The call raised an error. That says nothing about calls with other sizes."""

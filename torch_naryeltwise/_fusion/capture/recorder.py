@@ -1,0 +1,210 @@
+"""Writes down the tensor calls of one thread as a torch.fx graph, while they run on real tensors.
+
+The model sees real tensors, so `isinstance`, `is` and questions about types go as they always do.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from ..analysis.facts import note_result
+from ..analysis.nodes import add_guard, add_value
+from . import tensor_calls
+from .errors import Failed, Untraceable
+from .numbers import STAND_INS, stand_in_for
+from .reach import Reach
+from .structures import ATOMS, TENSORS
+
+
+class Recorder(TorchFunctionMode):
+    """With `is_symbolic`, the model gets stand-ins for sizes. Otherwise each is pinned."""
+
+    def __init__(self, reach: Reach, is_symbolic: bool) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.reach = reach
+        self.is_symbolic = is_symbolic
+        self.has_pinned_numbers = False
+        self.calls = 0
+        self.scope: tuple[str, nn.Module | None] = "", None
+        self.failure: Untraceable | None = None
+        # The references are weak, so that a trace needs no more memory than a call.
+        self._nodes: dict[int, tuple[weakref.ref[Tensor], fx.Node]] = {}
+
+    def add_input(self, value: Any) -> Any:
+        node = self.graph.create_node("placeholder", f"input{len(self.graph.nodes)}")
+        node.meta["scope"] = ""
+        note_result(node, value)
+        if isinstance(value, Tensor):
+            return self._bind(value, node)
+        return self._number(node)
+
+    def lower(self, value: Any, tensors: list[Tensor]) -> tuple[Any, Any]:
+        """The value as a node's argument, and without stand-ins. Its tensors join the list."""
+        kind = type(value)
+        if kind in TENSORS:
+            tensors.append(value)
+            return self._node_of(value), value
+        if kind in STAND_INS:
+            return value.source, value.value
+        if issubclass(kind, (*ATOMS, type)):
+            return value, value
+        if kind is slice:
+            arguments, values = self.lower((value.start, value.stop, value.step), tensors)
+            return slice(*arguments), slice(*values)
+        if kind not in (tuple, list, torch.Size):
+            raise Untraceable(f"it hands PyTorch an object of type {kind.__name__}")
+        pairs = [self.lower(item, tensors) for item in value]
+        make = list if kind is list else tuple
+        return make([pair[0] for pair in pairs]), make([pair[1] for pair in pairs])
+
+    def tagged_tensors(self) -> bool:
+        """Whether the model has set a Python attribute on a tensor of this call."""
+        live = (tensor() for tensor, node in self._nodes.values() if node.op != "get_attr")
+        return any(tensor is not None and vars(tensor) for tensor in live)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.calls += 1
+        try:
+            return self._record(func, args, kwargs or {})
+        except Untraceable as refusal:
+            self.failure = refusal
+            raise
+        except Exception as error:
+            # The model may swallow the error, and go on in a way that suits this call alone.
+            self.failure = Failed(f"the call raised {type(error).__name__}")
+            raise
+
+    def _record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = tensor_calls.name_of_function(function)
+        if name == "_set_grad_enabled":
+            if args[0]:
+                raise Untraceable("it switches gradients on")
+            return None
+        tensors: list[Tensor] = []
+        node_args, args = self.lower(tuple(args), tensors)
+        lowered = {key: self.lower(value, tensors) for key, value in kwargs.items()}
+        node_kwargs = {key: pair[0] for key, pair in lowered.items()}
+        kwargs = {key: pair[1] for key, pair in lowered.items()}
+
+        tensor_calls.refuse_effects(name, args, kwargs)
+        written: list[Tensor] = []
+        self.lower(tensor_calls.written_arguments(function, name, args, kwargs), written)
+        if any(map(self.reach.shares_memory, written)):
+            raise Untraceable(f"it writes into a parameter or a buffer by {name}")
+        versions = [tensor._version for tensor in tensors]
+        result = function(*args, **kwargs)
+        writes = bool(written) or versions != [tensor._version for tensor in tensors]
+
+        def add_node() -> fx.Node:
+            node = self._add_call(function, name, node_args, node_kwargs)
+            node.meta["writes"] = writes
+            note_result(node, result)
+            return node
+
+        if not (writes or _holds_tensors(result) or name.startswith("_assert")):
+            return self._answer(name, result, tensors, add_node)
+        if isinstance(result, Tensor):
+            source = next((tensor for tensor in tensors if tensor is result), None)
+            if not writes and (source is not None or name in tensor_calls.MAY_RETURN_INPUT):
+                return self._identity(name, result, tensors[0], kwargs, add_node)
+        return self._bind(result, add_node())
+
+    def _add_call(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> fx.Node:
+        if function.__name__ == "__get__":
+            node = self.graph.create_node("call_function", getattr, (*args, name), name=name)
+        elif getattr(Tensor, name, None) is function:
+            node = self.graph.create_node("call_method", name, args, kwargs)
+        else:
+            node = self.graph.create_node("call_function", function, args, kwargs, name=name)
+        node.meta["scope"], node.meta["module"] = self.scope
+        return node
+
+    def _answer(
+        self, name: str, result: Any, tensors: list[Tensor], add_node: Callable[[], fx.Node]
+    ) -> Any:
+        """For a call that tells Python something about a tensor."""
+        is_geometry = name in tensor_calls.SIZE_QUERIES or name in tensor_calls.LAYOUT_QUERIES
+        if name in tensor_calls.FIXED_QUERIES:
+            return result
+        if not is_geometry and name not in tensor_calls.VALUE_QUERIES:
+            raise Untraceable(f"it reads a tensor by {name.strip('_')}")
+        if name != "requires_grad" and all(id(x) in self.reach.tensors for x in tensors):
+            return result  # The snapshot notices any change to the model's own tensors.
+        if not is_geometry:
+            raise Untraceable("it reads a tensor's values")
+        if name in tensor_calls.SIZE_QUERIES:
+            return self._number(add_node())
+        add_guard(add_node())
+        return result
+
+    def _number(self, node: fx.Node) -> Any:
+        if self.is_symbolic:
+            return stand_in_for(node)
+        self.has_pinned_numbers = True
+        add_guard(node)
+        return node.meta["value"]
+
+    def _identity(
+        self,
+        name: str,
+        result: Tensor,
+        source: Tensor,
+        kwargs: dict[str, Any],
+        add_node: Callable[[], fx.Node],
+    ) -> Tensor:
+        """For a call that gave its input back, or might have. Python code can tell which."""
+        is_conversion = name in ("to", "type", "type_as", "float", "half", "bfloat16", "double")
+        if "dropout" in name or (is_conversion and "memory_format" not in kwargs):
+            return result  # It does nothing in every call of this kind.
+        node = add_node()
+        is_same = self.graph.create_node(
+            "call_function", operator.is_, (node, self._node_of(source))
+        )
+        note_result(is_same, result is source)
+        add_guard(is_same)
+        return result if result is source else self._bind(result, node)
+
+    def _bind(self, result: Any, node: fx.Node) -> Any:
+        if isinstance(result, Tensor):
+            self._nodes[id(result)] = weakref.ref(result), node
+            # Only a squeeze lets sizes decide a rank.
+            if node.op != "placeholder" and "squeeze" in node.name.replace("unsqueeze", ""):
+                rank = self.graph.create_node("call_method", "dim", (node,))
+                note_result(rank, result.dim())
+                add_guard(rank)
+        elif isinstance(result, (tuple, list)):
+            add_guard(add_value(self.graph, len, node, value=len(result)))
+            for index, item in enumerate(result):
+                part = self.graph.create_node("call_function", operator.getitem, (node, index))
+                part.meta["scope"] = node.meta["scope"]
+                note_result(part, item)
+                self._bind(item, part)
+        elif result is not None:
+            raise Untraceable(f"it gets an object of type {type(result).__name__} from PyTorch")
+        return result
+
+    def _node_of(self, tensor: Tensor) -> fx.Node:
+        known, node = self._nodes.get(id(tensor), (None, None))
+        if known is not None and node is not None and known() is tensor:
+            return node
+        if id(tensor) not in self.reach.tensors:
+            raise Untraceable("it uses a tensor of unknown origin")
+        node = self.graph.create_node("get_attr", f"weight{len(self._nodes)}")
+        node.meta.update(constant=tensor, scope=self.scope[0])
+        note_result(node, tensor)
+        self._nodes[id(tensor)] = weakref.ref(tensor), node
+        return node
+
+
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, (tuple, list)):
+        return any(map(_holds_tensors, value))
+    return isinstance(value, Tensor)

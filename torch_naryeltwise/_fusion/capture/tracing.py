@@ -1,0 +1,142 @@
+"""Turns one call of a module into a graph, and a snapshot of all that the graph takes as given.
+
+A trace runs the module's own code on copies of the arguments, and has no effect: it stops before
+anything that a graph would lose. So it can happen in the middle of any call, on any thread.
+"""
+
+import gc
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from ..analysis.facts import is_plain_value
+from .call import Call
+from .errors import Failed, Untraceable
+from .reach import Reach
+from .recorder import Recorder
+from .snapshot import Snapshot
+from .structures import Flattening, Structure, unflatten
+from .watcher import GLOBAL_HOOKS, Watcher, refuse_foreign_module
+
+
+@dataclass
+class Trace:
+    """The graph takes the call's leaves, and gives the leaves of `result`."""
+
+    graph: fx.Graph
+    result: Structure
+    snapshot: Snapshot
+    has_pinned_numbers: bool
+
+
+def trace(module: nn.Module, forward: Callable[..., Any], call: Call) -> Trace:
+    """Must run under `native.call_isolated`, and without gradients."""
+    refuse_foreign_module(module)
+    exact = _trace_once(module, forward, call, is_symbolic=False)
+    if not exact.has_pinned_numbers:
+        return exact
+    # A stand-in is not quite a number. Where the code can tell, the sizes stay pinned.
+    try:
+        general = _trace_once(module, forward, call, is_symbolic=True)
+    except Untraceable:
+        return exact
+    return general if _outline(general) == _outline(exact) else exact
+
+
+def _trace_once(
+    module: nn.Module, forward: Callable[..., Any], call: Call, is_symbolic: bool
+) -> Trace:
+    reach = Reach()
+    recorder = Recorder(reach, is_symbolic)
+    watcher = Watcher(module, reach, recorder)
+    try:
+        reach.add(module)
+        for hooks in GLOBAL_HOOKS:
+            reach.snapshot.add_container(hooks, "a global hook")
+        inputs = [recorder.add_input(_copy_of(leaf)) for leaf in call.leaves]
+        arguments = unflatten(call.structure, inputs)
+        before = Flattening()
+        before.flatten(arguments)
+        for container in before.containers:
+            reach.add(type(container))
+        args, kwargs = arguments if call.has_keywords else (arguments, {})
+        result = _run_watched(watcher, forward, args, kwargs)
+
+        if recorder.failure:
+            raise recorder.failure
+        if change := reach.snapshot.change():
+            raise Untraceable(f"it changes {change}")
+        after, output = Flattening(), Flattening()
+        if after.flatten(arguments) != call.structure or _ids(after.leaves) != _ids(inputs):
+            raise Untraceable("it changes a list or a dict among its arguments")
+        structure = output.flatten(result)
+        given = set(_ids(before.containers))
+        shared = (x for x in output.containers if id(x) in given or x in reach)
+        if any(not isinstance(container, tuple) for container in shared):
+            raise Untraceable("it gives a list or a dict that it has not made")
+        if recorder.tagged_tensors():
+            raise Untraceable("it sets an attribute of a tensor")
+        recorder.graph.output(recorder.lower(tuple(output.leaves), [])[0])
+        return Trace(recorder.graph, structure, reach.snapshot, recorder.has_pinned_numbers)
+    except (Untraceable, Exception) as error:
+        refusal = error if isinstance(error, Untraceable) else _failure(error)
+        refusal.culprit, refusal.child = watcher.stack[-1], (*watcher.stack, None)[1]
+        refusal.where = watcher.paths.get(id(refusal.culprit), "")
+        raise refusal from None
+    finally:
+        # `cache[key] = value` has no event before it, so it can only be undone.
+        if watcher.may_write_containers:
+            reach.snapshot.undo_changes(reach.containers)
+
+
+def _run_watched(
+    watcher: Watcher, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    gc.callbacks.append(watcher.note_collection)
+    try:
+        with watcher.recorder:
+            sys.setprofile(watcher)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                sys.setprofile(None)
+    finally:
+        gc.callbacks.remove(watcher.note_collection)
+
+
+def _failure(error: BaseException) -> Failed:
+    return Failed(f"the call raised {type(error).__name__}: {str(error).partition(chr(10))[0]}")
+
+
+def _ids(values: list[Any]) -> list[int]:
+    return [id(value) for value in values]
+
+
+def _copy_of(leaf: Any) -> Any:
+    """With the same strides, whatever they are. The model may write into it."""
+    if not isinstance(leaf, Tensor):
+        return leaf
+    steps = zip(leaf.shape, leaf.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps) if leaf.numel() else 0
+    return leaf.detach().as_strided((span,), (1,)).clone().as_strided(leaf.shape, leaf.stride())
+
+
+def _outline(traced: Trace) -> list[Any]:
+    """The tensor calls, with each number's value in place of its node."""
+    indices: dict[fx.Node, int] = {}
+
+    def refer(node: fx.Node) -> Any:
+        if "constant" in node.meta:
+            return "weight", id(node.meta["constant"])
+        return node.meta["value"] if is_plain_value(node) else ("tensor", indices[node])
+
+    outline: list[Any] = [traced.result]
+    for node in traced.graph.nodes:
+        if not is_plain_value(node) and "constant" not in node.meta:
+            indices[node] = len(indices)
+            target = node.op if node.op == "placeholder" else node.target
+            outline.append((target, repr(fx.map_arg((node.args, node.kwargs), refer))))
+    return outline

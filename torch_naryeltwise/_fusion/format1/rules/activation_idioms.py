@@ -1,0 +1,69 @@
+"""Finds activations that models spell in several calls, and leaves one node for each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import fx
+
+from ...._activations import Activation
+from ..aliasing import Aliasing
+from ..facts import floats
+from ..nodes import condense, is_sole_use
+from ..spellings import read
+
+# x * outer(inner(x))
+_SELF_GATED: dict[tuple[Activation | str, ...], Callable[..., Any]] = {
+    (Activation("sigmoid"),): F.silu,
+    (Activation("hardsigmoid"),): F.hardswish,
+    (Activation("tanh"), "softplus"): F.mish,
+}
+
+
+def recognize_hard_activations(graph: fx.Graph) -> None:
+    """`relu6(x + 3) / 6` and `x * relu6(x + 3) / 6`."""
+    aliasing = Aliasing(graph)
+    for node in list(graph.nodes):
+        division = read(node, "div")
+        if division is None or division.operands[1] != 6:
+            continue
+        top = division.operands[0]
+        product = read(top, "mul")
+        spellings: list[Any] = [(top, top)]
+        if product and not product.in_place:
+            spellings = [product.operands, product.operands[::-1]]
+        for factor, clipped in spellings:
+            clip = read(clipped, "activation")
+            if clip is None or clip.options["activation"] != Activation("relu6"):
+                continue
+            add = read(clip.operands[0], "add")
+            if add is None or add.in_place or (add.operands[1], add.options["alpha"]) != (3, 1):
+                continue
+            x, nodes = add.operands[0], [*dict.fromkeys([clip.operands[0], clipped, top, node])]
+            is_chain = all(map(is_sole_use, nodes, nodes[1:])) and (not product or factor is x)
+            if is_chain and floats(x) and aliasing.can_postpone([x], nodes[0], node):
+                condense(nodes, F.hardswish if product else F.hardsigmoid, x)
+                break
+
+
+def recognize_self_gating(graph: fx.Graph) -> None:
+    """`x * sigmoid(x)`, `x * hardsigmoid(x)` and `x * tanh(softplus(x))`."""
+    aliasing = Aliasing(graph)
+    for node in list(graph.nodes):
+        product = read(node, "mul")
+        if product is None or not floats(node):
+            continue
+        if product.in_place and not aliasing.is_private(product.operands[0], node):
+            continue
+        for x, gate in (product.operands, product.operands[::-1]):
+            nodes, steps = [node], []
+            while gate is not x and (step := read(gate, "activation", "softplus")):
+                if step.in_place or not is_sole_use(gate, nodes[0]):
+                    break
+                nodes.insert(0, gate)
+                steps.append(step.options.get("activation", step.kind))
+                (gate,) = step.operands
+            function = _SELF_GATED.get(tuple(steps))
+            if gate is x and function and aliasing.can_postpone([x], nodes[0], node):
+                condense(nodes, function, x)
+                break

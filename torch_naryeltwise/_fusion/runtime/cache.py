@@ -1,0 +1,188 @@
+"""A module's graphs: which one answers a call, and when to trace another."""
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..capture.call import Call
+from ..capture.errors import Failed, Untraceable
+from ..capture.watcher import has_hooks
+from ..report import Report
+from .graph import FusedGraph, Miss
+
+# A module that keeps changing, or keeps pinning new sizes, must not spend its time on tracing. Each
+# trace costs one credit, and calls earn credit back. Without any, the module's own code runs.
+_MOST_CREDIT, _CREDIT_FOR_A_HIT, _CREDIT_FOR_OWN_CODE = 24.0, 1 / 32, 1 / 1000
+_MOST_KINDS, _MOST_GRAPHS_OF_A_KIND, _MOST_SIZES = 32, 6, 256
+
+_OWN_CODE, _NEW_GRAPH = "its own code", "a new graph"
+
+
+class Refusal:
+    """Why calls of some kind run the module's own code. Its submodules are fused one by one."""
+
+    def __init__(self, error: Untraceable) -> None:
+        self.reason = f"in {error.where}, {error}" if error.where else str(error)
+        self.culprit, self.child = error.culprit, error.child
+        self._state = self._culprits_state()
+
+    def _culprits_state(self) -> tuple[bool, ...]:
+        return () if self.culprit is None else (has_hooks(self.culprit), self.culprit.training)
+
+    def holds(self) -> bool:
+        """A hook may be removed, and training may end. Code stays as it is."""
+        return self._state == self._culprits_state()
+
+
+@dataclass
+class _Kind:
+    graphs: list[FusedGraph] = field(default_factory=list)
+    refusal: Refusal | None = None
+
+
+class GraphCache:
+    def __init__(self, build: Callable[[Call], FusedGraph]) -> None:
+        self._build = build
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._by_sizes: dict[Hashable, FusedGraph | Miss] = {}
+        self._captured: set[FusedGraph] = set()
+        self._credit = _MOST_CREDIT
+        self._lock = threading.RLock()
+        self._fallbacks: dict[tuple[str, str], None] = {}
+        self._unfit_arguments = ""
+
+    def answer(self, call: Call) -> Any:
+        """The result; or a `Miss` or a `Refusal`, if the module's own code must run."""
+        key = call.kind, call.sizes
+        known = self._by_sizes.get(key)
+        if isinstance(known, FusedGraph) and known.snapshot.holds():
+            result = self._run(known, call)
+            if not isinstance(result, Miss):
+                return result
+        elif isinstance(known, Miss):
+            return known
+        return self._search(call, key, failed=known)
+
+    def _run(self, graph: FusedGraph, call: Call) -> Any:
+        # The caller's CUDA graph will read the folded weights for as long as it lives.
+        if _is_being_captured(call):
+            self._captured.add(graph)
+        result = graph.run(call)
+        if not isinstance(result, Miss):
+            self._credit = min(self._credit + _CREDIT_FOR_A_HIT, _MOST_CREDIT)
+        return result
+
+    def _search(self, call: Call, key: Hashable, failed: object) -> Any:
+        """Tries each graph of the call's kind, and then a new one."""
+        kind = self._kinds.get(call.kind)
+        if kind is not None and not all(graph.snapshot.holds() for graph in kind.graphs):
+            self.drop_stale_graphs()
+        tried, miss = {failed}, None
+        while True:
+            graph = self._next_graph(call, tried, miss)
+            if not isinstance(graph, FusedGraph):
+                return graph
+            tried.add(graph)
+            result = self._run(graph, call)
+            if not isinstance(result, Miss):
+                self._remember(key, graph)
+                return result
+            miss = result
+            if graph.sizes == call.sizes:  # A new trace would give the same graph.
+                return self._give_up(call, miss)
+
+    def _next_graph(self, call: Call, tried: set[Any], miss: Miss | None) -> Any:
+        with self._lock:
+            if call.kind not in self._kinds and len(self._kinds) >= _MOST_KINDS:
+                del self._kinds[next(iter(self._kinds))]
+            kind = self._kinds.setdefault(call.kind, _Kind())
+            # A graph that stops late wastes most of a call, so many are not worth trying.
+            is_full = len(kind.graphs) >= _MOST_GRAPHS_OF_A_KIND
+            for graph in reversed(kind.graphs):
+                if graph not in tried and (graph.sizes == call.sizes or not is_full):
+                    return graph
+            if is_full:
+                return self._give_up(call, Miss("each new size needs a graph of its own"))
+            if kind.refusal is not None and kind.refusal.holds():
+                return kind.refusal
+            if _is_being_captured(call):
+                return Miss("a CUDA graph is being captured")
+            if self._credit < 1:
+                self._credit += _CREDIT_FOR_OWN_CODE
+                self.note(_OWN_CODE, "it has had to be fused again too often")
+                return Miss("it is out of credit")
+            return self._trace(call, kind, miss)
+
+    def _trace(self, call: Call, kind: _Kind, miss: Miss | None) -> Any:
+        self._credit -= 1
+        kind.refusal = None
+        try:
+            graph = self._build(call)
+        except Failed as error:
+            return self._give_up(call, Miss(str(error)))
+        except Untraceable as error:
+            kind.refusal = Refusal(error)
+            return kind.refusal
+        if miss is not None:
+            self.note(_NEW_GRAPH, miss.reason)
+        kind.graphs.append(graph)
+        return graph
+
+    def _give_up(self, call: Call, miss: Miss) -> Miss:
+        """For calls with these very sizes."""
+        self.note(_OWN_CODE, miss.reason)
+        self._remember((call.kind, call.sizes), miss)
+        return miss
+
+    def _remember(self, key: Hashable, outcome: FusedGraph | Miss) -> None:
+        if len(self._by_sizes) >= _MOST_SIZES:
+            self._by_sizes = {}
+        self._by_sizes[key] = outcome
+
+    def drop_stale_graphs(self) -> None:
+        with self._lock:
+            for kind in self._kinds.values():
+                changes = {graph: graph.snapshot.change() for graph in kind.graphs}
+                kind.graphs = [graph for graph, change in changes.items() if change is None]
+                for change in filter(None, changes.values()):
+                    self.note(_NEW_GRAPH, f"{change} has changed")
+                    self._by_sizes = {}
+
+    def note(self, outcome: str, reason: str) -> None:
+        """Keeps the last few, for `explain`."""
+        if (outcome, reason) not in self._fallbacks:
+            self._fallbacks = dict.fromkeys([*self._fallbacks, (outcome, reason)][-4:])
+
+    def note_arguments(self, reason: str) -> None:
+        """For a call whose arguments no graph can take."""
+        self._unfit_arguments = reason
+
+    def is_untried(self) -> bool:
+        return not (self._kinds or self._fallbacks or self._unfit_arguments)
+
+    def describe(self, module: nn.Module) -> tuple[Report, bool]:
+        """Also says whether a graph stands for the whole module."""
+        with self._lock:
+            graphs = [graph for kind in self._kinds.values() for graph in kind.graphs]
+            refusals = [kind.refusal for kind in self._kinds.values() if kind.refusal]
+        report, name = Report(), type(module).__name__
+        if graphs:
+            report.extend(graphs[0].report, "")
+        report.fallen_back += [("", *fallback) for fallback in self._fallbacks]
+        for change in dict.fromkeys(filter(None, (g.snapshot.change() for g in graphs))):
+            report.fallen_back.append(("", "a new graph at its next call", f"{change} has changed"))
+        reasons = [refusal.reason for refusal in refusals if refusal.holds()]
+        for reason in dict.fromkeys(filter(None, [*reasons, self._unfit_arguments])):
+            if graphs or self._fallbacks:
+                report.fallen_back.append(("", _OWN_CODE, reason))
+            else:
+                report.skipped.append(("", name, reason))
+        return report, bool(graphs)
+
+
+def _is_being_captured(call: Call) -> bool:
+    return call.is_cuda and torch.cuda.is_current_stream_capturing()

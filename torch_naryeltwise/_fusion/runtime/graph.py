@@ -1,0 +1,73 @@
+"""One traced and rewritten call of a module, ready to answer others of its kind."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._extension import native
+from ..capture.call import Call
+from ..capture.structures import unflatten
+from ..capture.tracing import Trace, trace
+from ..rules import rewrite
+from .codegen import compile_graph
+
+
+class Miss:
+    """In place of a result: the graph has stopped, and has left no mark."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+class FusedGraph:
+    def __init__(self, traced: Trace, call: Call, is_whole_model: bool) -> None:
+        self.sizes = call.sizes  # of the call that was traced
+        rewriting = rewrite(traced.graph, has_unseen_readers=not is_whole_model)
+        self.report, self.snapshot = rewriting.report, traced.snapshot
+        self._may_write_inputs = rewriting.may_write_inputs
+        self._function, self._result = compile_graph(traced.graph), traced.result
+
+    def run(self, call: Call) -> Any:
+        """Any error is a miss. The model's own code then raises it, handles it, or has none."""
+        backups = _back_up(call.leaves) if self._may_write_inputs else ()
+        try:
+            leaves = self._function(*call.leaves)
+        except Exception as error:
+            for tensor, values in backups:
+                if not torch.equal(tensor, values):
+                    tensor.copy_(values)
+            return Miss(str(error).partition("\n")[0])
+        return unflatten(self._result, leaves)
+
+
+def build_graph(
+    module: nn.Module, forward: Callable[..., Any], call: Call, is_whole_model: bool
+) -> FusedGraph:
+    """Raises `Untraceable`."""
+
+    def build(device: torch.device) -> FusedGraph:
+        # The trace finds writes by version counters, which inference tensors lack.
+        with torch.inference_mode(False), torch.no_grad():
+            with nullcontext() if device.type == "cpu" else device:
+                traced = trace(module, forward, call)
+            graph = FusedGraph(traced, call, is_whole_model)
+        # Another stream may use the folded weights next.
+        for gpu in {x.device for x in call.leaves if isinstance(x, Tensor) and x.is_cuda}:
+            torch.cuda.current_stream(gpu).synchronize()
+        return graph
+
+    return native.call_isolated(partial(build, torch.get_default_device()))  # type: ignore[no-any-return]
+
+
+def _back_up(leaves: list[Any]) -> list[tuple[Tensor, Tensor]]:
+    # An expanded dimension cannot be written, but its one real element can.
+    distinct = (
+        x[tuple(slice(None if stride else 1) for stride in x.stride())]
+        for x in leaves
+        if isinstance(x, Tensor)
+    )
+    return [(tensor, tensor.clone()) for tensor in distinct]

@@ -1,0 +1,109 @@
+"""The sizes and strides that the calls behind a site would give, worked out without running them.
+
+A site is laxer than those calls: it broadcasts where batch norm or `+=` would refuse. So it follows
+their rules here, and stops the graph where the model would fail or do something else.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._extension import native
+from .guards import UncoveredCallError
+
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class Step(NamedTuple):
+    kind: str  # as in analysis/op_table.py
+    inputs: tuple[int | Layout, ...]  # a constant's layout, or an index into operands and steps
+    in_place: bool
+    widths: tuple[int, ...]  # the channels that each input must have, if that matters
+
+
+def follow(steps: Sequence[Step], operands: Sequence[Layout]) -> Layout:
+    values = list(operands)
+    for kind, references, in_place, widths in steps:
+        inputs = [values[x] if isinstance(x, int) else x for x in references]
+        if widths and widths != tuple(sizes[1] for sizes, _ in inputs):
+            raise UncoveredCallError(f"it was traced with {widths} channels")
+        result = _RULES.get(kind, _broadcast)(*inputs)
+        if in_place and result[0] != inputs[0][0]:
+            raise UncoveredCallError("an operand is too large for an in-place call")
+        values.append(inputs[0] if in_place else result)
+    return values[-1]
+
+
+def concatenated(parts: Sequence[Layout], dim: int) -> Layout:
+    shapes = [list(sizes) for sizes, _ in parts]
+    width = sum(shape.pop(dim) for shape in shapes)
+    if shapes[1:] != shapes[:-1]:
+        raise UncoveredCallError("the parts of a cat do not fit")
+    sizes = list(parts[0][0])
+    sizes[dim] = width
+    return _dense(tuple(sizes), all(map(_is_like_channels_last, parts)))
+
+
+def memory_format_of(dense: Layout) -> torch.memory_format:
+    sizes, strides = dense
+    if len(sizes) in (4, 5) and strides[1] < strides[-1]:
+        return torch.channels_last if len(sizes) == 4 else torch.channels_last_3d
+    return torch.contiguous_format
+
+
+def same_order(layout: Layout, strides: Sequence[int]) -> bool:
+    """The stride of a dimension with one element says nothing about where the elements lie."""
+    return all(size < 2 or a == b for size, a, b in zip(*layout, strides, strict=True))
+
+
+def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
+    result = native.broadcast_layout(first, second or first)
+    if result is None:
+        raise UncoveredCallError("two operands do not broadcast")
+    return result
+
+
+def _standard(layout: Layout) -> Layout:
+    """Batch norm and `cat` know only two layouts, while a site keeps whichever it is given."""
+    kept = _broadcast(layout)
+    if not same_order(kept, _dense(layout[0], _is_like_channels_last(layout))[1]):
+        raise UncoveredCallError("the model's calls would change the memory layout")
+    return kept
+
+
+def shortcut(wide: Layout, narrow: Layout) -> Layout:
+    """Where the two lie in different orders, each spelling of the residual follows another."""
+    results = _standard(wide), _standard(narrow)
+    are_contiguous = [same_order(x, _dense(x[0], False)[1]) for x in results]
+    if narrow[0] != (wide[0][0], narrow[0][1], *wide[0][2:]) or len(set(are_contiguous)) > 1:
+        raise UncoveredCallError("the parts of a residual differ in size or memory layout")
+    return results[0]
+
+
+_RULES: dict[str, Any] = {"batch_norm": _standard, "shortcut": shortcut}
+
+
+def _inside_out(rank: int, is_channels_last: bool) -> list[int]:
+    return [1, *range(rank - 1, 1, -1), 0] if is_channels_last else [*range(rank - 1, -1, -1)]
+
+
+def _dense(sizes: tuple[int, ...], is_channels_last: bool) -> Layout:
+    strides, stride = [0] * len(sizes), 1
+    for dim in _inside_out(len(sizes), is_channels_last):
+        strides[dim] = stride
+        stride *= max(sizes[dim], 1)
+    return sizes, tuple(strides)
+
+
+def _is_like_channels_last(layout: Layout) -> bool:
+    """As PyTorch judges it, which takes a tensor that could be either for contiguous."""
+    sizes, strides = layout
+    if len(sizes) not in (4, 5) or 0 in sizes or strides[1] == 0:
+        return False
+    span = 0
+    for dim in _inside_out(len(sizes), True):
+        if strides[dim] < span or (dim == 0 and span == strides[1]):
+            return False
+        span = strides[dim] * sizes[dim]
+    return True

@@ -1,0 +1,200 @@
+"""The calls of this package's ops inside a fused graph. Each stands for several of the model's."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _ops
+from ..._activations import Activation
+from ..._terms import Term
+from . import layouts
+from .guards import UncoveredCallError
+from .layouts import Layout, Step
+
+Operands = Sequence[Tensor]
+
+_MOST_LAYOUTS = 64
+
+
+class Site:
+    """Its result has the type, the sizes and the strides that the replaced calls would give."""
+
+    __name__: str  # the op's
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.dtype = torch.float32
+        self.overwrites_input = False  # whether nothing else reads the first operand
+        self.widened: int | None = None  # an operand to convert, so that the op has this type
+        self.has_natural_type = True
+        self._layouts: dict[tuple[Layout, ...], Layout] = {}
+
+    def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def typed_by(self, count: int) -> Sequence[int]:
+        """The operands that decide the op's own type."""
+        return range(count)
+
+    def set_types(self, dtype: torch.dtype, operands: Sequence[tuple[torch.dtype, int]]) -> None:
+        """Each operand is a type and a rank. Only autocast and mixed models need a conversion."""
+        typed_by = self.typed_by(len(operands))
+        deciding = [i for i in typed_by if operands[i][1]] or typed_by
+        natural = reduce(torch.promote_types, [operands[i][0] for i in deciding])
+        self.dtype, self.has_natural_type = dtype, natural == dtype
+        self.widened = deciding[0] if torch.promote_types(natural, dtype) != natural else None
+
+    def layout(self, operands: tuple[Layout, ...]) -> Layout:
+        layout = self._layouts.get(operands)
+        if layout is None:
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[operands] = self._work_out_layout(operands)
+        return layout
+
+    def _work_out_layout(self, operands: tuple[Layout, ...]) -> Layout:
+        return layouts.follow(self.steps, operands)
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        given = tuple([(x.shape, x.stride()) for x in operands])
+        layout = self.layout(given)
+        if not self.has_natural_type:
+            result = self.compute(self._converted(operands), None).to(self.dtype)
+        elif self.overwrites_input and given[0] == layout and not torch.is_grad_enabled():
+            return self.compute(operands, operands[0])
+        else:
+            result = self.compute(operands, None)
+        if result.stride() == layout[1]:
+            return result
+        if layouts.same_order(layout, result.stride()):
+            return result.as_strided(*layout)
+        # The operands lie in different orders, and the model's calls would follow another one.
+        return result.new_empty_strided(*layout).copy_(result)
+
+    def _converted(self, operands: Operands) -> Operands:
+        converted = list(operands)
+        if self.widened is not None:
+            x = operands[self.widened]
+            converted[self.widened] = x.to(torch.promote_types(x.dtype, self.dtype))
+        return converted
+
+
+class TermPlan(NamedTuple):
+    """A `Term`, with an operand's index for each tensor that is not constant."""
+
+    x: int | Tensor
+    scale: int | Tensor | float | None
+    bias: Tensor | float | None
+    activation: str | Activation | None
+    coeff: float
+
+
+class FusedSum(Site):
+    def __init__(self, terms: list[TermPlan], activation: str | Activation | None) -> None:
+        super().__init__()
+        self.__name__ = "fused_sum"
+        self.terms, self.activation = terms, activation
+
+    def typed_by(self, count: int) -> Sequence[int]:
+        return [term.x for term in self.terms if isinstance(term.x, int)]
+
+    def inputs(self, operands: Operands) -> list[Term]:
+        terms: list[Any] = self.terms
+        return [
+            Term(
+                operands[x] if type(x) is int else x,
+                operands[scale] if type(scale) is int else scale,
+                bias,
+                activation,
+                coeff,
+            )
+            for x, scale, bias, activation, coeff in terms
+        ]
+
+    def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
+        # Along the last dimension, a vector broadcasts as it does in PyTorch.
+        return _ops.fused_sum(self.inputs(operands), activation=self.activation, dim=-1, out=out)
+
+
+class Shortcut(FusedSum):
+    def __init__(
+        self, terms: list[TermPlan], activation: str | Activation | None, widths: list[int]
+    ) -> None:
+        super().__init__(terms, activation)
+        self.__name__ = "shortcut"
+        self.widths = widths  # of the terms, in the example
+
+    def _work_out_layout(self, operands: tuple[Layout, ...]) -> Layout:
+        """The op takes a term with one channel for a narrow one, where an add would broadcast."""
+        if [operands[i][0][1] for i in self.typed_by(len(operands))] != self.widths:
+            raise UncoveredCallError(f"it was traced with {self.widths} channels")
+        return super()._work_out_layout(operands)
+
+    def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
+        inputs = self.inputs(operands)
+        return _ops.shortcut(inputs, channels="max", activation=self.activation, out=out)
+
+
+class Eltwise(Site):
+    def __init__(self, fold: str) -> None:
+        super().__init__()
+        self.__name__ = "eltwise"
+        self.fold = fold
+
+    def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
+        return _ops.eltwise(operands, self.fold, out=out)
+
+
+class Normalize(Site):
+    def __init__(self, weight: Tensor | float, p: float, eps: float, dim: int) -> None:
+        super().__init__()
+        self.__name__ = "normalize_bbox"
+        self.weight, self.p, self.eps, self.dim = weight, p, eps, dim
+
+    def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
+        return _ops.normalize_bbox(
+            operands[0], self.weight, p=self.p, eps=self.eps, start_dim=self.dim, out=out
+        )
+
+
+class Concatenation(Site):
+    """`torch.cat`, with sites that write straight into the result.
+
+    Each part is its site, or None for a ready tensor, and the slice of the operands that it takes.
+    """
+
+    def __init__(
+        self, parts: list[tuple[Site | None, slice]], dim: int, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.__name__ = "slices of cat"
+        self.parts, self.dim, self.dtype = parts, dim, dtype
+
+    def _part_layouts(self, operands: tuple[Layout, ...]) -> list[Layout]:
+        return [
+            site.layout(operands[own]) if site else operands[own][0] for site, own in self.parts
+        ]
+
+    def _work_out_layout(self, operands: tuple[Layout, ...]) -> Layout:
+        return layouts.concatenated(self._part_layouts(operands), self.dim)
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            parts = [site(*operands[own]) if site else operands[own][0] for site, own in self.parts]
+            return torch.cat(parts, self.dim)
+        given = tuple([(x.shape, x.stride()) for x in operands])
+        layout, device = self.layout(given), operands[0].device
+        order = layouts.memory_format_of(layout)
+        result = torch.empty(layout[0], dtype=self.dtype, device=device, memory_format=order)
+        widths = [sizes[self.dim] for sizes, _ in self._part_layouts(given)]
+        for (site, own), out in zip(
+            self.parts, result.split_with_sizes(widths, self.dim), strict=True
+        ):
+            if site is None:
+                out.copy_(operands[own][0])
+            else:
+                site.compute(operands[own], out)
+        return result
