@@ -56,6 +56,27 @@ def prepare(name: str, device: str) -> tuple[dict[str, nn.Module], Figures]:
     }
 
 
+class InPlaceBlocks(nn.Module):
+    """Every block writes one tensor, which is the worst case for finding what may be fused."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.convolutions = nn.ModuleList(nn.Conv2d(4, 4, 1) for _ in range(count))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.clone()
+        for convolution in self.convolutions:
+            x += convolution(x)
+            x.relu_()
+        return x
+
+
+def growth(blocks: str, device: str) -> Figures:
+    model, x = InPlaceBlocks(int(blocks)).to(device).eval(), torch.zeros(1, 4, 4, 4, device=device)
+    seconds = min(seconds_of(lambda: ne.fuse(model, (x,)))[1] for _ in range(2))
+    return {"fuse, s": seconds, "ms a block": 1e3 * seconds / int(blocks)}
+
+
 def check(models: dict[str, Any], images: Tensor) -> None:
     expected = tree_leaves(models["eager"](images))
     for who, model in models.items():
@@ -83,6 +104,7 @@ def main() -> None:
     options = parse_options(__doc__, MODELS, no_inductor="skip its compile time")
     device, report = options.device, Report(options, "fusion")
     report.add_table("fusing", options.cases, lambda name: prepare(name, device)[1])
+    report.add_table("fusing, by blocks", ["50", "500", "2000"], partial(growth, device=device))
     compiled = [] if options.no_inductor else [name for name in options.cases if name in COMPILED]
     for names, inductor in ((options.cases, False), (compiled, True)):
         for batch in (1,) if device == "cpu" else (1, LARGE_BATCH):

@@ -117,6 +117,15 @@ def test_a_submodule_that_trains_for_a_while():
     assert "batch_norm" not in kernels_of(fused, x)
 
 
+def test_an_untraceable_submodule_that_is_replaced():
+    model, x = Model(), images()
+    model.fc = Parts(lambda m, x: x * x.sum().item())
+    fused = ne.fuse(model, (x,))
+    fused.fc = model.fc = nn.Identity()
+    assert_alike(fused, model, x)
+    assert "batch_norm" not in kernels_of(fused, x)
+
+
 def test_checkpoints_go_both_ways_whatever_the_values():
     model, x = Parts(lambda m, x: m.bn(m.a(x))), images()
     untrained = copy.deepcopy(model)

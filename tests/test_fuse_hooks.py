@@ -1,5 +1,8 @@
 """Hooks and closures, from before `fuse` and from after."""
 
+import functools
+import types
+
 import pytest
 import torch
 from fusing import (
@@ -14,6 +17,7 @@ from fusing import (
     with_block,
 )
 from torch import nn
+from torchvision.models.feature_extraction import create_feature_extractor
 
 import torch_naryeltwise as ne
 
@@ -145,3 +149,43 @@ def test_a_hook_that_reaches_the_original_through_a_global():
     with pytest.raises(ValueError, match=r"would change Parts\.store in the original"):
         ne.fuse(model, (images(),))
     assert STORE == {"y": None}
+
+
+def test_a_hook_that_removes_itself_from_the_original():
+    model = with_block(lambda m, x: m.block(x))
+    handle = model.block.register_forward_hook(lambda *_: handle.remove())
+    with pytest.raises(ValueError, match=r"would change Sequential\._forward_hooks"):
+        ne.fuse(model, (images(),))
+    assert model.block._forward_hooks
+
+
+def decorated(function):
+    return lambda x: function(x)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda block: decorated(decorated(block.forward)),
+        lambda block: functools.partial(lambda x, k: block(x) * k, k=2),
+        lambda block: types.MethodType(lambda self, x: block(x), nn.Identity()),
+        lambda block: torch.compile(block.forward, backend="eager"),
+    ],
+)
+def test_wrapped_closures_use_the_copys_weights(wrap):
+    model, other = (with_block(lambda m, x: m.steps[0](x)) for _ in range(2))
+    model.steps, other.steps = (wrap(model.block),), (wrap(other.block),)
+    fused = ne.fuse(model, (images(),))
+    fused.load_state_dict(other.state_dict())
+    assert_alike(fused, other, images())
+
+
+def test_a_feature_extractor_keeps_its_mode_hooks_and_attributes():
+    model = create_feature_extractor(with_block(None).block, {"0.2": "top"}).eval()
+    model.names = ["top"]
+    model.register_forward_hook(lambda _, inputs, output: output["top"] * 2)
+    fused = ne.fuse(Parts(lambda m, x: m.inner(x), inner=model), (images(),))
+    assert_alike(fused, model, images())
+    assert fused.inner.names == ["top"] and not any(m.training for m in fused.modules())
+    assert_alike(ne.fuse(model, (images(),)), model, images())
+    assert sums_in(fused, images()) == 1

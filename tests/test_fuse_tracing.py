@@ -123,6 +123,14 @@ CHOICES = {
         [(X, 0), (X[:1], 0)],
     ),
     "number": (lambda m, y, x, n: y * n if n > 1 else y + n, [(X, 2), (X, 3), (X, 1), (X, 0.5)]),
+    "number as a rate": (lambda m, y, x, p: F.dropout(y, p), [(X, 0.0), (X, 1.0)]),
+    "number that decides a rank": (lambda m, y, x, k: y * x.flatten(k).dim(), [(X, 2), (X, 1)]),
+    "number as a weight's dimension": (lambda m, y, x, k: y * m.a.weight.size(k), [(X, 0), (X, 2)]),
+    "shape for new": (lambda m, y, x, _: y * x.new(x.size()).fill_(1).sum(), [(X, 0), (LARGE, 0)]),
+    "input among several results": (
+        lambda m, y, x, z: (torch.broadcast_tensors(y, z)[0] * 2, y),
+        [(X, X), (X[:1], X)],
+    ),
     "swallowed error": (swallow, [(X[:1], 0), (X, 0)]),
     "handler": (handle, [(X, X), (X, X[..., :2])]),
     "handler in the example": (handle, [(X, X[..., :2]), (X, X)]),
@@ -181,7 +189,13 @@ def effects():
 
     def extend(m, x):
         alias = outside
-        alias += [x.size(0)]
+        alias += (1,)
+        return m.block(x)
+
+    tally, lists = collections.Counter(calls=5), collections.defaultdict(list)
+
+    def count_in_a_counter(m, x):
+        tally["calls"] += 1
         return m.block(x)
 
     def store(m, x):
@@ -207,6 +221,8 @@ def effects():
         (lambda m, x: (m.block(x), next(counter))[0], lambda: int(repr(counter)[6:-1])),
         (extend, outside.__len__),
         (store, lambda: table["calls"]),
+        (count_in_a_counter, tally.total),
+        (lambda m, x: (lists["new"].append(1), m.block(x))[1], lambda: len(lists.get("new", ()))),
         (assign, lambda: record.calls),
         (rebind, lambda: calls),
         (fill, lambda: array[0]),
@@ -242,6 +258,32 @@ def test_printing_happens_once_in_each_call(capsys):
 def test_a_draw_is_new_in_each_call(draw):
     fused, x = ne.fuse(with_block(lambda m, x: m.block(x) + draw()), (images(),)), images()
     assert not torch.equal(fused(x), fused(x)) and sums_in(fused, x) == 1
+
+
+def test_numpys_constants_and_pure_functions_are_traced():
+    def function(m, x):
+        y = m.bn(m.a(x)) / np.sqrt(2) * np.pi + Mode.B.value
+        return y.relu() / int(np.prod(x.shape[2:]))
+
+    assert "batch_norm" not in kernels_of(fuse_and_check(Parts(function)), images())
+
+
+def test_an_observer_does_not_keep_the_example():
+    model, x = with_block(lambda m, x: m.observer(m.block(x))), images()
+    model.observer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize().eval()
+    model(x)
+    fused = ne.fuse(model, (x * 100,))
+    torch.testing.assert_close(fused.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_one_call_with_bad_values_costs_no_fusion():
+    model = Parts(lambda m, tokens: (m.table(tokens) * 2 + 1).relu(), table=nn.Embedding(5, C))
+    tokens = torch.arange(5)
+    fused = ne.fuse(model, (tokens,))
+    for given in (tokens, tokens[:3]):
+        with pytest.raises(IndexError):
+            fused(given + 9)
+        assert sums_in(fused, given) == 1
 
 
 def test_a_list_among_the_arguments_is_changed_as_the_model_changes_it():

@@ -1,6 +1,7 @@
 """A copy of a model that is independent of it, where `copy.deepcopy` alone is not or fails."""
 
 import copy
+import operator
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,9 +10,11 @@ from itertools import chain
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.utils.hooks import RemovableHandle
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_CLOSING_OVER = (FunctionType, MethodType, partial, tuple)
 _MODULE_FIELDS = set(vars(nn.Module())) - {"_buffers"}
 
 
@@ -29,10 +32,13 @@ class ModelCopy:
         empty = (x for x in values if type(x) is OrderedDict and not x)
         self._copies.update({id(table): OrderedDict() for table in chain(self._hooks, empty)})
         self.model: nn.Module = self._deep_copy(modules)
+        for module in modules:
+            if isinstance(module, fx.GraphModule):
+                self._complete(module)
         self._callables: list[Any] = []
+        self._functions: dict[FunctionType, FunctionType] = {}
         for table in filter(None, self._hooks):
-            self._copies[id(table)].update({key: self._rebound(x) for key, x in table.items()})
-            self._callables += self._copies[id(table)].values()
+            self._copies[id(table)].update({key: self._rebound_hook(x) for key, x in table.items()})
         self._rebind_functions()
         for parameter in self.model.parameters():
             parameter.requires_grad_(False).grad = None
@@ -48,7 +54,8 @@ class ModelCopy:
         classes = {base for module in self.model.modules() for base in type(module).__mro__}
         methods = (x for kind in classes - {nn.Module} for x in vars(kind).values())
         known = (x for owner in (*self._callables, *methods) for x in _known_to(owner))
-        return any(id(value) in self._copies for value in known)
+        tables = (x.hooks_dict_ref() if isinstance(x, RemovableHandle) else x for x in known)
+        return any(id(value) in self._copies for value in tables)
 
     def name_of(self, part: object) -> str:
         """For a part of the original."""
@@ -68,53 +75,69 @@ class ModelCopy:
                 f"fuse: it copies the model, but cannot copy {culprit}: {error}"
             ) from error
 
+    def _complete(self, module: nn.Module) -> None:
+        """A GraphModule copies itself without its mode, its hooks and its other attributes."""
+        twin = self._copies[id(module)]
+        twin.eval()
+        lost = vars(module).keys() - (vars(twin).keys() - vars(nn.Module()).keys())
+        vars(twin).update({name: copy.deepcopy(vars(module)[name], self._copies) for name in lost})
+
     def _rebind_functions(self) -> None:
         """deepcopy leaves a lambda closed over the parts of the original."""
         for _, part in self.pairs():
-            places: Any = vars(part) if isinstance(part, nn.Module) else part
-            if type(places) in (dict, OrderedDict, list) and places:
-                items = places.items() if isinstance(places, dict) else enumerate(places)
-                for key, value in [item for item in items if type(item[1]) is FunctionType]:
-                    places[key] = self._rebound(value)
-                    self._callables.append(places[key])
+            places: Any = part if isinstance(part, (dict, list)) else getattr(part, "__dict__", {})
+            items = places.items() if isinstance(places, dict) else enumerate(places)
+            for key, value in [item for item in items if type(item[1]) in _CLOSING_OVER]:
+                if (rebound := self._rebound(value)) is not value:
+                    places[key] = rebound
+
+    def _rebound_hook(self, hook: Any) -> Any:
+        owner = hook.__self__ if isinstance(hook, MethodType) else hook
+        # An object that fills one of the model's own containers works for the model.
+        held = getattr(owner, "__dict__", {}).values()
+        if any(isinstance(x, (dict, list)) and id(x) in self._copies for x in held):
+            copy.deepcopy(owner, self._copies)
+        self._callables.append(self._rebound(hook))
+        return self._callables[-1]
 
     def _rebound(self, value: Any) -> Any:
         """With the copy's parts in place of the original's. All else stays shared."""
-        if id(value) in self._copies:
-            return self._copies[id(value)]
-        if isinstance(value, MethodType):
-            return MethodType(value.__func__, self._rebound(value.__self__))
-        if type(value) is partial:
-            keywords = {key: self._rebound(x) for key, x in value.keywords.items()}
-            return partial(self._rebound(value.func), *map(self._rebound, value.args), **keywords)
-        if isinstance(value, FunctionType):
+        kind = type(value)
+        if kind not in _CLOSING_OVER:
+            return self._copies.get(id(value), value)
+        if kind is FunctionType:
             return self._rebound_function(value)
-        # An object that fills one of the model's own containers works for the model.
-        held = (
-            () if isinstance(value, (type, ModuleType)) else getattr(value, "__dict__", {}).values()
-        )
-        if any(isinstance(x, (dict, list)) and id(x) in self._copies for x in held):
-            return copy.deepcopy(value, self._copies)
-        return value
+        if kind is MethodType:
+            parts = value.__func__, value.__self__
+            return value if (new := self._rebound(parts)) is parts else MethodType(*new)
+        if kind is partial:
+            given = value.func, value.args, tuple(value.keywords.items())
+            new = self._rebound(given)
+            return value if new is given else partial(new[0], *new[1], **dict(new[2]))
+        items = tuple(map(self._rebound, value))
+        return value if all(map(operator.is_, items, value)) else items
 
     def _rebound_function(self, function: FunctionType) -> FunctionType:
-        cells, defaults = function.__closure__ or (), function.__defaults__ or ()
-        copied_cells = tuple(map(self._rebound_cell, cells))
-        copied_defaults = tuple(self._copies.get(id(value), value) for value in defaults)
-        if [*map(id, cells + defaults)] == [*map(id, copied_cells + copied_defaults)]:
-            return function
-        result = FunctionType(
-            function.__code__, function.__globals__, None, copied_defaults, copied_cells
-        )
-        result.__kwdefaults__ = function.__kwdefaults__
-        update_wrapper(result, function)
-        return result
+        if function in self._functions:
+            return self._functions[function]
+        self._functions[function] = function  # It may refer to itself.
+        cells = tuple(map(self._rebound_cell, function.__closure__ or ()))
+        own = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
+        defaults = self._rebound(own)
+        if defaults is not own or not all(map(operator.is_, cells, function.__closure__ or ())):
+            result = FunctionType(function.__code__, function.__globals__, None, defaults[0], cells)
+            result.__kwdefaults__ = dict(defaults[1]) or None
+            update_wrapper(result, function)
+            del result.__wrapped__  # type: ignore[attr-defined]
+            vars(result).update({name: self._rebound(x) for name, x in vars(function).items()})
+            self._functions[function] = result
+        self._callables.append(self._functions[function])
+        return self._functions[function]
 
     def _rebound_cell(self, cell: CellType) -> CellType:
         for value in _contents_of(cell):
-            owner = value.__self__ if isinstance(value, MethodType) else value
-            if id(owner) in self._copies:
-                return CellType(self._rebound(value))
+            if (rebound := self._rebound(value)) is not value:
+                return CellType(rebound)
         return cell
 
 

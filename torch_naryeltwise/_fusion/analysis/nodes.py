@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from ..runtime.guards import expect
-from .facts import note_result
+from .facts import is_plain_value, note_result
 from .op_table import is_number, name_of
 
 
@@ -60,6 +60,13 @@ def add_guard(node: fx.Node) -> None:
         node.meta["is_guarded"] = True
         with node.graph.inserting_after(node):
             add_value(node.graph, expect, node, node.meta["value"], value=True)
+
+
+def pin_numbers(arguments: Any) -> None:
+    nodes: list[fx.Node] = []
+    fx.map_arg(arguments, nodes.append)
+    for node in filter(is_plain_value, nodes):
+        add_guard(node)
 
 
 def add_constant(user: fx.Node, tensor: Tensor) -> fx.Node:

@@ -15,7 +15,7 @@ from .op_table import is_number, name_of, read
 # These jump, or have a pole or an edge of their domain that a model may sit right on.
 _MAGNIFYING = re.compile(
     r"(special_)?(floor|ceil|round|trunc|fix|frac|sign|sgn|copysign|r?(mod|floordiv)|fmod|remainder"
-    r"|floor_divide|heaviside|threshold|hardshrink|fake_quant.*|histc|unique.*|r?sqrt|r?pow|rdiv"
+    r"|floor_divide|heaviside|threshold|hardshrink|fake_quant.*|grid_sample|histc|unique.*|r?sqrt|r?pow|rdiv"
     r"|reciprocal|log(2|10|1p|it)?|xlogy|a(rc)?(cos|sin|cosh|tanh|tan2)|tan|erfinv|normalize)_?"
 )
 # These sum many products, so that their input's last bit drowns in their own rounding.

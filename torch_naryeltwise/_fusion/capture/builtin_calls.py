@@ -21,11 +21,12 @@ _HARMLESS_FUNCTIONS = {
         "round", "sorted", "sum",
     },
     "_functools": {"reduce"},
-    # The graph runs only where the first two are off, and a call's kind holds the others.
-    "torch._C": {
-        "_is_tracing", "_get_tracing_state", "is_grad_enabled", "is_autocast_enabled",
-        "get_autocast_dtype", "get_default_dtype", "_log_api_usage_once",
-    },
+}
+# A graph runs only where the first three are off, and a call's kind holds the next three.
+_HARMLESS_IN_TORCH = {
+    torch._C._is_tracing, torch._C._get_tracing_state, torch.is_grad_enabled,
+    torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_default_dtype,
+    torch._C._log_api_usage_once,
 }
 _READING_METHODS = {
     "get", "keys", "values", "items", "copy", "index", "count", "union", "intersection",
@@ -48,6 +49,8 @@ def is_tensor_call(function: Any) -> bool:
 def is_harmless(function: Any) -> bool:
     """Whether it changes nothing, and its result depends on its arguments alone."""
     owner, name = function.__self__, function.__name__
+    if function in _HARMLESS_IN_TORCH:
+        return True
     if isinstance(owner, ModuleType):
         is_arithmetic = owner.__name__ in ("math", "_operator") and not name.endswith(
             ("setitem", "delitem", "call")

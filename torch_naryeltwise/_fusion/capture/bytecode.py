@@ -13,7 +13,8 @@ _BACK_DOORS |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
 class Summary(NamedTuple):
     names: tuple[str, ...]  # with its strings, which `getattr` may take as names
     obstacle: str | None
-    may_write_containers: bool  # in a way that no profiler event shows
+    stores_items: bool
+    is_augmented: bool  # It has a `+=` or the like, which may extend a list.
     may_test_number_types: bool  # by `type(size) is int`, which no stand-in passes
 
 
@@ -26,12 +27,12 @@ def summarize(code: CodeType) -> Summary:
         x.opname.startswith("INPLACE_") or (x.opname == "BINARY_OP" and x.argrepr.endswith("="))
         for x in instructions
     )
-    extends = is_augmented and not {"BUILD_LIST", "BUILD_SET", "BUILD_MAP"}.isdisjoint(operations)
     used_globals = {x.argval for x in instructions if x.opname == "LOAD_GLOBAL"}
     return Summary(
         (*code.co_names, *strings),
         _obstacle(code, instructions, operations),
-        extends or not _SUBSCRIPT_STORES.isdisjoint(operations),
+        not _SUBSCRIPT_STORES.isdisjoint(operations),
+        is_augmented,
         "type" in used_globals and not used_globals.isdisjoint(["int", "float"]),
     )
 

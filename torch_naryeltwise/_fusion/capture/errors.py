@@ -16,4 +16,4 @@ class Untraceable(BaseException):
 
 
 class Failed(Untraceable):
-    """The call raised an error. That says nothing about calls with other sizes."""
+    """The call raised an error, or another thread got in its way. The next call may go better."""

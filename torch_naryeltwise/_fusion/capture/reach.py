@@ -41,6 +41,8 @@ OWN_FORWARD, MODEL_RECORD = "_unfused_forward", "_fusion_record"
 _STATELESS = (*ATOMS, slice, re.Pattern, np.dtype, np.ufunc, torch.finfo, operator.itemgetter)
 _STATELESS += (GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType)  # type: ignore[assignment]
 _STATELESS += (WrapperDescriptorType, ClassMethodDescriptorType, type(NotImplemented))  # type: ignore[assignment]
+# NumPy's functions are pure, but for those of np.random, which are of another type.
+_STATELESS += (type(np.prod),)  # type: ignore[assignment]
 # A call into a logger stops the trace, and the others hold no setting of a model.
 _IGNORED_HOMES = (
     "logging",
@@ -59,7 +61,7 @@ class Reach:
     def __init__(self) -> None:
         self.snapshot = Snapshot()
         self.tensors: set[int] = set()
-        self.containers: set[int] = set()  # that the code can write into
+        self.containers: list[Any] = []  # that the code can write into
         self._storages: set[int] = set()
         self._seen: dict[int, object] = {}
         # `Activation` is read by the wrappers, whose code is not examined.
@@ -139,7 +141,7 @@ class Reach:
 
     def _open_object(self, value: Any, label: str) -> None:
         if isinstance(value, CONTAINERS):
-            self.containers.add(id(value))
+            self.containers.append(value)
             self.snapshot.add_container(value, label)
         if isinstance(value, (*CONTAINERS, tuple, frozenset)):
             items = [*value, *dict.values(value)] if isinstance(value, dict) else value
@@ -203,13 +205,13 @@ class Reach:
             self._pending.append((namespace.get(name), name))
 
     def _await_code(self, function: Any, label: str) -> None:
-        code = getattr(function, "__code__", None)
-        if not isinstance(code, CodeType):
+        # A method in Cython has code too, but never has a frame.
+        if type(getattr(function, "__func__", function)) is not FunctionType:
             self._pending += [(function.__func__, label), (function.__self__, label)]
-        elif id(code) in self._entered:
+        elif id(function.__code__) in self._entered:
             self._open_function(function)
         else:
-            self._behind_code[id(code)].append(function)
+            self._behind_code[id(function.__code__)].append(function)
         if type(function) is FunctionType and vars(function):
             self._open_attributes(vars(function))
 

@@ -13,7 +13,8 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from ..analysis.facts import note_result
-from ..analysis.nodes import add_guard, add_value
+from ..analysis.nodes import add_guard, add_value, pin_numbers
+from ..analysis.op_table import name_of
 from . import tensor_calls
 from .errors import Failed, Untraceable
 from .numbers import STAND_INS, stand_in_for
@@ -40,9 +41,10 @@ class Recorder(TorchFunctionMode):
         node = self.graph.create_node("placeholder", f"input{len(self.graph.nodes)}")
         node.meta["scope"] = ""
         note_result(node, value)
-        if isinstance(value, Tensor):
-            return self._bind(value, node)
-        return self._number(node)
+        if not isinstance(value, Tensor):
+            return self._number(node)
+        self._bind(value, node)
+        return value
 
     def lower(self, value: Any, tensors: list[Tensor]) -> tuple[Any, Any]:
         """The value as a node's argument, and without stand-ins. Its tensors join the list."""
@@ -60,8 +62,8 @@ class Recorder(TorchFunctionMode):
         if kind not in (tuple, list, torch.Size):
             raise Untraceable(f"it hands PyTorch an object of type {kind.__name__}")
         pairs = [self.lower(item, tensors) for item in value]
-        make = list if kind is list else tuple
-        return make([pair[0] for pair in pairs]), make([pair[1] for pair in pairs])
+        arguments = [pair[0] for pair in pairs]
+        return arguments if kind is list else tuple(arguments), kind([pair[1] for pair in pairs])
 
     def tagged_tensors(self) -> bool:
         """Whether the model has set a Python attribute on a tensor of this call."""
@@ -90,6 +92,8 @@ class Recorder(TorchFunctionMode):
             return None
         tensors: list[Tensor] = []
         node_args, args = self.lower(tuple(args), tensors)
+        if name == "new" and type(args[-1]) is torch.Size:  # It would read a tuple as data.
+            node_args = node_args[0], add_value(self.graph, torch.Size, node_args[1])
         lowered = {key: self.lower(value, tensors) for key, value in kwargs.items()}
         node_kwargs = {key: pair[0] for key, pair in lowered.items()}
         kwargs = {key: pair[1] for key, pair in lowered.items()}
@@ -109,13 +113,18 @@ class Recorder(TorchFunctionMode):
             note_result(node, result)
             return node
 
+        count = len(self.graph.nodes)
+        is_input = any(tensor is result for tensor in tensors)
         if not (writes or _holds_tensors(result) or name.startswith("_assert")):
-            return self._answer(name, result, tensors, add_node)
-        if isinstance(result, Tensor):
-            source = next((tensor for tensor in tensors if tensor is result), None)
-            if not writes and (source is not None or name in tensor_calls.MAY_RETURN_INPUT):
-                return self._identity(name, result, tensors[0], kwargs, add_node)
-        return self._bind(result, add_node())
+            result = self._answer(name, result, tensors, add_node)
+        elif not writes and (is_input or name in tensor_calls.MAY_RETURN_INPUT):
+            self._identity(name, result, result if is_input else tensors[0], kwargs, add_node)
+        else:
+            self._bind(result, add_node())
+        # A call that leaves no node cannot follow its numbers, such as a dropout rate of 0.
+        if len(self.graph.nodes) == count:
+            pin_numbers((node_args, node_kwargs))
+        return result
 
     def _add_call(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> fx.Node:
         if function.__name__ == "__get__":
@@ -159,24 +168,26 @@ class Recorder(TorchFunctionMode):
         source: Tensor,
         kwargs: dict[str, Any],
         add_node: Callable[[], fx.Node],
-    ) -> Tensor:
-        """For a call that gave its input back, or might have. Python code can tell which."""
+    ) -> None:
+        """For a call that gave its input back, or might have."""
         is_conversion = name in ("to", "type", "type_as", "float", "half", "bfloat16", "double")
-        if "dropout" in name or (is_conversion and "memory_format" not in kwargs):
-            return result  # It does nothing in every call of this kind.
-        node = add_node()
-        is_same = self.graph.create_node(
-            "call_function", operator.is_, (node, self._node_of(source))
-        )
+        # These do nothing in every call of this kind.
+        if not ("dropout" in name or (is_conversion and "memory_format" not in kwargs)):
+            self._bind_unless_same(result, add_node(), source)
+
+    def _bind_unless_same(self, result: Tensor, node: fx.Node, source: Tensor) -> None:
+        """Python code can tell the two apart, and a later use of `source` does not mean `node`."""
+        pair = node, self._node_of(source)
+        is_same = self.graph.create_node("call_function", operator.is_, pair)
         note_result(is_same, result is source)
         add_guard(is_same)
-        return result if result is source else self._bind(result, node)
+        if result is not source:
+            self._bind(result, node)
 
-    def _bind(self, result: Any, node: fx.Node) -> Any:
+    def _bind(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self._nodes[id(result)] = weakref.ref(result), node
-            # Only a squeeze lets sizes decide a rank.
-            if node.op != "placeholder" and "squeeze" in node.name.replace("unsqueeze", ""):
+            if node.op != "placeholder" and name_of(node) in tensor_calls.MAY_VARY_IN_RANK:
                 rank = self.graph.create_node("call_method", "dim", (node,))
                 note_result(rank, result.dim())
                 add_guard(rank)
@@ -186,14 +197,19 @@ class Recorder(TorchFunctionMode):
                 part = self.graph.create_node("call_function", operator.getitem, (node, index))
                 part.meta["scope"] = node.meta["scope"]
                 note_result(part, item)
-                self._bind(item, part)
+                if self._known_node(item) is None:
+                    self._bind(item, part)
+                else:
+                    self._bind_unless_same(item, part, item)
         elif result is not None:
             raise Untraceable(f"it gets an object of type {type(result).__name__} from PyTorch")
-        return result
+
+    def _known_node(self, value: object) -> fx.Node | None:
+        tensor, node = self._nodes.get(id(value), (None, None))
+        return node if tensor is not None and tensor() is value else None
 
     def _node_of(self, tensor: Tensor) -> fx.Node:
-        known, node = self._nodes.get(id(tensor), (None, None))
-        if known is not None and node is not None and known() is tensor:
+        if node := self._known_node(tensor):
             return node
         if id(tensor) not in self.reach.tensors:
             raise Untraceable("it uses a tensor of unknown origin")

@@ -64,12 +64,14 @@ class Snapshot:
             return str(next(changed, "an attribute"))
         return label
 
-    def undo_changes(self, containers: set[int]) -> None:
-        """Gives the containers with these ids their contents back."""
+    def undo_changes(self, chosen: list[Any]) -> None:
+        """Gives these containers their contents back."""
+        containers = set(map(id, chosen))
         for record in self._mappings:
             if id(record[0]) in containers and native.first_change([record], [], [], [], []):
                 record[0].clear()
-                record[0].update(zip(record[1], record[2], strict=True))
+                for key, value in zip(record[1], record[2], strict=True):
+                    record[0][key] = value
         for record in self._sequences:
             container, items = record
             if id(container) in containers and native.first_change([], [record], [], [], []):

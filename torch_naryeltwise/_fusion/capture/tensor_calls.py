@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ LAYOUT_QUERIES = {"is_contiguous", "stride", "requires_grad"}
 VALUE_QUERIES = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
 # Whether these give their input itself depends on its layout.
 MAY_RETURN_INPUT = {"contiguous"}
+# Sizes or numeric arguments can decide the rank of these calls' results.
+MAY_VARY_IN_RANK = {"squeeze", "flatten", "tensordot"}
 
 _CHANGES_METADATA = {
     "__set__", "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_", "t_",
@@ -81,7 +84,15 @@ def written_arguments(
         first = 1 if is_functional else 3
         if kwargs.get("use_input_stats") or _argument(args, kwargs, "training", 5) is True:
             return [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
-    return []
+    return [_argument(args, kwargs, *place) for place in _declared_writes(name)]
+
+
+@cache
+def _declared_writes(name: str) -> list[tuple[str, int]]:
+    """The arguments that ATen's op of this name writes, such as an observer's range."""
+    op = getattr(getattr(torch.ops.aten, name, None), "default", None)
+    arguments = enumerate(op._schema.arguments) if op is not None else ()
+    return [(x.name, i) for i, x in arguments if x.alias_info and x.alias_info.is_write]
 
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str, position: int) -> Any:

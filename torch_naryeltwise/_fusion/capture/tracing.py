@@ -68,7 +68,7 @@ def _trace_once(
         if recorder.failure:
             raise recorder.failure
         if change := reach.snapshot.change():
-            raise Untraceable(f"it changes {change}")
+            raise (Untraceable if watcher.silently_writable() else Failed)(f"it changes {change}")
         after, output = Flattening(), Flattening()
         if after.flatten(arguments) != call.structure or _ids(after.leaves) != _ids(inputs):
             raise Untraceable("it changes a list or a dict among its arguments")
@@ -87,9 +87,8 @@ def _trace_once(
         refusal.where = watcher.paths.get(id(refusal.culprit), "")
         raise refusal from None
     finally:
-        # `cache[key] = value` has no event before it, so it can only be undone.
-        if watcher.may_write_containers:
-            reach.snapshot.undo_changes(reach.containers)
+        # `cache[key] = value` cannot be stopped, only undone. Other changes are another thread's.
+        reach.snapshot.undo_changes(watcher.silently_writable())
 
 
 def _run_watched(

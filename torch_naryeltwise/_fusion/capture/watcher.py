@@ -7,6 +7,7 @@ is patched, and other threads are not affected.
 import enum
 import sys
 import threading
+from collections import defaultdict, deque
 from types import CodeType, FrameType
 from typing import Any
 
@@ -34,12 +35,15 @@ class _Role(enum.Enum):
 # These keep no state of a model. Their tensor calls still reach the recorder.
 # fmt: off
 _TRUSTED_MODULES = {
-    "abc", "typing", "torch._VF", "torch._jit_internal", "torch._ops", "torch._tensor",
+    "abc", "enum", "types", "typing", "numpy._core.fromnumeric",
+    "torch._VF", "torch._jit_internal", "torch._ops", "torch._tensor",
     "torch.functional", "torch.nn.functional", "torch.overrides", "torch_naryeltwise._ops",
 }
 # fmt: on
 _TRUSTED_FUNCTIONS = {
     ("torch", "_assert"),
+    ("torch", "_check"),
+    ("torch.cuda", "is_available"),
     ("torch.compiler", "is_compiling"),
     ("torch.compiler", "is_dynamo_compiling"),
     ("torch.compiler", "is_exporting"),
@@ -65,7 +69,7 @@ def has_hooks(module: nn.Module) -> bool:
 class Watcher:
     def __init__(self, module: nn.Module, reach: Reach, recorder: Recorder) -> None:
         self.reach, self.recorder = reach, recorder
-        self.may_write_containers = False
+        self._stores_items = self._is_augmented = False
         self.stack = [module]  # of the modules that are running
         self.paths = {id(child): path for path, child in module.named_modules()}
         self.unwatched: FrameType | None = None  # a frame whose events are of no interest
@@ -99,6 +103,11 @@ class Watcher:
             elif event == "c_return" and self._calls_before == self.recorder.calls:
                 raise Untraceable(f"it calls {argument.__name__}, which cannot be recorded")
 
+    def silently_writable(self) -> list[Any]:
+        """The containers that the code so far may have written with no event before it."""
+        kinds = (defaultdict, *((list, set, deque) if self._is_augmented else ()))
+        return [x for x in self.reach.containers if self._stores_items or isinstance(x, kinds)]
+
     def _enter(self, frame: FrameType) -> None:
         role = self._roles.get(id(frame.f_code))
         if self._is_collecting or (role is None and _handles_a_signal(frame)):
@@ -121,7 +130,8 @@ class Watcher:
             raise Untraceable(f"{code.co_name} {summary.obstacle}")
         if summary.may_test_number_types and self.recorder.is_symbolic:
             raise Untraceable(f"{code.co_name} may tell a stand-in from a number")
-        self.may_write_containers |= summary.may_write_containers
+        self._stores_items |= summary.stores_items
+        self._is_augmented |= summary.is_augmented
         with torch._C.DisableTorchFunction():
             self.reach.enter(code, summary.names, frame.f_globals)
 
@@ -152,7 +162,7 @@ class Watcher:
         elif isinstance(owner, CONTAINERS) and owner not in self.reach:
             return  # The call has made this container, and may do with it what it likes.
         elif not is_harmless(function):
-            raise Untraceable(f"it calls {function.__qualname__}")
+            raise Untraceable(f"it calls {function.__name__}")
 
 
 def current_watcher() -> Watcher | None:
@@ -174,6 +184,8 @@ def _role_of(frame: FrameType) -> _Role:
     home = frame.f_globals.get("__name__", "")
     if home in _TRUSTED_MODULES or (home, frame.f_code.co_name) in _TRUSTED_FUNCTIONS:
         return _Role.TRUSTED
+    if home == "torch._dynamo.mutation_guard":  # Once it has run, Dynamo wraps Module.__init__.
+        return _Role.MODULE_SETUP if "self" in frame.f_locals else _Role.EXAMINED
     if str(home).startswith("torch_naryeltwise._fusion."):
         return _Role.RELAY if home.endswith(".forward") else _Role.TRUSTED
     return _ROLES.get(frame.f_code, _Role.EXAMINED)

@@ -32,7 +32,7 @@ def fold_constants(graph: fx.Graph) -> None:
                 known[node] = node.meta["value"]
             elif _is_foldable(node) and not aliasing.is_ever_written(node):
                 known[node] = _fold(node, known)
-    numbers = {node: value for node, value in known.items() if is_plain_value(node)}
+    numbers = {node: value for node, value in known.items() if type(value) in (int, float)}
     for user in {user for node in numbers for user in node.users}:
         user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x: numbers.get(x, x))
     for node in reversed(graph.nodes):

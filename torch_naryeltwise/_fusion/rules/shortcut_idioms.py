@@ -10,7 +10,7 @@ from torch import fx
 
 from ..analysis.aliasing import Aliasing, readers
 from ..analysis.facts import dtype_of, floats, is_plain_value, shape_of
-from ..analysis.nodes import add_guard, add_value, condense, is_sole_use, value_of
+from ..analysis.nodes import add_value, condense, is_sole_use, pin_numbers, value_of
 from ..analysis.op_table import Op, add_to_first_channels, name_of, read
 from ..runtime import layouts
 from ..runtime.guards import UncoveredCallError, expect
@@ -51,7 +51,7 @@ def _padded(node: fx.Node, add: Op, wide: fx.Node, padded: fx.Node, aliasing: Al
     if rest:
         _guard_zeros(rest[0], narrow, padded)
     else:
-        _pin(padding.options["pad"])
+        pin_numbers(padding.options["pad"])
     _condense([*rest, padded, node], wide, narrow)
     return True
 
@@ -69,7 +69,7 @@ def _rejoined(node: fx.Node, add: Op, head: fx.Node, narrow: fx.Node, aliasing: 
         return False
     if not aliasing.can_postpone([wide, narrow], node, cat):
         return False
-    _pin([head.args[1], tail.args[1]])
+    pin_numbers([head.args[1], tail.args[1]])
     _condense([head, node, tail, cat], wide, narrow)
     return True
 
@@ -97,7 +97,7 @@ def _assigned(node: fx.Node, add: Op, head: fx.Node, narrow: fx.Node, aliasing: 
         return False
     if not aliasing.can_postpone([wide, narrow], node, last):
         return False
-    _pin([x.args[1] for x in nodes if x is not node])
+    pin_numbers([x.args[1] for x in nodes if x is not node])
     wide.replace_all_uses_with(last, later.__contains__)
     last.meta["floats"] = wide.meta["floats"]
     _condense(nodes, wide, narrow)
@@ -109,10 +109,6 @@ _SHORTCUTS = (_padded, _rejoined, _assigned)
 
 def _condense(nodes: list[fx.Node], wide: fx.Node, narrow: fx.Node) -> None:
     condense(nodes, add_to_first_channels, wide, narrow, (shape_of(wide)[1], shape_of(narrow)[1]))
-
-
-def _pin(sizes: Any) -> None:
-    fx.map_arg(sizes, add_guard)
 
 
 def _size_of_zeros(node: Any, user: fx.Node) -> Any:

@@ -163,7 +163,8 @@ def _add(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
     elif constant_of(left) is not None:
         total = sums.extend(right, node, lambda s: plus_constant(signed(s), left, 1.0))
     else:
-        first, second = sums.extend(left, node, Sum.as_terms), sums.extend(right, node, signed)
+        first: Sum = sums.extend(left, node, Sum.as_terms)
+        second: Sum = sums.extend(right, node, signed)
         shape = shape_of(node)
         if shape_of(left) != shape_of(right) or not all(
             s.suits_shortcut(shape) for s in (first, second)

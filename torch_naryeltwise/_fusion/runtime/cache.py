@@ -25,16 +25,21 @@ _OWN_CODE, _NEW_GRAPH = "its own code", "a new graph"
 class Refusal:
     """Why calls of some kind run the module's own code. Its submodules are fused one by one."""
 
-    def __init__(self, error: Untraceable) -> None:
+    def __init__(self, module: nn.Module, error: Untraceable) -> None:
         self.reason = f"in {error.where}, {error}" if error.where else str(error)
         self.culprit, self.child = error.culprit, error.child
+        self._module, self._path = module, error.where.split(".") if error.where else []
         self._state = self._culprits_state()
 
     def _culprits_state(self) -> tuple[bool, ...]:
-        return () if self.culprit is None else (has_hooks(self.culprit), self.culprit.training)
+        found: Any = self._module
+        for name in self._path:
+            found = None if found is None else found._modules.get(name)
+        culprit = self.culprit
+        return () if culprit is None else (found is culprit, has_hooks(culprit), culprit.training)
 
     def holds(self) -> bool:
-        """A hook may be removed, and training may end. Code stays as it is."""
+        """The culprit may be replaced, lose its hook, or stop training. Code stays as it is."""
         return self._state == self._culprits_state()
 
 
@@ -45,8 +50,8 @@ class _Kind:
 
 
 class GraphCache:
-    def __init__(self, build: Callable[[Call], FusedGraph]) -> None:
-        self._build = build
+    def __init__(self, module: nn.Module, build: Callable[[Call], FusedGraph]) -> None:
+        self._module, self._build = module, build
         self._kinds: dict[Hashable, _Kind] = {}
         self._by_sizes: dict[Hashable, FusedGraph | Miss] = {}
         self._captured: set[FusedGraph] = set()
@@ -61,11 +66,9 @@ class GraphCache:
         known = self._by_sizes.get(key)
         if isinstance(known, FusedGraph) and known.snapshot.holds():
             result = self._run(known, call)
-            if not isinstance(result, Miss):
-                return result
-        elif isinstance(known, Miss):
-            return known
-        return self._search(call, key, failed=known)
+            # The graph has served these sizes before, so it is the values that differ.
+            return self._give_up(call, result) if isinstance(result, Miss) else result
+        return known if isinstance(known, Miss) else self._search(call, key)
 
     def _run(self, graph: FusedGraph, call: Call) -> Any:
         # The caller's CUDA graph will read the folded weights for as long as it lives.
@@ -76,12 +79,13 @@ class GraphCache:
             self._credit = min(self._credit + _CREDIT_FOR_A_HIT, _MOST_CREDIT)
         return result
 
-    def _search(self, call: Call, key: Hashable, failed: object) -> Any:
+    def _search(self, call: Call, key: Hashable) -> Any:
         """Tries each graph of the call's kind, and then a new one."""
         kind = self._kinds.get(call.kind)
         if kind is not None and not all(graph.snapshot.holds() for graph in kind.graphs):
             self.drop_stale_graphs()
-        tried, miss = {failed}, None
+        tried: set[FusedGraph] = set()
+        miss = None
         while True:
             graph = self._next_graph(call, tried, miss)
             if not isinstance(graph, FusedGraph):
@@ -95,7 +99,7 @@ class GraphCache:
             if graph.sizes == call.sizes:  # A new trace would give the same graph.
                 return self._give_up(call, miss)
 
-    def _next_graph(self, call: Call, tried: set[Any], miss: Miss | None) -> Any:
+    def _next_graph(self, call: Call, tried: set[FusedGraph], miss: Miss | None) -> Any:
         with self._lock:
             if call.kind not in self._kinds and len(self._kinds) >= _MOST_KINDS:
                 del self._kinds[next(iter(self._kinds))]
@@ -123,9 +127,9 @@ class GraphCache:
         try:
             graph = self._build(call)
         except Failed as error:
-            return self._give_up(call, Miss(str(error)))
+            return self._give_up(call, Miss(str(error), is_error=True))
         except Untraceable as error:
-            kind.refusal = Refusal(error)
+            kind.refusal = Refusal(self._module, error)
             return kind.refusal
         if miss is not None:
             self.note(_NEW_GRAPH, miss.reason)
@@ -135,7 +139,8 @@ class GraphCache:
     def _give_up(self, call: Call, miss: Miss) -> Miss:
         """For calls with these very sizes."""
         self.note(_OWN_CODE, miss.reason)
-        self._remember((call.kind, call.sizes), miss)
+        if not miss.is_error:
+            self._remember((call.kind, call.sizes), miss)
         return miss
 
     def _remember(self, key: Hashable, outcome: FusedGraph | Miss) -> None:
@@ -164,12 +169,12 @@ class GraphCache:
     def is_untried(self) -> bool:
         return not (self._kinds or self._fallbacks or self._unfit_arguments)
 
-    def describe(self, module: nn.Module) -> tuple[Report, bool]:
+    def describe(self) -> tuple[Report, bool]:
         """Also says whether a graph stands for the whole module."""
         with self._lock:
             graphs = [graph for kind in self._kinds.values() for graph in kind.graphs]
             refusals = [kind.refusal for kind in self._kinds.values() if kind.refusal]
-        report, name = Report(), type(module).__name__
+        report, name = Report(), type(self._module).__name__
         if graphs:
             report.extend(graphs[0].report, "")
         report.fallen_back += [("", *fallback) for fallback in self._fallbacks]

@@ -35,7 +35,7 @@ class FusedForward:
 
     def __init__(self, module: nn.Module, is_whole_model: bool) -> None:
         self.module, self.is_whole_model = module, is_whole_model
-        self.cache = GraphCache(self._build)
+        self.cache = GraphCache(module, self._build)
         self._is_called_whole = is_called_whole(module)
         self._runs: _Runs | None = None
 
@@ -120,7 +120,7 @@ class FusedForward:
             warnings.warn(message, stacklevel=5)
 
     def describe(self) -> tuple[Report, bool]:
-        report, is_covered = self.cache.describe(self.module)
+        report, is_covered = self.cache.describe()
         for run in self._runs.fused if self._runs and not is_covered else ():
             report.extend(run.describe()[0], "")
         return report, is_covered

@@ -14,13 +14,15 @@ from ..capture.structures import unflatten
 from ..capture.tracing import Trace, trace
 from ..rules import rewrite
 from .codegen import compile_graph
+from .guards import UncoveredCallError
 
 
 class Miss:
     """In place of a result: the graph has stopped, and has left no mark."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, is_error: bool = False) -> None:
         self.reason = reason
+        self.is_error = is_error  # which other values of the same sizes may not raise
 
 
 class FusedGraph:
@@ -40,7 +42,7 @@ class FusedGraph:
             for tensor, values in backups:
                 if not torch.equal(tensor, values):
                     tensor.copy_(values)
-            return Miss(str(error).partition("\n")[0])
+            return Miss(str(error).partition("\n")[0], not isinstance(error, UncoveredCallError))
         return unflatten(self._result, leaves)
 
 
