@@ -74,7 +74,7 @@ class InPlaceBlocks(nn.Module):
 def growth(blocks: str, device: str) -> Figures:
     model, x = InPlaceBlocks(int(blocks)).to(device).eval(), torch.zeros(1, 4, 4, 4, device=device)
     seconds = min(seconds_of(lambda: ne.fuse(model, (x,)))[1] for _ in range(2))
-    return {"fuse, s": seconds, "ms a block": 1e3 * seconds / int(blocks)}
+    return {"fuse, s": seconds, "a block, ms": 1e3 * seconds / int(blocks)}
 
 
 def check(models: dict[str, Any], images: Tensor) -> None:

@@ -111,7 +111,7 @@ _READERS: dict[str, Reader] = {
     "rsub": lambda input, other: _add(other, input, sign=-1),
     **dict.fromkeys(["mul", "multiply"], _binary("mul")),
     **dict.fromkeys(["div", "divide", "truediv", "true_divide"], _binary("div")),
-    **dict.fromkeys(["neg", "negative"], lambda input: Op("mul", (input, -1))),
+    **dict.fromkeys(["neg", "negative"], lambda input: Op("mul", (input, -1), {"is_unary": True})),
     **dict.fromkeys(["max", "maximum"], _extreme("max")),
     **dict.fromkeys(["min", "minimum"], _extreme("min")),
     **{

@@ -98,7 +98,8 @@ def _steps(operands: list[fx.Node], nodes: list[fx.Node]) -> list[Step]:
         assert op is not None
         tensors = [x for x in op.operands if isinstance(x, fx.Node)]
         inputs = [indices[x] if x in indices else layout_of(x) for x in tensors]
-        inputs += [((), ())] * (len(op.operands) - len(tensors))  # A number counts as 0-D.
+        if not op.options.get("is_unary"):  # A number counts as a 0-D operand.
+            inputs += [((), ())] * (len(op.operands) - len(tensors))
         has_fixed_widths = op.kind in ("batch_norm", "shortcut")
         widths = tuple(shape_of(x)[1] for x in tensors) if has_fixed_widths else ()
         steps.append(Step(op.kind, tuple(inputs), op.in_place, widths))

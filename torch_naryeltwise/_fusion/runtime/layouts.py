@@ -78,6 +78,9 @@ def shortcut(wide: Layout, narrow: Layout) -> Layout:
     are_contiguous = [same_order(x, _dense(x[0], False)[1]) for x in results]
     if narrow[0] != (wide[0][0], narrow[0][1], *wide[0][2:]) or len(set(are_contiguous)) > 1:
         raise UncoveredCallError("the parts of a residual differ in size or memory layout")
+    # A map of one pixel lies in both orders, and its strides say which one later calls follow.
+    if len(wide[0]) > 3 and set(wide[0][2:]) == {1}:
+        raise UncoveredCallError("a residual's maps have a single pixel")
     return results[0]
 
 
