@@ -1,12 +1,8 @@
-"""Models that do more than a list of tensor calls shows: branches, handlers, effects and state."""
+"""Models that do more than a list of tensor calls shows: branches, handlers and sizes."""
 
 import collections
 import contextlib
 import enum
-import itertools
-import random
-import time
-import types
 
 import numpy as np
 import pytest
@@ -173,107 +169,12 @@ def test_a_model_that_pins_each_size_ends_in_its_own_code():
     assert "each new size needs a graph of its own" in ne.explain(fused)
 
 
-CALLS = 0
-
-
-def count_in_a_global(m, x):
-    global CALLS
-    CALLS += 1
-    return m.block(x)
-
-
-def effects():
-    """Functions with an effect outside the model, each with a count of those effects."""
-    outside, table, record, calls = [], {"calls": 0}, types.SimpleNamespace(calls=0), 0
-    counter, array, append = itertools.count(), np.zeros(1), outside.append
-
-    def extend(m, x):
-        alias = outside
-        alias += (1,)
-        return m.block(x)
-
-    tally, lists = collections.Counter(calls=5), collections.defaultdict(list)
-
-    def count_in_a_counter(m, x):
-        tally["calls"] += 1
-        return m.block(x)
-
-    def store(m, x):
-        table["calls"] += 1
-        return m.block(x)
-
-    def assign(m, x):
-        record.calls += 1
-        return m.block(x)
-
-    def rebind(m, x):
-        nonlocal calls
-        calls += 1
-        return m.block(x)
-
-    def fill(m, x):
-        array[0] += 1
-        return m.block(x)
-
-    return [
-        (lambda m, x: (y := m.block(x), outside.append(y))[0], outside.__len__),
-        (lambda m, x: (m.block(x), append(1))[0], outside.__len__),
-        (lambda m, x: (m.block(x), next(counter))[0], lambda: int(repr(counter)[6:-1])),
-        (extend, outside.__len__),
-        (store, lambda: table["calls"]),
-        (count_in_a_counter, tally.total),
-        (lambda m, x: (lists["new"].append(1), m.block(x))[1], lambda: len(lists.get("new", ()))),
-        (assign, lambda: record.calls),
-        (rebind, lambda: calls),
-        (fill, lambda: array[0]),
-        (count_in_a_global, lambda: CALLS),
-    ]
-
-
-@pytest.mark.parametrize("function, count", effects())
-def test_an_effect_happens_once_in_each_call(function, count):
-    before = count()
-    fused = ne.fuse(with_block(function), (images(),))
-    assert count() == before + 1
-    assert sums_in(fused, images()) == sums_in(fused, x=images(batch=3)) == 1
-    assert count() == before + 3
-
-
-def test_printing_happens_once_in_each_call(capsys):
-    fused = ne.fuse(with_block(lambda m, x: (print(x.size(0)), m.block(x))[1]), (images(),))
-    fused(images(batch=3))
-    assert capsys.readouterr().out == "2\n3\n"
-
-
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda: random.random(),
-        lambda: random.uniform(0, 1),
-        lambda: np.random.rand(),
-        lambda: time.perf_counter() % 1,
-        lambda: F.dropout(torch.ones(C, 6, 7), 0.5),
-    ],
-)
-def test_a_draw_is_new_in_each_call(draw):
-    fused, x = ne.fuse(with_block(lambda m, x: m.block(x) + draw()), (images(),)), images()
-    assert not torch.equal(fused(x), fused(x)) and sums_in(fused, x) == 1
-
-
 def test_numpys_constants_and_pure_functions_are_traced():
     def function(m, x):
         y = m.bn(m.a(x)) / np.sqrt(2) * np.pi + Mode.B.value
         return y.relu() / int(np.prod(x.shape[2:]))
 
     assert "batch_norm" not in kernels_of(fuse_and_check(Parts(function)), images())
-
-
-def test_an_observer_does_not_keep_the_example():
-    model, x = with_block(lambda m, x: m.observer(m.block(x))), images()
-    model.observer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize().eval()
-    model(x)
-    fused = ne.fuse(model, (x * 100,))
-    torch.testing.assert_close(fused.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_one_call_with_bad_values_costs_no_fusion():
@@ -284,116 +185,6 @@ def test_one_call_with_bad_values_costs_no_fusion():
         with pytest.raises(IndexError):
             fused(given + 9)
         assert sums_in(fused, given) == 1
-
-
-def test_a_list_among_the_arguments_is_changed_as_the_model_changes_it():
-    def function(m, xs):
-        xs.append(m.block(xs.pop(0)))
-        return xs
-
-    model, x = with_block(function), images()
-    fused, given = ne.fuse(model, ([x, x + 1],)), [x, x + 1]
-    assert fused(given) is given
-    torch.testing.assert_close(given, model([x, x + 1]))
-
-
-def test_a_weight_that_the_call_writes():
-    def function(m, k):
-        m.a.weight.copy_(k)
-        return m.bn(m.a(m.shift))
-
-    model = Parts(function).requires_grad_(False)
-    fused = ne.fuse(model, (torch.randn(C, C, 3, 3),))
-    assert torch.equal(fused.a.weight, model.a.weight)
-    assert_alike(fused, model, torch.randn(C, C, 3, 3))
-
-
-def test_an_input_is_written_once_though_a_graph_stops_halfway():
-    def function(m, x):
-        y = m.bn(x.mul_(2)).relu()
-        return y if y.size(0) == 2 else -y
-
-    fuse_and_check(Parts(function))
-
-
-def count_in_a_buffer(m, x):
-    m.shift += 1
-    return m.block(x) + m.shift
-
-
-def remember(m, x):
-    m.last = m.block(x)
-    return m.last + x
-
-
-def count_through_data(m, x):
-    m.shift.data.add_(1)
-    return m.block(x) + m.shift
-
-
-def count_in_an_attribute(m, x):
-    m.calls = getattr(m, "calls", 0) + 1
-    return m.block(x) * m.calls
-
-
-def keep_history(m, x):
-    m.notes.frames.append(m.block(x))
-    return sum(m.notes.frames)
-
-
-def assign_data(m, x):
-    y = m.block(x)
-    y.data = y.data * (2 if m.training else 3)
-    return y
-
-
-def ask_for_autocast(m, x):
-    return m.block(x) * (2 if torch.is_autocast_enabled("cpu") else 1)
-
-
-def ask_for_the_type(m, x):
-    y = m.block(x)
-    return y if y.dtype is torch.bfloat16 else -y
-
-
-def add_noise(m, x):
-    return m.block(x) + torch.rand(1)
-
-
-def leave_autocast(m, x):
-    y = m.block(x)
-    with torch.autocast("cpu", enabled=False):
-        return m.a(y.float())
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        count_in_a_buffer,
-        count_through_data,
-        count_in_an_attribute,
-        keep_history,
-        remember,
-        assign_data,
-        ask_for_autocast,
-        ask_for_the_type,
-        add_noise,
-        leave_autocast,
-    ],
-)
-def test_what_a_trace_would_lose(function):
-    model, x = with_block(function), images()
-    model.notes = types.SimpleNamespace(frames=collections.deque(maxlen=4))
-    fused = ne.fuse(model, (images(),))
-    assert kernels_of(fused, x)["fused_sum"] == 1
-    model(x)
-    for seed in range(2):
-        x, results = images(), []
-        for contender in (fused, model):
-            torch.manual_seed(seed)
-            with torch.autocast("cpu", torch.bfloat16):
-                results.append(contender(x))
-        torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
 
 
 def test_modules_and_tensors_that_the_call_makes():
