@@ -92,6 +92,16 @@ def test_threads_share_a_fused_model(frequent_switches, device):
     assert "fell back" not in ne.explain(fused)
 
 
+def interrupter(calls, limit):
+    """A trace function that interrupts as Python enters the frame with this number."""
+
+    def interrupt(frame, event, argument):
+        if next(calls) == limit:
+            raise KeyboardInterrupt
+
+    return interrupt
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("function", [traced, untraced])
 def test_an_interrupt_anywhere_leaves_nothing_behind(function):
@@ -99,14 +109,8 @@ def test_an_interrupt_anywhere_leaves_nothing_behind(function):
     fused = ne.fuse(model, (x,))
     before, tracer, interrupts = shared_state(), sys.gettrace(), 0
     for limit in itertools.count(1, 97):
-        calls = itertools.count()
-
-        def interrupt(frame, event, argument, calls=calls, limit=limit):
-            if next(calls) == limit:
-                raise KeyboardInterrupt
-
         fused.bn.eps = model.bn.eps = 1e-5 * limit
-        sys.settrace(interrupt)
+        sys.settrace(interrupter(calls := itertools.count(), limit))
         try:
             ne.fuse(model, (x,))(x=x)
         except KeyboardInterrupt:
@@ -119,6 +123,22 @@ def test_an_interrupt_anywhere_leaves_nothing_behind(function):
             break
     assert interrupts > 20
     assert_alike(fused, model, x)
+
+
+def test_an_interrupt_in_any_frame_of_a_call_leaves_gradients_on():
+    fused, x, tracer = ne.fuse(with_block(traced), (images(),)), images(), sys.gettrace()
+    for limit in itertools.count():
+        sys.settrace(interrupter(calls := itertools.count(), limit))
+        try:
+            fused(x)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert torch.is_grad_enabled()
+        if next(calls) <= limit:
+            break
+    assert limit > 10
 
 
 def test_a_profiler_keeps_running():

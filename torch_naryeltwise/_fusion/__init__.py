@@ -43,8 +43,10 @@ def fuse(
         raise _arguments.wrong_type("fuse", "example_kwargs", "a dict", example_kwargs)
     _check_state(model)
 
-    # Inference tensors have no version counters, by which writes are found.
-    with torch.inference_mode(False), torch.no_grad():
+    # Inference tensors have no version counters, by which writes are found. This guard also puts
+    # the grad mode back, and does so in C++, where a KeyboardInterrupt cannot come between.
+    with torch._C._InferenceMode(False):
+        torch._C._set_grad_enabled(False)
         copied = ModelCopy(model)
         args, kwargs = _cloned((args, dict(example_kwargs or {})))
         install(copied.model, record_example(copied.model, args, kwargs))
@@ -95,7 +97,8 @@ def explain(fused: nn.Module) -> str:
     forward = fused.forward
     if isinstance(forward, FusedForward) and forward.is_whole_model and forward.cache.is_untried():
         # A copy that has not been called yet has no graph.
-        with torch.no_grad():
+        with torch._C._InferenceMode(False):
+            torch._C._set_grad_enabled(False)
             forward.try_graph(*stand_in_example(fused))
     report = Report()
     for path, part in _reports(fused, "", set()):

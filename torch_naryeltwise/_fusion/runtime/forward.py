@@ -71,8 +71,12 @@ class FusedForward:
             # Inside another fused call, only the model itself can have switched gradients on.
             if not _is_below_a_fused_call(sys._getframe(1)):
                 self._warn_of_gradients(args, kwargs)
-                with torch.no_grad():
+                # `no_grad` ends in Python code, where a KeyboardInterrupt would leave them off.
+                try:
+                    torch._C._set_grad_enabled(False)
                     return self._answer(args, kwargs)
+                finally:
+                    torch._C._set_grad_enabled(True)
         return self._call_own(args, kwargs)
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
