@@ -4,7 +4,6 @@ import copy
 import operator
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial, update_wrapper
 from itertools import chain
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -12,6 +11,8 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.utils.hooks import RemovableHandle
+
+from .capture.reach import contents_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _CLOSING_OVER = (FunctionType, MethodType, partial, tuple)
@@ -135,15 +136,10 @@ class ModelCopy:
         return self._functions[function]
 
     def _rebound_cell(self, cell: CellType) -> CellType:
-        for value in _contents_of(cell):
+        for value in contents_of(cell):
             if (rebound := self._rebound(value)) is not value:
                 return CellType(rebound)
         return cell
-
-
-def _contents_of(cell: CellType) -> Iterator[Any]:
-    with suppress(ValueError):  # It is empty.
-        yield cell.cell_contents
 
 
 def _held_by(modules: list[nn.Module]) -> Iterator[Any]:
@@ -171,7 +167,7 @@ def _known_to(owner: Any) -> Iterator[Any]:
         yield from _known_to(owner.func)
     elif isinstance(owner, FunctionType):
         yield from (owner.__globals__.get(name) for name in owner.__code__.co_names)
-        yield from (value for cell in owner.__closure__ or () for value in _contents_of(cell))
+        yield from (value for cell in owner.__closure__ or () for value in contents_of(cell))
     elif callable(owner) and not isinstance(owner, type):
         yield from getattr(owner, "__dict__", {}).values()
 

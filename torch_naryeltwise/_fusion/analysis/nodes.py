@@ -17,6 +17,13 @@ def constant_of(value: object) -> Any:
     return float(value) if is_number(value) else None  # type: ignore[arg-type]
 
 
+def nodes_in(argument: Any) -> list[fx.Node]:
+    """Once for each use."""
+    nodes: list[fx.Node] = []
+    fx.map_arg(argument, nodes.append)
+    return nodes
+
+
 def value_of(argument: Any) -> Any:
     """With the example's value in place of each size's node."""
     return fx.map_arg(argument, lambda node: node.meta.get("value", node))
@@ -38,11 +45,7 @@ def calls_of(node: fx.Node) -> list[str]:
 
 
 def is_sole_use(node: fx.Node, user: fx.Node) -> bool:
-    if len(node.users) != 1:
-        return False
-    uses: list[fx.Node] = []
-    fx.map_arg((user.args, user.kwargs), uses.append)
-    return uses.count(node) == 1
+    return len(node.users) == 1 and nodes_in((user.args, user.kwargs)).count(node) == 1
 
 
 def add_value(
@@ -63,9 +66,7 @@ def add_guard(node: fx.Node) -> None:
 
 
 def pin_numbers(arguments: Any) -> None:
-    nodes: list[fx.Node] = []
-    fx.map_arg(arguments, nodes.append)
-    for node in filter(is_plain_value, nodes):
+    for node in filter(is_plain_value, nodes_in(arguments)):
         add_guard(node)
 
 

@@ -9,7 +9,8 @@ import functools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -227,9 +228,9 @@ class Reach:
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            if _is_filled(cell):
+            for value in contents_of(cell):
                 self.snapshot.add_attribute(cell, "cell_contents")
-                self._pending.append((cell.cell_contents, name))
+                self._pending.append((value, name))
 
     def _add_named(self, name: str, value: object) -> None:
         if not _is_stateless(type(value)):
@@ -254,9 +255,10 @@ def _is_stateless(kind: type) -> bool:
     return issubclass(kind, _STATELESS) or is_annotation or str(home).startswith(_IGNORED_HOMES)
 
 
-def _is_filled(cell: CellType) -> bool:
-    """An empty cell is less than a filled one, whose contents are then not compared."""
-    return bool(CellType() < cell)  # type: ignore[operator]
+def contents_of(cell: CellType) -> Iterator[Any]:
+    """Its one value, or nothing if it is empty."""
+    with suppress(ValueError):
+        yield cell.cell_contents
 
 
 def _shows_its_effects(function: object) -> bool:

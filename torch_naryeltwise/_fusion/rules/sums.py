@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ..analysis.aliasing import is_read_only_by
 from ..analysis.facts import shape_of
-from ..analysis.nodes import constant_of, is_sole_use
+from ..analysis.nodes import constant_of, is_sole_use, nodes_in
 from ..analysis.op_table import Op, read
 from .algebra import (
     LARGEST_LEARNED_BIAS,
@@ -65,7 +65,7 @@ class _Sums:
         bias = constant_of(conv and conv.options["bias"])
         if conv is None or bias is None or not is_read_only_by(operand, user):
             return None
-        if [*user.args, *user.kwargs.values()].count(operand) > 1:
+        if nodes_in((user.args, user.kwargs)).count(operand) > 1:
             return None
         # The weight's rank is that of a batch, though the call may have a single sample.
         along_channels = _along_channels(bias.double(), len(shape_of(conv.options["weight"])))

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import fx
 
+from ..analysis.nodes import nodes_in
+
 
 def compile_graph(graph: fx.Graph) -> Callable[..., tuple[Any, ...]]:
     namespace: dict[str, Any] = {}
@@ -23,11 +25,9 @@ def compile_graph(graph: fx.Graph) -> Callable[..., tuple[Any, ...]]:
     def spell(value: Any) -> str:
         if isinstance(value, fx.Node):
             return variables.get(value) or global_for(value.meta["constant"])
-        nodes: list[fx.Node] = []
-        fx.map_arg(value, nodes.append)
         if isinstance(value, list):
             return f"[{', '.join(map(spell, value))}]"
-        if not nodes:
+        if not nodes_in(value):
             return global_for(value)
         if isinstance(value, slice):
             return f"slice({spell(value.start)}, {spell(value.stop)}, {spell(value.step)})"
