@@ -6,6 +6,7 @@ anything that a graph would lose. So it can happen in the middle of any call, on
 
 import gc
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -100,6 +101,12 @@ def _run_watched(
             sys.setprofile(watcher)
             try:
                 return forward(*args, **kwargs)
+            except KeyboardInterrupt as interrupt:
+                # PyTorch takes the recorder off its stack inside a generator. If the traceback
+                # kept that alive, it would put the recorder back long after the trace.
+                sys.setprofile(None)
+                traceback.clear_frames(interrupt.__traceback__)
+                raise
             finally:
                 sys.setprofile(None)
     finally:

@@ -71,6 +71,8 @@ class Watcher:
         self.reach, self.recorder = reach, recorder
         self._stores_items = self._is_augmented = False
         self.stack = [module]  # of the modules that are running
+        # An interrupt can end a frame whose start was never reported, so returns are matched.
+        self._module_frames: list[FrameType | None] = [None]
         self.paths = {id(child): path for path, child in module.named_modules()}
         self.unwatched: FrameType | None = None  # a frame whose events are of no interest
         self._roles: dict[int, _Role] = {}
@@ -93,8 +95,8 @@ class Watcher:
             self._enter(frame)
         elif event == "return":
             # After a failure the stack stays, and says where that was.
-            is_module = self._roles.get(id(frame.f_code)) is _Role.MODULE_CALL
-            if is_module and self.recorder.failure is None:
+            if frame is self._module_frames[-1] and self.recorder.failure is None:
+                self._module_frames.pop()
                 self.stack.pop()
                 self._set_scope()
         elif self._roles.get(id(frame.f_code)) is _Role.EXAMINED:
@@ -118,6 +120,7 @@ class Watcher:
             if role is _Role.EXAMINED:
                 self._examine(frame)
         if role is _Role.MODULE_CALL:
+            self._module_frames.append(frame)
             self._enter_module(frame.f_locals["self"])
         elif role is _Role.MODULE_SETUP and frame.f_locals["self"] in self.reach:
             raise Untraceable("it assigns to an attribute of a module")
