@@ -69,9 +69,11 @@ class Build(cpp_extension.BuildExtension):
         # A folder's C++ files are compiled as one, since torch's headers cost 10 s each time.
         folders: dict[str, list[str]] = {}
         for source in map(str, extension.sources):
-            folders.setdefault(Path(source).parent.name, []).append(source)
+            folder = Path(source).parts[1]
+            unit = folder if folder in ("cpu", "cuda", "python") else "ops"
+            folders.setdefault(unit, []).append(source)
         units = {name: self.unit(name, sources) for name, sources in folders.items()}
-        cuda_kernels = [source for source in folders["cuda"] if source.endswith(".cu")]
+        cuda_kernels = [source for source in folders.get("cuda", []) if source.endswith(".cu")]
         whole = copy.copy(extension)
         whole.sources = [*units.values(), *cuda_kernels]
         whole.depends = [*extension.depends, *map(str, extension.sources)]
@@ -110,9 +112,9 @@ class Build(cpp_extension.BuildExtension):
 
 
 def extension() -> Extension:
-    sources = files("ops/*.cpp", "plan/*.cpp", "cpu/*.cpp", "python/*.cpp")
-    stand_in = files("cuda/no_backend.cpp")
-    cuda_sources = [path for path in files("cuda/*.cpp", "cuda/*.cu") if path not in stand_in]
+    stand_in = files("backends/no_cuda.cpp")
+    cuda_sources = files("backends/cuda_*.cpp", "cuda/**/*.cpp", "cuda/**/*.cu")
+    sources = [path for path in files("**/*.cpp") if path not in stand_in + cuda_sources]
     make = cpp_extension.CUDAExtension if CUDA_HOME else cpp_extension.CppExtension
     result: Extension = make(
         "torch_naryeltwise._C",

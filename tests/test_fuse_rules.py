@@ -10,7 +10,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 import torch_naryeltwise as ne
-from torch_naryeltwise._fusion.analysis.facts import note_result
+from torch_naryeltwise._fusion.analysis.node_metadata import note_result
 from torch_naryeltwise._fusion.rules import rewrite
 from torch_naryeltwise._fusion.runtime.codegen import compile_graph
 

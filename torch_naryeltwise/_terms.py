@@ -26,7 +26,7 @@ class Term:
 
 
 def flatten_terms(op: str, inputs: object) -> tuple[list[Tensor], dict[str, Any]]:
-    """The schemas' `inputs` and keyword arguments; csrc/ops/terms.h describes them."""
+    """The schemas' `inputs` and keyword arguments; csrc/expression/terms.h describes them."""
     tensors, roles, numbers, names, parameters = [], "", [], [], []
     for i, item in enumerate(_arguments.sequence(op, "inputs", inputs)):
         if not isinstance(item, Term) and not _arguments.is_tensor(item):

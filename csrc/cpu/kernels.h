@@ -2,8 +2,8 @@
 // set, with CPU_CAPABILITY naming the namespace, as ATen does.
 #pragma once
 
+#include "backends/partial_sums.h"
 #include "plan/normalize_plan.h"
-#include "plan/partial_sums.h"
 
 #define NE_DECLARE_CPU_KERNELS(instruction_set)         \
   namespace ne::cpu::instruction_set {                  \

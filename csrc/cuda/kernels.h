@@ -51,7 +51,7 @@ cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& t
 // Whether the current device runs a build of the kernels that has thread block clusters.
 cudaError_t query_clusters(bool& has_clusters);
 
-// How a backward kernel's threads walk a plan; gradient_args.h has the picture.
+// How a backward kernel's threads walk a plan; backward.h has the picture.
 struct Walk {
   int dim;
   int width;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cuda/elementwise_args.h"
+#include "cuda/elementwise/elementwise.h"
 #include "cuda/kernels.h"
 
 namespace ne::cuda::tuning {

@@ -1,6 +1,6 @@
 // The formulas in this folder are written once, over a value type V: a scalar on CUDA, a SIMD
 // vector on the CPU. V has the arithmetic and comparison operators; a back end supplies the rest
-// by specialising Lanes<V> (cuda/scalar_lanes.cuh, cpu/vector_lanes.h).
+// by specialising Lanes<V> (cuda/common/scalar_lanes.cuh, cpu/common/vector_lanes.h).
 #pragma once
 
 #include <type_traits>

@@ -1,6 +1,6 @@
-#include "ops/activations.h"
-#include "ops/expression.h"
-#include "ops/registration.h"
+#include "dispatch/registration.h"
+#include "expression/activations.h"
+#include "expression/expression.h"
 
 namespace ne {
 namespace {

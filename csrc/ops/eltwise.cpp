@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "ops/eltwise_table.h"
-#include "ops/registration.h"
-#include "ops/terms.h"
+#include "dispatch/registration.h"
+#include "expression/eltwise_table.h"
+#include "expression/terms.h"
 
 namespace ne {
 namespace {

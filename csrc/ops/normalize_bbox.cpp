@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "ops/normalization.h"
-#include "ops/registration.h"
+#include "dispatch/registration.h"
+#include "normalization/normalization.h"
 
 namespace ne {
 namespace {

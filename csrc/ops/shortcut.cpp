@@ -1,6 +1,6 @@
-#include "ops/activations.h"
-#include "ops/registration.h"
-#include "ops/terms.h"
+#include "dispatch/registration.h"
+#include "expression/activations.h"
+#include "expression/terms.h"
 
 namespace ne {
 namespace {

@@ -3,9 +3,9 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
-#include "cpu/backend.h"
-#include "ops/eltwise_table.h"
-#include "ops/layout.h"
+#include "backends/cpu.h"
+#include "dispatch/layout.h"
+#include "expression/eltwise_table.h"
 #include "python/snapshot.h"
 #include "python/unpack.h"
 

@@ -6,8 +6,8 @@
 #include <ATen/TracerMode.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "ops/activations.h"
-#include "ops/signatures.h"
+#include "dispatch/signatures.h"
+#include "expression/activations.h"
 
 namespace ne::python {
 
@@ -40,7 +40,7 @@ struct EltwiseInputs {
   c10::SmallVector<int64_t, 2> positions;
 };
 
-// The parts of ops/terms.h's FlatTerms.
+// The parts of expression/terms.h's FlatTerms.
 struct Terms {
   TensorVector tensors;
   std::string roles, activations;

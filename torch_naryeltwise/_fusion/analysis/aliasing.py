@@ -13,7 +13,7 @@ from functools import cache
 import torch
 from torch import fx
 
-from .facts import is_plain_value
+from .node_metadata import is_plain_value
 from .op_table import name_of, read
 
 # Beside pointwise operations and those that `read` knows, these always give new memory.

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from ..runtime.guards import expect
-from .facts import is_plain_value, note_result
+from .node_metadata import is_plain_value, note_result
 from .op_table import is_number, name_of
 
 

@@ -9,7 +9,7 @@ import re
 from torch import fx
 
 from .aliasing import Aliasing, writes
-from .facts import is_plain_value
+from .node_metadata import is_plain_value
 from .op_table import is_number, name_of, read
 
 # These jump, or have a pole or an edge of their domain that a model may sit right on.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from ..analysis.facts import note_result
+from ..analysis.node_metadata import note_result
 from ..analysis.nodes import add_guard, add_value, pin_numbers
 from ..analysis.op_table import name_of
 from . import tensor_calls

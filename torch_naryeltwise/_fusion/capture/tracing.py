@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from ..analysis.facts import is_plain_value
+from ..analysis.node_metadata import is_plain_value
 from .call import Call
 from .errors import Failed, Untraceable
 from .reach import Reach

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from ..._activations import Activation
-from ..analysis.facts import dtype_of, floats
+from ..analysis.node_metadata import dtype_of, floats
 from ..analysis.nodes import condense, is_sole_use
 from ..analysis.op_table import read
 from .fusion_plan import FusionPlan

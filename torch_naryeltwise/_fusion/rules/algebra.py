@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from ..._activations import Activation
-from ..analysis.facts import shape_of
+from ..analysis.node_metadata import shape_of
 
 Constant = Tensor | float
 

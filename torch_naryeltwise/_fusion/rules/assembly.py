@@ -5,7 +5,7 @@ from itertools import takewhile
 from torch import fx, nn
 
 from ..analysis.aliasing import is_read_only_by
-from ..analysis.facts import dtype_of, floats
+from ..analysis.node_metadata import dtype_of, floats
 from ..analysis.nodes import calls_of, library_module_of
 from ..analysis.op_table import name_of, read
 from ..report import Report

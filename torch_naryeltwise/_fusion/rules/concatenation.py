@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from ..analysis.facts import dtype_of, floats, shape_of
+from ..analysis.node_metadata import dtype_of, floats, shape_of
 from ..analysis.nodes import is_sole_use
 from ..analysis.op_table import read
 from ..runtime.sites import Concatenation, Site

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from ..analysis.aliasing import Aliasing, writes
-from ..analysis.facts import floats, is_plain_value
+from ..analysis.node_metadata import floats, is_plain_value
 from ..analysis.op_table import name_of
 from ..runtime.guards import expect
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from ..analysis.aliasing import Aliasing
-from ..analysis.facts import dtype_of, floats, shape_of
+from ..analysis.node_metadata import dtype_of, floats, shape_of
 from ..analysis.op_table import Op, is_number, read
 from ..analysis.sensitivity import Sensitivity
 from ..runtime.guards import UncoveredCallError

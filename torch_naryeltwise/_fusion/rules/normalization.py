@@ -2,7 +2,7 @@
 
 from torch import Tensor, fx
 
-from ..analysis.facts import shape_of
+from ..analysis.node_metadata import shape_of
 from ..analysis.nodes import constant_of, is_sole_use
 from ..analysis.op_table import is_number
 from ..runtime.sites import Normalize

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from ..analysis.aliasing import Aliasing, readers
-from ..analysis.facts import dtype_of, floats, is_plain_value, shape_of
+from ..analysis.node_metadata import dtype_of, floats, is_plain_value, shape_of
 from ..analysis.nodes import add_value, condense, is_sole_use, pin_numbers, value_of
 from ..analysis.op_table import Op, add_to_first_channels, name_of, read
 from ..runtime import layouts

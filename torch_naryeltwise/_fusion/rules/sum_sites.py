@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from ..._activations import Activation
 from ..analysis.aliasing import is_read_only_by
-from ..analysis.facts import dtype_of, shape_of
+from ..analysis.node_metadata import dtype_of, shape_of
 from ..analysis.nodes import calls_of, constant_of
 from ..analysis.op_table import read
 from ..runtime.sites import FusedSum, Shortcut, TermPlan

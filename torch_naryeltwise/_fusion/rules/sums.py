@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from ..analysis.aliasing import is_read_only_by
-from ..analysis.facts import shape_of
+from ..analysis.node_metadata import shape_of
 from ..analysis.nodes import constant_of, is_sole_use, nodes_in
 from ..analysis.op_table import Op, read
 from .algebra import (

@@ -1,0 +1,193 @@
+// A first derivative of plain tensors comes from the backward kernels. Higher derivatives, tracing
+// and batched gradients differentiate the reference formula instead.
+#include "autograd/recording.h"
+
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/threshold_backward.h>
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "autograd/needs_derivatives.h"
+#include "dispatch/evaluate.h"
+#include "expression/expression.h"
+#include "normalization/normalization.h"
+
+namespace ne {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+template <class Call>
+c10::SmallVector<at::Tensor*, 16> slots_of(Call& call) {
+  c10::SmallVector<at::Tensor*, 16> slots;
+  call.each_slot([&](at::Tensor& tensor, const ArgumentName&, bool) { slots.push_back(&tensor); });
+  return slots;
+}
+
+// A call without its tensors. Those that are needed go through autograd's saved variables, so
+// that version checks, hooks and checkpointing see them.
+template <class Call>
+struct Memory : torch::CustomClassHolder {
+  explicit Memory(const Call& recorded) : call(recorded) {
+    for (at::Tensor* slot : slots_of(call)) {
+      const at::Tensor tensor = std::move(*slot);
+      *slot = at::Tensor();
+      wanted.push_back(tensor.defined() && tensor.requires_grad());
+      dtypes.push_back(tensor.defined() ? tensor.scalar_type() : at::ScalarType::Undefined);
+      shapes.push_back(tensor.defined() ? Layout<c10::SymInt>::of(tensor).sizes
+                                        : Dims<c10::SymInt>());
+    }
+  }
+
+  bool is_filled(size_t slot) const { return dtypes[slot] != at::ScalarType::Undefined; }
+
+  // The call again, with make(slot) in each place that had a tensor.
+  template <class Make>
+  Call restore(Make&& make) const {
+    Call restored = call;
+    const auto slots = slots_of(restored);
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      if (is_filled(slot)) *slots[slot] = make(slot);
+    }
+    return restored;
+  }
+
+  Call call;
+  SlotFlags wanted;
+  c10::SmallVector<at::ScalarType, 16> dtypes;
+  std::vector<Dims<c10::SymInt>> shapes;
+  Layout<c10::SymInt> result_layout;
+};
+
+bool is_plain(const at::Tensor& tensor) {
+  return !tensor.defined() ||
+         !(at::isTensorSubclassLike(tensor) || tensor._is_zerotensor() || needs_derivative(tensor));
+}
+
+Dims<int64_t> concrete(const Dims<c10::SymInt>& values) {
+  const at::IntArrayRef ints = C10_AS_INTARRAYREF_SLOW(values);
+  return {ints.begin(), ints.end()};
+}
+
+// `saved` has a tensor, defined or not, for each slot, and then the result.
+template <class Call>
+std::optional<SlotTensors> by_kernel(const Memory<Call>& memory, const variable_list& saved,
+                                     const at::Tensor& grad, const SlotFlags& wanted) {
+  if (!is_plain(grad) || !std::all_of(saved.begin(), saved.end(), is_plain) || grad.numel() == 0) {
+    return std::nullopt;
+  }
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const BackwardRequest request{
+      grad.resolve_neg(),
+      saved.back(),
+      {concrete(memory.result_layout.sizes), concrete(memory.result_layout.strides)},
+      wanted,
+      memory.dtypes};
+  const Call call = memory.restore([&](size_t slot) {
+    if (saved[slot].defined()) return saved[slot].resolve_neg();
+    // No wanted gradient depends on this one's values.
+    return request.grad.as_strided(concrete(memory.shapes[slot]),
+                                   Dims<int64_t>(memory.shapes[slot].size(), 0));
+  });
+  return call.run_backward(request);
+}
+
+template <class Call>
+SlotTensors by_formula(const Memory<Call>& memory, const variable_list& saved, at::Tensor grad,
+                       const SlotFlags& wanted) {
+  const bool creates_graph = c10::GradMode::is_enabled();
+  if (memory.call.saves_result()) grad = at::threshold_backward(grad, saved.back(), 0);
+  const c10::AutoGradMode recording(true);
+  variable_list inputs;
+  Call call = memory.restore([&](size_t slot) {
+    at::Tensor tensor = saved[slot];
+    if (!tensor.defined()) {
+      tensor = at::zeros({}, grad.options().dtype(memory.dtypes[slot]))
+                   .expand_symint(memory.shapes[slot]);
+    }
+    if (!wanted[slot]) return tensor;
+    // A node of its own, since one tensor may fill several slots.
+    tensor = tensor.requires_grad() ? tensor.alias() : tensor.detach().requires_grad_();
+    return inputs.emplace_back(tensor);
+  });
+  if constexpr (std::is_same_v<Call, Expression>) {
+    if (call.saves_result()) call.activation = {};
+  }
+  const variable_list found =
+      torch::autograd::grad({evaluate_reference(call)}, inputs, {grad}, creates_graph,
+                            creates_graph, /*allow_unused=*/true);
+  SlotTensors gradients(wanted.size());
+  auto next = found.begin();
+  for (size_t slot = 0; slot < wanted.size(); ++slot) {
+    if (wanted[slot]) gradients[slot] = *next++;
+  }
+  return gradients;
+}
+
+template <class Call>
+struct Recording {
+  Call& call;
+  c10::function_ref<at::Tensor()> forward;
+  bool in_place;
+  c10::intrusive_ptr<Memory<Call>> memory;
+  variable_list to_save;
+};
+
+}  // namespace
+
+template <class Call>
+struct Fused : torch::autograd::Function<Fused<Call>> {
+  static at::Tensor forward(AutogradContext* context, at::TensorList, Recording<Call>* recording) {
+    at::Tensor result = recording->forward();
+    if (recording->in_place) context->mark_dirty({result});
+    recording->memory->result_layout = Layout<c10::SymInt>::of(result);
+    recording->to_save.push_back(recording->call.saves_result() ? result : at::Tensor());
+    context->save_for_backward(std::move(recording->to_save));
+    context->saved_data["memory"] = c10::IValue::make_capsule(std::move(recording->memory));
+    return result;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    const auto capsule = context->saved_data["memory"].toCapsule();
+    const auto& memory = static_cast<const Memory<Call>&>(*capsule);
+    const variable_list saved = context->get_saved_variables();
+    SlotFlags wanted = memory.wanted;
+    for (size_t slot = 0, input = 0; slot < wanted.size(); ++slot) {
+      if (memory.is_filled(slot)) wanted[slot] &= context->needs_input_grad(input++);
+    }
+    std::optional<SlotTensors> gradients = by_kernel(memory, saved, grads[0], wanted);
+    if (!gradients) gradients = by_formula(memory, saved, grads[0], wanted);
+
+    variable_list of_inputs;
+    for (size_t slot = 0; slot < wanted.size(); ++slot) {
+      if (memory.is_filled(slot)) of_inputs.push_back(std::move((*gradients)[slot]));
+    }
+    of_inputs.emplace_back();  // for the recording
+    return of_inputs;
+  }
+};
+
+template <class Call>
+at::Tensor record(Call& call, c10::function_ref<at::Tensor()> forward, bool in_place) {
+  Recording<Call> recording{call, forward, in_place, c10::make_intrusive<Memory<Call>>(call), {}};
+  const SlotFlags needed = call.needed_for(recording.memory->wanted);
+  variable_list inputs;
+  const auto slots = slots_of(call);
+  for (size_t slot = 0; slot < slots.size(); ++slot) {
+    if (slots[slot]->defined()) inputs.push_back(*slots[slot]);
+    recording.to_save.push_back(needed[slot] ? *slots[slot] : at::Tensor());
+  }
+  if (in_place) {
+    torch::autograd::check_inplace(inputs[0], /*requires_grad=*/true);
+    if (needed[0]) recording.to_save[0] = inputs[0].clone();
+  }
+  return Fused<Call>::apply(at::TensorList(inputs), &recording);
+}
+
+template at::Tensor record(Expression&, c10::function_ref<at::Tensor()>, bool);
+template at::Tensor record(Normalization&, c10::function_ref<at::Tensor()>, bool);
+
+}  // namespace ne

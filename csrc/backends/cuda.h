@@ -1,0 +1,21 @@
+// Runs plans on the current CUDA stream of the output's device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "backends/partial_sums.h"
+#include "plan/normalize_plan.h"
+
+namespace ne::cuda {
+
+at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                    at::Device device);
+
+void run(ElementwisePlan plan, const at::Tensor& out);
+void run(const NormalizePlan& plan, const at::Tensor& out);
+
+// These give nothing, and do nothing, for a plan beyond one launch's terms or 32-bit indices.
+std::optional<PartialSums> run(const ElementwiseGradientPlan& plan, const at::Tensor& grad);
+std::optional<PartialSums> run(const NormalizeGradientPlan& plan, const at::Tensor& grad);
+
+}  // namespace ne::cuda

@@ -1,0 +1,22 @@
+// Takes the place of this folder's other sources in a build without CUDA.
+#include "backends/cuda.h"
+
+namespace ne::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  TORCH_CHECK(false,
+              "torch_naryeltwise was built without its CUDA kernels, but got a CUDA tensor. With a "
+              "CUDA build of torch installed and nvcc on PATH (or CUDA_HOME set), rebuild from the "
+              "source folder: pip install --force-reinstall --no-deps .");
+}
+
+}  // namespace
+
+at::Tensor allocate(at::IntArrayRef, at::IntArrayRef, at::ScalarType, at::Device) { refuse(); }
+void run(ElementwisePlan, const at::Tensor&) { refuse(); }
+void run(const NormalizePlan&, const at::Tensor&) { refuse(); }
+std::optional<PartialSums> run(const ElementwiseGradientPlan&, const at::Tensor&) { refuse(); }
+std::optional<PartialSums> run(const NormalizeGradientPlan&, const at::Tensor&) { refuse(); }
+
+}  // namespace ne::cuda

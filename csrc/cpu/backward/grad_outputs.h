@@ -1,0 +1,124 @@
+// Takes tiles of gradients to their places, and shares the tiles among the threads.
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/zeros.h>
+
+#include "backends/partial_sums.h"
+#include "cpu/common/term_reader.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+
+// The tiles are cut into parts that depend on the shape alone, and each part has sums of its
+// own, so the result does not depend on the number of threads.
+class GradientSums {
+ public:
+  GradientSums(const GradientPlan& plan, const Tiles& tiles) : tensors_(plan.sinks.size()) {
+    const Geometry& geometry = plan.geometry;
+    std::vector<Geometry> shapes(plan.sinks.size());
+    int64_t summed_elements = 1;
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      if (!plan.is_summed(plan.sinks[i])) continue;
+      shapes[i] = {geometry.rank, geometry.sizes};
+      for (int d = 0; d < geometry.rank; ++d) {
+        if (plan.sums_along(plan.sinks[i], d)) shapes[i].sizes[d] = 1;
+      }
+      summed_elements += shapes[i].numel();
+    }
+    const int64_t affordable =
+        geometry.numel() / std::max(16 * summed_elements, tuning::kGrain / 2);
+    parts_ = std::clamp<int64_t>(affordable, 1, std::min(tuning::kMostParts, tiles.count()));
+    strides_.resize(shapes.size());
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      if (shapes[i].rank == 0) continue;
+      tensors_[i] = at::zeros(partial_shape(shapes[i].sizes, geometry.rank, parts_), at::kDouble);
+      for (int d = 0; d < geometry.rank; ++d) {
+        strides_[i][d] = shapes[i].sizes[d] == 1 ? 0 : shapes[i].elements_below(d);
+      }
+    }
+  }
+
+  int64_t parts() const { return parts_; }
+  const PartialSums& tensors() const { return tensors_; }
+  const PerDim& strides(SinkId id) const { return strides_[id]; }
+
+  // Null unless the sink is summed.
+  double* data(SinkId id, int64_t part) const {
+    const at::Tensor& tensor = tensors_[id];
+    return tensor.defined() ? static_cast<double*>(tensor.data_ptr()) + part * tensor.stride(0)
+                            : nullptr;
+  }
+
+ private:
+  PartialSums tensors_;
+  std::vector<PerDim> strides_;
+  int64_t parts_;
+};
+
+template <class Real>
+class GradientSinks {
+ public:
+  GradientSinks(const GradientPlan& plan, const GradientSums& sums, int64_t part, const Tiles& tile)
+      : plan_(plan), sums_(sums), tile_(tile) {
+    for (size_t i = 0; i < plan.sinks.size(); ++i) totals_.push_back(sums.data(i, part));
+  }
+
+  void emit(SinkId id, Values<Real> tile_values, const Cover& cover) {
+    const Real* values = tile_values.as_run().data;
+    if (tile_values.index_mask == 0) {
+      fill(buffer_.data, tile_.size(), *values);
+      values = buffer_.data;
+    }
+    if (totals_[id] != nullptr) return add(id, values, cover);
+    Block block = tile_.block(plan_.sinks[id].operand);
+    block.columns = cover.columns, block.rows = cover.rows;
+    write_block(block, values);
+  }
+
+ private:
+  using V = Vec<Real>;
+
+  void add(SinkId id, const Real* values, Cover cover) {
+    const PerDim& strides = sums_.strides(id);
+    double* totals = totals_[id];
+    for (int d = 0; d < plan_.geometry.rank; ++d) totals += tile_.start(d) * strides[d];
+    for (int64_t row = 0; row < cover.rows;
+         ++row, values += tile_.columns(), totals += strides[1]) {
+      if (strides[0] == 0) {
+        *totals += reduce<Real>(cover.columns, std::plus<V>(), Values<Real>{values});
+      } else {
+        for (int64_t c = 0; c < cover.columns; ++c) totals[c] += values[c];
+      }
+    }
+  }
+
+  const GradientPlan& plan_;
+  const GradientSums& sums_;
+  const Tiles& tile_;
+  std::vector<double*> totals_;
+  Buffer<Real> buffer_;
+};
+
+// Calls Worker<Real>(plan, tile, sinks).compute_tile() on every tile.
+template <template <class> class Worker, class Plan>
+PartialSums run_gradient(const Plan& plan) {
+  const Tiles tiles(plan.geometry, tuning::kTile, /*several_rows=*/true);
+  const GradientSums sums(plan, tiles);
+  const auto run_part = [&](auto real, int64_t part) {
+    const int64_t first = tiles.count() * part / sums.parts();
+    const int64_t end = tiles.count() * (part + 1) / sums.parts();
+    Tiles tile = tiles;
+    tile.seek(first);
+    GradientSinks<decltype(real)> sinks(plan, sums, part, tile);
+    Worker<decltype(real)> worker(plan, tile, sinks);
+    for (int64_t i = first; i < end; ++i, tile.next()) worker.compute_tile();
+  };
+  at::parallel_for(0, sums.parts(), 1, [&](int64_t first, int64_t end) {
+    for (int64_t part = first; part < end; ++part) {
+      plan.in_double ? run_part(double(), part) : run_part(float(), part);
+    }
+  });
+  return sums.tensors();
+}
+
+}  // namespace ne::cpu::CPU_CAPABILITY

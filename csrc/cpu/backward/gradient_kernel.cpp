@@ -1,0 +1,213 @@
+// The backward kernels. Like the forward ones they work tile by tile; they compute again what
+// they need of the forward pass.
+#include "cpu/backward/grad_outputs.h"
+#include "cpu/kernels.h"
+#include "math/derivative.h"
+#include "math/norm.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+namespace {
+
+// What both kernels do with a tile. Half types are converted as they are read.
+template <class Real>
+class TileSteps {
+ public:
+  using V = Vec<Real>;
+
+  TileSteps(const Geometry& geometry, const Tiles& tile) : tile_(tile), reader_(geometry, tile) {}
+
+  Cover whole() const { return reader_.cover_of(TermPlan{}); }
+
+  template <class F, class... Arguments>
+  Values<Real> step(Room<Real>& to, const F& f, Values<Real> first, Arguments... rest) const {
+    return map<Real>(tile_.size(), {to.tile.data}, f, first, rest.as_run()...);
+  }
+
+  Values<Real> multiply(Room<Real>& to, Values<Real> a, const Source& b, const Cover& cover) {
+    if (b.is_number() && b.number == 1) return a;
+    return step(to, std::multiplies<V>(), a, reader_.read(b, cover, factor_));
+  }
+
+ protected:
+  const Tiles& tile_;
+  TermReader<Real, Real> reader_;
+  Room<Real> factor_;
+};
+
+template <class Real>
+class ElementwiseGradient : TileSteps<Real> {
+ public:
+  ElementwiseGradient(const ElementwiseGradientPlan& plan, const Tiles& tile,
+                      GradientSinks<Real>& sinks)
+      : TileSteps<Real>(plan.geometry, tile), plan_(plan), sinks_(sinks) {}
+
+  void compute_tile() {
+    Values<Real> grad = reader_.read(plan_.grad, whole(), grad_);
+    if (!plan_.relu_result.is_number()) {
+      const auto gate = [](V y, V g) { return math::relu_gradient(y, g); };
+      grad = step(grad_, gate, reader_.read(plan_.relu_result, whole(), values_), grad);
+    }
+    if (plan_.fold != Fold::kSum) return through_fold(grad);
+    if (!plan_.activation.is_identity()) {
+      grad = chain(grad_, grad, plan_.activation, sum_of_terms());
+    }
+    for (size_t t = 0; t < plan_.terms.size(); ++t) {
+      through_term(plan_.terms[t], plan_.term_sinks[t], grad);
+    }
+  }
+
+ private:
+  using Steps = TileSteps<Real>;
+  using V = Vec<Real>;
+  using L = Lanes<V>;
+  using Steps::factor_, Steps::multiply, Steps::reader_, Steps::step, Steps::whole;
+
+  Values<Real> read_affine(const TermPlan& term, const Cover& cover) {
+    const Values<Real> x = reader_.read(term.x, cover, values_);
+    if (!term.is_affine()) return x;
+    return step(
+        values_, [](V a, V s, V b) { return L::fma(a, s, b); }, x,
+        reader_.read(term.scale, cover, factor_), reader_.read(term.bias, cover, bias_));
+  }
+
+  Values<Real> read_activated(const TermPlan& term, const Cover& cover) {
+    Values<Real> x = read_affine(term, cover);
+    visit_activation<V>(narrowed<Real>(term.activation),
+                        [&](auto f) { x = this->step(values_, f, x); });
+    return x;
+  }
+
+  Values<Real> chain(Room<Real>& to, Values<Real> grad, const Activation& activation,
+                     Values<Real> at) {
+    visit_derivative<V>(narrowed<Real>(activation),
+                        [&](auto f) { grad = this->step(to, f, at, grad); });
+    return grad;
+  }
+
+  Values<Real> sum_of_terms() {
+    Values<Real> total = reader_.read(Source{-0.0}, whole(), other_);
+    for (const TermPlan& term : plan_.terms) {
+      const Cover cover = reader_.cover_of(term);
+      if (cover.is_empty()) continue;
+      Values<Real> x = multiply(values_, read_activated(term, cover), term.weight, cover);
+      V coeff(term.coeff);
+      if (!cover.is_whole) {
+        x = step(values_, [=](V a) { return a * coeff; }, x);
+        reader_.fill_uncovered(values_.tile.data, cover, Real(-0.0));
+        coeff = V(1);
+      }
+      total = step(other_, [=](V sum, V a) { return L::fma(a, coeff, sum); }, total, x);
+    }
+    return total;
+  }
+
+  void through_term(const TermPlan& term, const TermSinks& wanted, Values<Real> grad) {
+    const Cover cover = reader_.cover_of(term);
+    if (cover.is_empty()) return;
+    const auto emit_product = [&](SinkId id, Values<Real> factor) {
+      sinks_.emit(id, step(values_, std::multiplies<V>(), grad, factor), cover);
+    };
+    grad = multiply(other_, grad, Source{term.coeff * plan_.post_scale}, cover);
+    if (wanted.weight != kUnwanted) emit_product(wanted.weight, read_activated(term, cover));
+    if (wanted.x == kUnwanted && wanted.scale == kUnwanted && wanted.bias == kUnwanted) return;
+    if (!term.activation.is_identity()) {
+      grad = chain(other_, grad, term.activation, read_affine(term, cover));
+    }
+    grad = multiply(other_, grad, term.weight, cover);
+    if (wanted.bias != kUnwanted) sinks_.emit(wanted.bias, grad, cover);
+    if (wanted.scale != kUnwanted) emit_product(wanted.scale, reader_.read(term.x, cover, values_));
+    if (wanted.x != kUnwanted)
+      sinks_.emit(wanted.x, multiply(other_, grad, term.scale, cover), cover);
+  }
+
+  Values<Real> input(size_t t) { return reader_.read(plan_.terms[t].x, whole(), values_); }
+
+  // The fold with one term, if any, replaced by 1.
+  Values<Real> fold_without(Room<Real>& to, size_t skipped) {
+    Values<Real> result = reader_.read(skipped == 0 ? Source{1.0} : plan_.terms[0].x, whole(), to);
+    for (size_t t = 1; t < plan_.terms.size(); ++t) {
+      if (t == skipped) continue;
+      visit_nary_fold<V>(plan_.fold,
+                         [&](auto f) { result = this->step(to, f, result, this->input(t)); });
+    }
+    return result;
+  }
+
+  void through_fold(Values<Real> grad) {
+    const Fold fold = plan_.fold;
+    const size_t count = plan_.terms.size();
+    const bool selects = fold == Fold::kMax || fold == Fold::kMin;
+    const Values<Real> result = fold == Fold::kProd ? Values<Real>() : fold_without(other_, count);
+    if (selects) {
+      Values<Real> ties = reader_.read(Source{0.0}, whole(), bias_);
+      const auto add_tie = [](V n, V a, V b) { return n + L::select(a == b, V(1), V(0)); };
+      for (size_t t = 0; t < count; ++t) ties = step(bias_, add_tie, ties, input(t), result);
+      grad = step(grad_, [](V g, V n) { return g / L::max(n, V(1)); }, grad, ties);
+    }
+    for (size_t t = 0; t < count; ++t) {
+      if (plan_.term_sinks[t].x == kUnwanted) continue;
+      Values<Real> dx;
+      if (selects) {
+        dx = step(
+            values_, [](V a, V r, V g) { return if_extreme(a, r, g); }, input(t), result, grad);
+      } else if (fold == Fold::kDiv && t > 0) {
+        dx = step(values_, [](V a, V r, V g) { return g.neg() * (r / a); }, input(t), result, grad);
+      } else {
+        // The product of the others, rather than a quotient, is right at zeros.
+        dx = step(bias_, std::multiplies<V>(), fold_without(bias_, t), grad);
+      }
+      sinks_.emit(plan_.term_sinks[t].x, dx, whole());
+    }
+  }
+
+  const ElementwiseGradientPlan& plan_;
+  GradientSinks<Real>& sinks_;
+  Room<Real> grad_, values_, bias_, other_;
+};
+
+template <class Real>
+class NormalizeGradient : TileSteps<Real> {
+ public:
+  NormalizeGradient(const NormalizeGradientPlan& plan, const Tiles& tile,
+                    GradientSinks<Real>& sinks)
+      : TileSteps<Real>(plan.geometry, tile), plan_(plan), sinks_(sinks) {}
+
+  void compute_tile() {
+    const Cover all = this->whole();
+    const auto read = [&](const Source& source, Room<Real>& room) {
+      return this->reader_.read(source, all, room);
+    };
+    const auto emit = [&](SinkId id, const auto& f, auto... arguments) {
+      if (id != kUnwanted) sinks_.emit(id, this->step(values_, f, arguments...), all);
+    };
+    const auto product = [](V g, V a, V factor) { return g * (a * factor); };
+    const Values<Real> grad = read(plan_.grad, grad_), x = read(plan_.x, x_);
+    const Values<Real> weight = read(plan_.weight, weight_),
+                       inverse = read(plan_.inverse, inverse_);
+    emit(plan_.dot, product, grad, x, weight);
+    emit(plan_.dweight, product, grad, x, inverse);
+    visit_power_sum<V>(Real(plan_.p), [&](auto add) {
+      emit(plan_.power_sum, [=](V a) { return add(V(0), a); }, x);
+    });
+    visit_power_slope<V>(Real(plan_.p), [&](auto slope) {
+      const auto dx = [=](V g, V a, V w, V pull, V by) { return by * (g * w - pull * slope(a)); };
+      emit(plan_.dx, dx, grad, x, weight, read(plan_.pull, this->factor_), inverse);
+    });
+  }
+
+ private:
+  using V = Vec<Real>;
+
+  const NormalizeGradientPlan& plan_;
+  GradientSinks<Real>& sinks_;
+  Room<Real> grad_, x_, weight_, inverse_, values_;
+};
+
+}  // namespace
+
+PartialSums run(const ElementwiseGradientPlan& plan) {
+  return run_gradient<ElementwiseGradient>(plan);
+}
+PartialSums run(const NormalizeGradientPlan& plan) { return run_gradient<NormalizeGradient>(plan); }
+
+}  // namespace ne::cpu::CPU_CAPABILITY

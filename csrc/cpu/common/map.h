@@ -1,0 +1,148 @@
+// One step of a kernel: a tight loop that applies a function to runs of values.
+//
+//   map<Half>(count, target, [](V a, V b) { return a + b; }, x, y);
+//
+// The target and the arguments of type Values may be a tensor's own memory, in the arithmetic's
+// type or in Half, so the first and last steps convert as they go.
+#pragma once
+
+#include <optional>
+
+#include "cpu/common/block_io.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+
+// A run of Real, or with a mask of 0, one chunk that stands for the whole run.
+template <class T>
+struct Run {
+  const T* data;
+  int64_t index_mask = -1;
+};
+
+template <class Real>
+struct Values {
+  const void* data = nullptr;
+  bool is_half = false;
+  int64_t index_mask = -1;
+
+  Run<Real> as_run() const { return {static_cast<const Real*>(data), index_mask}; }
+};
+
+struct Target {
+  void* data;
+  bool is_half = false;
+};
+
+template <class Real, class Out, class F, class... In>
+__attribute__((noinline)) void map_chunks(int64_t count, Out* to, F f, Run<In>... from) {
+  constexpr int64_t kSize = Vec<Real>::size();
+  for (int64_t i = 0; i < count; i += kChunk<Real>) {
+    // While later steps work in the cache, nothing else would fetch the next tile.
+    (__builtin_prefetch(from.data + ((i + tuning::kTile) & from.index_mask)), ...);
+    __builtin_prefetch(to + i + tuning::kTile);
+    const Vec<Real> low = f(load_vector<Real>(from.data + (i & from.index_mask))...);
+    const Vec<Real> high = f(load_vector<Real>(from.data + (i & from.index_mask) + kSize)...);
+    store_chunk(to + i, low, high);
+  }
+}
+
+// The run's last elements, padded with zeros.
+template <class Real, class T>
+std::array<T, kChunk<Real>> partial_chunk(Run<T> run, int64_t first, int64_t count) {
+  std::array<T, kChunk<Real>> chunk = {};
+  std::memcpy(chunk.data(), run.data + (first & run.index_mask), count * sizeof(T));
+  return chunk;
+}
+
+// Nothing past `count` is read or written: the last, partial chunk is worked on in a copy.
+template <class Real, class Out, class F, class... In>
+void map_runs(int64_t count, Out* to, const F& f, Run<In>... from) {
+  const int64_t rest = count % kChunk<Real>, whole = count - rest;
+  map_chunks<Real>(whole, to, f, from...);
+  if (rest == 0) return;
+  Out last[kChunk<Real>];
+  map_chunks<Real>(kChunk<Real>, last, f,
+                   Run<In>{partial_chunk<Real>(from, whole, rest).data()}...);
+  std::memcpy(to + whole, last, rest * sizeof(Out));
+}
+
+// Calls body with each argument as a Run of its true type.
+template <class Half, class Body>
+NE_INLINE void with_runs(Body&& body) {
+  body();
+}
+
+template <class Half, class Body, class Real, class... Rest>
+NE_INLINE void with_runs(Body&& body, Run<Real> first, Rest... rest) {
+  with_runs<Half>([&](auto... runs) { body(first, runs...); }, rest...);
+}
+
+template <class Half, class Body, class Real, class... Rest>
+NE_INLINE void with_runs(Body&& body, Values<Real> first, Rest... rest) {
+  if (!first.is_half) return with_runs<Half>(body, first.as_run(), rest...);
+  with_runs<Half>(body, Run<Half>{static_cast<const Half*>(first.data)}, rest...);
+}
+
+template <class Half, class F, class Real, class... Rest>
+Values<Real> map(int64_t count, Target to, const F& f, Values<Real> first, Rest... rest) {
+  with_runs<Half>(
+      [&](auto... runs) {
+        to.is_half ? map_runs<Real>(count, static_cast<Half*>(to.data), f, runs...)
+                   : map_runs<Real>(count, static_cast<Real*>(to.data), f, runs...);
+      },
+      first, rest...);
+  return {to.data, to.is_half};
+}
+
+// The total of add(sum, arguments...) over the run. Zeros must add nothing.
+template <class Half, class Add, class Real, class... Rest>
+Real reduce(int64_t count, const Add& add, Values<Real> first, Rest... rest) {
+  using V = Vec<Real>;
+  V low(0), high(0);
+  const auto add_chunk = [&](const auto*... from) {
+    low = add(low, load_vector<Real>(from)...);
+    high = add(high, load_vector<Real>(from + V::size())...);
+  };
+  with_runs<Half>(
+      [&](auto... runs) {
+        int64_t i = 0;
+        for (; i + kChunk<Real> <= count; i += kChunk<Real>) {
+          add_chunk(runs.data + (i & runs.index_mask)...);
+        }
+        if (i < count) add_chunk(partial_chunk<Real>(runs, i, count - i).data()...);
+      },
+      first, rest...);
+  return at::vec::vec_reduce_all<Real>(std::plus<V>(), low + high);
+}
+
+// Calls body with a value of the Half type that suits the geometry's operands. Where ATen has no
+// vector conversions that is Real, and half types go through buffers like any other.
+template <class Real, class Body>
+void with_half_type(const Geometry& geometry, Body&& body) {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  if constexpr (std::is_same_v<Real, float>) {
+    const auto is_bfloat16 = [](const Operand& o) { return o.dtype == DType::kBFloat16; };
+    std::any_of(geometry.operands.begin(), geometry.operands.end(), is_bfloat16)
+        ? body(c10::BFloat16())
+        : body(c10::Half());
+  } else
+#endif
+    body(Real());
+}
+
+// The block as a run that map can use where it lies, if it is one.
+template <class Real, class Half>
+std::optional<Target> in_place(const Block& block) {
+  const bool is_real = block.dtype == kDTypeOf<Real>;
+  if (!block.is_run() || !(is_real || block.dtype == kDTypeOf<Half>)) return std::nullopt;
+  return Target{block.data, !is_real};
+}
+
+template <class Real, class Half>
+Values<Real> values_of(const Block& block, Real* buffer) {
+  if (const auto own = in_place<Real, Half>(block)) return {own->data, own->is_half};
+  read_block(buffer, block);
+  return {buffer};
+}
+
+}  // namespace ne::cpu::CPU_CAPABILITY

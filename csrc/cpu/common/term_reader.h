@@ -1,0 +1,86 @@
+// Reads a plan's sources for the tile that a thread stands on.
+#pragma once
+
+#include <memory>
+
+#include "cpu/common/map.h"
+#include "cpu/common/tiles.h"
+#include "plan/elementwise_plan.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+
+// How much of the tile a term covers, from its first column and row.
+struct Cover {
+  int64_t columns, rows;
+  bool is_whole;
+
+  bool is_empty() const { return rows == 0; }
+};
+
+// Where a source's values can be put: a tile of them, or a group of one value.
+template <class Real>
+struct Room {
+  Buffer<Real> tile;
+  Real splat[kGroup<Real>];
+};
+
+template <class Real, class Half>
+class TermReader {
+ public:
+  TermReader(const Geometry& geometry, const Tiles& tile) : geometry_(geometry), tile_(tile) {}
+
+  Cover cover_of(const TermPlan& term) const {
+    Cover cover{tile_.columns(), tile_.rows(), true};
+    if (!term.is_narrow()) return cover;
+    const int dim = geometry_.channel_dim;
+    const int64_t left = term.width - tile_.start(dim);
+    if (left <= 0) return {0, 0, false};
+    if (dim == 0 && left < cover.columns) return {left, cover.rows, false};
+    if (dim == 1 && left < cover.rows) return {cover.columns, left, false};
+    return cover;
+  }
+
+  // With InPlace = Real, the values are never of the Half type.
+  template <class InPlace = Half>
+  Values<Real> read(const Source& source, const Cover& cover, Room<Real>& room) {
+    if (source.is_number()) return splat(source.number, room);
+    Block block = tile_.block(source.operand);
+    block.columns = cover.columns, block.rows = cover.rows;
+    if (block.column_stride == 0 && (block.rows == 1 || block.row_stride == 0)) {
+      return splat(first_element<Real>(block), room);
+    }
+    if (!cover.is_whole) {
+      std::fill_n(room.tile.data, tile_.size(), Real(0));
+      read_block(room.tile.data, block);
+      return {room.tile.data};
+    }
+    if (block.rows == 1 || block.row_stride != 0) {
+      return values_of<Real, InPlace>(block, room.tile.data);
+    }
+    caches_.resize(geometry_.operands.size());
+    auto& cache = caches_[source.operand];
+    if (!cache) cache = std::unique_ptr<CachedBuffer<Real>>(new CachedBuffer<Real>);  // not zeroed
+    return {cache->view(block)};
+  }
+
+  void fill_uncovered(Real* values, const Cover& cover, Real value) const {
+    const int64_t pitch = tile_.columns();
+    for (int64_t row = 0; cover.columns < pitch && row < cover.rows; ++row) {
+      fill(values + row * pitch + cover.columns, pitch - cover.columns, value);
+    }
+    fill(values + cover.rows * pitch, tile_.size() - cover.rows * pitch, value);
+  }
+
+ private:
+  static Values<Real> splat(Real value, Room<Real>& room) {
+    fill(room.splat, kGroup<Real>, value);
+    return {room.splat, false, 0};
+  }
+
+  const Geometry& geometry_;
+  const Tiles& tile_;
+  // For the operands that repeat from row to row, such as a scale in channels_last.
+  std::vector<std::unique_ptr<CachedBuffer<Real>>> caches_;
+};
+
+}  // namespace ne::cpu::CPU_CAPABILITY

@@ -1,0 +1,162 @@
+// The elementwise kernel. For each tile it brings the operands into runs, where they are none
+// already, and evaluates the formula in one pass over them.
+#include <ATen/Parallel.h>
+
+#include "cpu/common/term_reader.h"
+#include "cpu/elementwise/formula_pass.h"
+#include "cpu/elementwise/plain_kernel.h"
+#include "cpu/elementwise/row_kernel.h"
+#include "cpu/kernels.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+namespace {
+
+constexpr int kRoomsPerTerm = 4;  // for its input, scale, bias and weight
+
+template <class Real, class Half>
+class Evaluator {
+ public:
+  Evaluator(const ElementwisePlan& plan, const Tiles& tile)
+      : plan_(plan), tile_(tile), reader_(plan.geometry, tile) {}
+
+  void compute_tile() {
+    terms_.clear(), room_count_ = 0;
+    for (const TermPlan& term : plan_.terms) {
+      const Cover cover = reader_.cover_of(term);
+      if (cover.is_empty()) continue;
+      if (terms_.size() == tuning::kTermsPerPass || room_count_ + kRoomsPerTerm > tuning::kRooms)
+        fold_so_far();
+      terms_.push_back(cover.is_whole ? read_term(term, cover) : read_partial_term(term, cover));
+    }
+    const Block out = tile_.block(0);
+    const std::optional<Target> own = is_tiny() ? std::nullopt : in_place<Real, Half>(out);
+    const Pass pass{terms_.begin(), terms_.end(), plan_.fold, Real(plan_.post_scale),
+                    narrowed<Real>(plan_.activation)};
+    pass.run(tile_.size(), own.value_or(Target{result_.data}));
+    if (!own) write_block(out, result_.data);
+  }
+
+ private:
+  using Pass = FormulaPass<Real, Half>;
+
+  bool is_tiny() const { return tile_.size() < kGroup<Real>; }
+
+  void fold_so_far() {
+    Pass{terms_.begin(), terms_.end(), plan_.fold}.run(tile_.size(), {result_.data});
+    terms_ = {TermValues<Real>{{result_.data}}};
+    room_count_ = 0;
+  }
+
+  template <class InPlace>
+  Values<Real> read(const Source& source, const Cover& cover) {
+    Room<Real>& room = rooms_[room_count_];
+    Values<Real> values = reader_.template read<InPlace>(source, cover, room);
+    if (is_tiny() && values.index_mask != 0) {
+      std::memmove(room.tile.data, values.data,
+                   tile_.size() * (values.is_half ? sizeof(Half) : sizeof(Real)));
+      values.data = room.tile.data;
+    }
+    room_count_ += values.data == room.tile.data || values.data == room.splat;
+    return values;
+  }
+
+  TermValues<Real> read_term(const TermPlan& term, const Cover& cover) {
+    TermValues<Real> values{read<Half>(term.x, cover)};
+    if (term.is_affine()) {
+      values.scale = read<Real>(term.scale, cover).as_run();
+      values.bias = read<Real>(term.bias, cover).as_run();
+    }
+    if (!term.weight.is_number()) values.weight = read<Real>(term.weight, cover).as_run();
+    values.activation = narrowed<Real>(term.activation);
+    values.coeff = term.coeff;
+    return values;
+  }
+
+  // The term's value in a buffer, with -0, the identity of the sum, where it has none.
+  TermValues<Real> read_partial_term(const TermPlan& term, const Cover& cover) {
+    const int first_room = room_count_;
+    Real* const buffer = rooms_[first_room].tile.data;
+    const TermValues<Real> values = read_term(term, cover);
+    if (values.x.data != buffer || term.is_affine() || term.is_weighted() ||
+        !term.activation.is_identity()) {
+      Pass{&values, &values + 1}.run(tile_.size(), {buffer});
+    }
+    reader_.fill_uncovered(buffer, cover, Real(-0.0));
+    room_count_ = first_room + 1;
+    return {{buffer}};
+  }
+
+  const ElementwisePlan& plan_;
+  const Tiles& tile_;
+  TermReader<Real, Half> reader_;
+  int room_count_ = 0;
+  c10::SmallVector<TermValues<Real>, tuning::kTermsPerPass> terms_;
+  Room<Real> rooms_[tuning::kRooms];
+  Buffer<Real> result_;
+};
+
+// Whether single rows are used where they lie, so that no buffer limits a tile's size.
+template <class Real, class Half>
+bool needs_no_buffers(const ElementwisePlan& plan) {
+  const Geometry& geometry = plan.geometry;
+  const auto is_usable = [](const Operand& operand, DType other_type) {
+    return operand.strides[0] == 1 &&
+           (operand.dtype == kDTypeOf<Real> || operand.dtype == other_type);
+  };
+  const auto is_ready = [&](const Source& source, DType other_type = kDTypeOf<Real>) {
+    return source.is_number() || geometry.operands[source.operand].strides[0] == 0 ||
+           is_usable(geometry.operands[source.operand], other_type);
+  };
+  const auto are_all_ready = [&](const TermPlan& term) {
+    return is_ready(term.x, kDTypeOf<Half>) && is_ready(term.scale) && is_ready(term.bias) &&
+           is_ready(term.weight);
+  };
+  return geometry.sizes[0] > tuning::kTile && geometry.channel_dim != 0 &&
+         plan.terms.size() <= tuning::kRooms / kRoomsPerTerm &&
+         is_usable(plan.out(), kDTypeOf<Half>) &&
+         std::all_of(plan.terms.begin(), plan.terms.end(), are_all_ready);
+}
+
+// Whether an operand lies across the rows, and is best read in squares.
+bool has_mixed_layouts(const Geometry& geometry) {
+  const auto is_transposed = [](const Operand& o) { return o.strides[1] == 1 && o.strides[0] > 1; };
+  return geometry.rank > 1 && geometry.sizes[1] >= kSquare &&
+         std::any_of(geometry.operands.begin() + 1, geometry.operands.end(), is_transposed);
+}
+
+// At least a square tall, with equal shares of the rows, since fewer are read element by element.
+Tiles transposing_tiles(const Geometry& geometry, int64_t most_elements) {
+  const int64_t columns = std::min(geometry.sizes[0], most_elements / kSquare);
+  const int64_t parts = ceil_div(geometry.sizes[1], most_elements / columns);
+  const int64_t rows = std::max<int64_t>(ceil_div(geometry.sizes[1], parts), kSquare);
+  return Tiles(geometry, rows * columns, /*several_rows=*/true, columns);
+}
+
+template <class Real, class Half>
+void run_elementwise(const ElementwisePlan& plan) {
+  const bool is_long = needs_no_buffers<Real, Half>(plan);
+  const int64_t buffered_size = plan.terms.size() <= 2 ? tuning::kFewTermsTile : tuning::kTile;
+  const int64_t size = is_long ? tuning::kLongTile : buffered_size;
+  const Tiles tiles = !is_long && has_mixed_layouts(plan.geometry)
+                          ? transposing_tiles(plan.geometry, size)
+                          : Tiles(plan.geometry, size, /*several_rows=*/!is_long);
+  const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * plan.terms.size());
+  at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
+    Tiles tile = tiles;
+    tile.seek(first);
+    Evaluator<Real, Half> evaluator(plan, tile);
+    for (int64_t i = first; i < end; ++i, tile.next()) evaluator.compute_tile();
+  });
+}
+
+}  // namespace
+
+void run(const ElementwisePlan& plan) {
+  if (run_plainly(plan)) return;
+  if (plan.in_double) return run_elementwise<double, double>(plan);
+  if (run_by_rows(plan)) return;
+  with_half_type<float>(plan.geometry,
+                        [&](auto half) { run_elementwise<float, decltype(half)>(plan); });
+}
+
+}  // namespace ne::cpu::CPU_CAPABILITY

@@ -1,0 +1,3 @@
+#include "cuda/backward/launch.cuh"
+
+template struct ne::cuda::GradientLauncher<ne::cuda::Format<double, 1, false>>;

@@ -1,0 +1,135 @@
+// From a plan and its walk to a backward kernel's arguments and launch.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/backward/fold_gradient.cuh"
+#include "cuda/backward/linear_gradient.cuh"
+#include "cuda/backward/normalize_gradient.cuh"
+#include "cuda/backward/sum_gradient.cuh"
+#include "cuda/common/args_packer.cuh"
+
+namespace ne::cuda {
+
+template <class F>
+class GradientPacker {
+ public:
+  GradientPacker(const GradientPlan& plan, const Walk& walk, WalkArgs<F>& args)
+      : packer_(plan.geometry, {walk.dim, walk.stripes * walk.bundle}, plan.geometry.sizes),
+        plan_(plan),
+        walk_(walk),
+        args_(args) {
+    args.fixed.first_place = walk.first_fixed_place(), args.fixed.count = walk.fixed.size();
+    args.streams.first_place = walk.first_stream_place(), args.streams.count = walk.streams.size();
+    pack(args.grad, plan.grad);
+  }
+
+  void pack(SourceArgs<F>& args, const Source& source) const {
+    packer_.pack(args, source, 0);
+    shelve(args, source, {});
+  }
+
+  void pack(TermArgs<F>& args, const TermPlan& term, Fold fold) const {
+    packer_.pack(args, term, fold);
+    shelve(args.x, term.x, args.cover);
+    shelve(args.scale, term.scale, args.cover);
+    shelve(args.bias, term.bias, args.cover);
+    shelve(args.weight, term.weight, args.cover);
+  }
+
+  void pack(SinkArgs<F>& args, SinkId id) const {
+    args = {};
+    if (id == kUnwanted) return;
+    packer_.pack(args.target, Source{0, plan_.sinks[id].operand}, 0);
+    args.place = walk_.slots[id] < 0 ? -1 : walk_.slots[id] * walk_.vector_places;
+  }
+
+  template <class Args>
+  cudaError_t launch(void (*kernel)(Args), const Args& all, void* partial_sums,
+                     cudaStream_t stream) const {
+    const Geometry& geometry = plan_.geometry;
+    packer_.pack(args_.grid);
+    args_.partial_sums = static_cast<typename F::Real*>(partial_sums);
+    args_.slots = walk_.slot_count;
+    args_.lanes = walk_.lanes;
+    args_.stripes = walk_.stripes;
+    args_.inner = geometry.elements_below(walk_.dim) * walk_.bundle / F::kWidth;
+    args_.along = geometry.sizes[walk_.dim] / walk_.bundle;
+    args_.by_inner = Divider::by(args_.inner);
+    args_.by_stripes = Divider::by(args_.stripes);
+    args_.threads = geometry.numel() / F::kWidth / args_.along * args_.stripes;
+    args_.partials = geometry.numel() / geometry.sizes[walk_.dim] * walk_.partials();
+    args_.places = walk_.places();
+    args_.vector_places = walk_.vector_places;
+    args_.step_places = walk_.step_places;
+    const unsigned blocks = ceil_div(args_.threads, walk_.block_threads);
+    const int shared_bytes = walk_.block_threads * walk_.places() * kPlaceBytes;
+    kernel<<<blocks, walk_.block_threads, shared_bytes, stream>>>(all);
+    return cudaGetLastError();
+  }
+
+ private:
+  // If the operand belongs on the shelf, lists it for loading and leaves only its place in `args`.
+  void shelve(SourceArgs<F>& args, const Source& source, Cover cover) const {
+    const auto move_to = [&](ShelvedArgs<F>& shelved, const std::vector<int>& operands, int places,
+                             Access access) {
+      const size_t i =
+          std::find(operands.begin(), operands.end(), source.operand) - operands.begin();
+      if (i == operands.size()) return;
+      shelved.entries[i] = {args, cover};
+      args.access = access;
+      args.place = shelved.first_place + i * places;
+    };
+    move_to(args_.streams, walk_.streams, walk_.slabs, Access::kShelvedStream);
+    move_to(args_.fixed, walk_.fixed, walk_.vector_places,
+            walk_.dim == 0 ? Access::kShelvedSplat : Access::kShelvedVector);
+  }
+
+  const ArgsPacker<F> packer_;
+  const GradientPlan& plan_;
+  const Walk& walk_;
+  WalkArgs<F>& args_;
+};
+
+template <class F>
+cudaError_t GradientLauncher<F>::launch(const ElementwiseGradientPlan& plan, const Walk& walk,
+                                        void* partial_sums, cudaStream_t stream) {
+  ElementwiseGradientArgs<F> args;
+  const GradientPacker<F> packer(plan, walk, args.walk);
+  packer.pack(args.relu_result, plan.relu_result);
+  args.activation = narrowed<typename F::Real>(plan.activation);
+  args.post_scale = plan.post_scale;
+  args.term_count = plan.terms.size();
+  args.fold = plan.fold;
+  for (int t = 0; t < args.term_count; ++t) {
+    packer.pack(args.terms[t].term, plan.terms[t], plan.fold);
+    packer.pack(args.terms[t].x, plan.term_sinks[t].x);
+    packer.pack(args.terms[t].scale, plan.term_sinks[t].scale);
+    packer.pack(args.terms[t].bias, plan.term_sinks[t].bias);
+    packer.pack(args.terms[t].weight, plan.term_sinks[t].weight);
+  }
+  auto kernel = plan.fold == Fold::kSum ? sum_gradient_kernel<F> : fold_gradient_kernel<F>;
+  if constexpr (!F::kGeneral) {
+    if (is_linear(plan, walk)) kernel = linear_gradient_kernel<F>;
+  }
+  return packer.launch(kernel, args, partial_sums, stream);
+}
+
+template <class F>
+cudaError_t GradientLauncher<F>::launch(const NormalizeGradientPlan& plan, const Walk& walk,
+                                        void* partial_sums, cudaStream_t stream) {
+  NormalizeGradientArgs<F> args;
+  const GradientPacker<F> packer(plan, walk, args.walk);
+  packer.pack(args.x, plan.x);
+  packer.pack(args.weight, plan.weight);
+  packer.pack(args.inverse, plan.inverse);
+  packer.pack(args.pull, plan.pull);
+  packer.pack(args.power_sum, plan.power_sum);
+  packer.pack(args.dot, plan.dot);
+  packer.pack(args.dx, plan.dx);
+  packer.pack(args.dweight, plan.dweight);
+  args.p = plan.p;
+  return packer.launch(normalize_gradient_kernel<F>, args, partial_sums, stream);
+}
+
+}  // namespace ne::cuda

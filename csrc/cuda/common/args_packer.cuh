@@ -1,0 +1,121 @@
+// From the parts of a plan to those of a kernel's arguments and launch.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/common/packet.cuh"
+#include "cuda/elementwise/elementwise.h"
+#include "cuda/tuning.h"
+
+namespace ne::cuda {
+
+template <class F>
+class ArgsPacker {
+ public:
+  using Real = typename F::Real;
+
+  // A thread's index counts the elements of a block of these sizes.
+  ArgsPacker(const Geometry& geometry, SlabCut cut, const PerDim& indexed_sizes)
+      : geometry_(geometry), cut_(cut), sizes_(indexed_sizes) {}
+
+  // For the forward kernels, whose threads count the elements of the first slab.
+  static ArgsPacker for_slabs(const Geometry& geometry, int slabs) {
+    const SlabCut cut = cut_into_slabs(geometry, F::kWidth, slabs);
+    PerDim sizes = geometry.sizes;
+    sizes[cut.dim] = cut.size;
+    return {geometry, cut, sizes};
+  }
+
+  void pack(GridArgs<F>& grid) const {
+    const int rank = geometry_.rank;
+    grid = {};
+    grid.slab_step = cut_.size * geometry_.elements_below(cut_.dim);
+    grid.cut_run = geometry_.elements_below(cut_.dim + 1);
+    grid.sample_share = cut_.dim == rank - 1 ? 0 : grid.slab_step;
+    grid.rank = rank;
+    grid.row_size = geometry_.sizes[0];
+    grid.slab_size = sizes_[0];
+    for (int d = 1; d < rank; ++d) {
+      grid.below[d - 1] = Divider::by(grid.slab_size);
+      grid.slab_size *= sizes_[d];
+    }
+    if (geometry_.channel_dim != Geometry::kNone && geometry_.channel_dim != cut_.dim) {
+      grid.channel_period = geometry_.elements_below(geometry_.channel_dim + 1);
+      grid.by_channel_period = Divider::by(grid.channel_period);
+    }
+  }
+
+  // What the arguments of both forward kernels begin with.
+  template <class Args>
+  void pack_header(Args& args, const ElementwisePlan& plan) const {
+    pack(args.grid);
+    pack(args.out, Source{0, /*operand=*/0}, 0);
+    args.out_splits_sectors = splits_sectors(geometry_, plan.out());
+    args.activation = narrowed<Real>(plan.activation);
+    args.post_scale = plan.post_scale;
+    args.term_count = plan.terms.size();
+    args.fold = plan.fold;
+  }
+
+  void pack(SourceArgs<F>& args, const Source& source, int64_t covered) const {
+    args = {};
+    if (source.is_number()) return void(args.number = source.number);
+    const Operand& operand = geometry_.operands[source.operand];
+    const int64_t bytes = size_of(operand.dtype);
+    args.data = operand.data;
+    args.dtype = operand.dtype;
+    args.access = access_of(geometry_, operand, F::kWidth, F::kStreamBytes, covered);
+    int64_t carried = 0;  // how far the dimension inside has moved when it wraps
+    for (int d = 0; d < geometry_.rank; ++d) {
+      args.jumps[d] = (operand.strides[d] - carried) * bytes;
+      carried = operand.strides[d] * sizes_[d];
+    }
+    args.slab_stride = cut_.size * operand.strides[cut_.dim] * bytes;
+  }
+
+  void pack(TermArgs<F>& args, const TermPlan& term, Fold fold) const {
+    const int64_t covered = covered_by(geometry_, term);
+    args.cover = {term.is_narrow(), static_cast<uint32_t>(covered)};
+    pack(args.x, term.x, covered);
+    pack(args.scale, term.scale, covered);
+    pack(args.bias, term.bias, covered);
+    pack(args.weight, term.weight, covered);
+    args.activation = narrowed<Real>(term.activation);
+    args.coeff = term.coeff;
+    args.affine = term.is_affine() ? affine_of(args.scale, args.bias) : Affine::kNone;
+    args.is_just_added =
+        fold == Fold::kSum && term.weight.is_number() && term.activation.is_identity() &&
+        (!term.is_narrow() || (!F::kGeneral && !term.is_affine() && std::isfinite(args.coeff)));
+    args.blank = blank_of(term, args.x.dtype);
+  }
+
+ private:
+  // A missing channel must come to -0, the identity of the sum.
+  static uint32_t blank_of(const TermPlan& term, DType dtype) {
+    if (term.x.is_number()) return kOnes<__half>;
+    if (std::signbit(term.coeff)) return 0;
+    return size_of(dtype) == 2 ? kNegativeZeros<__half> : kNegativeZeros<float>;
+  }
+
+  static Affine affine_of(const SourceArgs<F>& scale, const SourceArgs<F>& bias) {
+    if (scale.slab_stride == 0 && bias.slab_stride == 0) return Affine::kByLane;
+    if (is_one_value<F>(scale.access) && is_one_value<F>(bias.access)) return Affine::kBySlab;
+    const auto steps = [](Access how) { return is_one_value<F>(how) || how == Access::kStep; };
+    return steps(scale.access) && steps(bias.access) ? Affine::kByStep : Affine::kAnyhow;
+  }
+
+  const Geometry& geometry_;
+  const SlabCut cut_;
+  const PerDim sizes_;
+};
+
+template <class F, class Args>
+cudaError_t launch_over_slab(void (*kernel)(Args), const Args& args, int places,
+                             cudaStream_t stream) {
+  constexpr int kThreads = tuning::kElementwiseThreads;
+  const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
+  kernel<<<blocks, kThreads, places * kPlaceBytes * kThreads, stream>>>(args);
+  return cudaGetLastError();
+}
+
+}  // namespace ne::cuda

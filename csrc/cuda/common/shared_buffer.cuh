@@ -1,0 +1,84 @@
+// A thread's own shared memory, in places of 16 bytes. Unlike registers it takes run-time indices,
+// and loads can be on their way into it while the thread works on.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include "cuda/common/packet.cuh"
+#include "cuda/kernels.h"
+
+namespace ne::cuda {
+
+class Shelf {
+ public:
+  // A warp's places interleave, which keeps its accesses free of bank conflicts.
+  NE_INLINE explicit Shelf(int places) {
+    extern __shared__ uint4 shelves[];
+    const uint32_t first = threadIdx.x / kWarp * places * kWarp + threadIdx.x % kWarp;
+    address_ = __cvta_generic_to_shared(shelves + first);
+    hide_from_optimizer(address_);
+  }
+
+  NE_INLINE Shelf from(int place) const { return moved(place * kWarp); }
+  NE_INLINE Shelf of_lane(int lane) const { return moved(lane - threadIdx.x % kWarp); }
+
+  template <class T>
+  NE_INLINE T* as() const {
+    return static_cast<T*>(__cvta_shared_to_generic(address_));
+  }
+
+  template <int kBytes>
+  NE_INLINE void order(const char* address) const {
+    __pipeline_memcpy_async(as<char>(), address, kBytes);
+  }
+
+  // Orders arrive in batches, oldest first.
+  static NE_INLINE void end_batch() { __pipeline_commit(); }
+  static NE_INLINE void await_all_but(int batches) { __pipeline_wait_prior(batches); }
+
+  NE_INLINE Packet<kPlaceBytes> packet() const {
+    const uint4 words = *as<uint4>();
+    return {{words.x, words.y, words.z, words.w}};
+  }
+
+  NE_INLINE void put(const Packet<kPlaceBytes>& packet) const {
+    *as<uint4>() = {packet.words[0], packet.words[1], packet.words[2], packet.words[3]};
+  }
+
+  // One value, or floats in whole places.
+  template <class Real, int kCount>
+  NE_INLINE void get(Real (&values)[kCount]) const {
+    if constexpr (kCount == 1) {
+      values[0] = *as<Real>();
+    } else {
+#pragma unroll
+      for (int k = 0; k < kCount; k += 4) {
+        const float4 four = *from(k / 4).as<float4>();
+        values[k] = four.x, values[k + 1] = four.y, values[k + 2] = four.z, values[k + 3] = four.w;
+      }
+    }
+  }
+
+  template <class Real, int kCount>
+  NE_INLINE void put(const Real (&values)[kCount]) const {
+    if constexpr (kCount == 1) {
+      *as<Real>() = values[0];
+    } else {
+#pragma unroll
+      for (int k = 0; k < kCount; k += 4) {
+        *from(k / 4).as<float4>() = {values[k], values[k + 1], values[k + 2], values[k + 3]};
+      }
+    }
+  }
+
+ private:
+  NE_INLINE Shelf moved(int places) const {
+    Shelf other = *this;
+    other.address_ += places * kPlaceBytes;
+    return other;
+  }
+
+  uint32_t address_;
+};
+
+}  // namespace ne::cuda

@@ -1,0 +1,97 @@
+// A term's scale and bias. They are read while its input is still on its way, and applied later.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/common/cursor.cuh"
+#include "cuda/common/scalar_lanes.cuh"
+
+namespace ne::cuda {
+
+template <class F, int kSlabs>
+class Factors {
+ public:
+  using Real = typename F::Real;
+  using OwnCursor = Cursor<F, kSlabs>;
+
+  NE_INLINE Factors(const OwnCursor& cursor, const TermArgs<F>& term, uint32_t mask)
+      : cursor_(cursor), term_(term), mask_(mask) {
+    if (term.affine != Affine::kNone && !F::kGeneral) read();
+  }
+
+  NE_INLINE void apply(Real (&values)[kSlabs][F::kWidth]) {
+    if (term_.affine == Affine::kNone) return;
+    const auto with = [&](auto index_of) {
+      each_element<kSlabs, F::kWidth>(
+          [&](int s, int k) { values[s][k] = affine(values[s][k], index_of(s, k)); });
+    };
+    // The general path has too many slabs to hold their factors any earlier.
+    if constexpr (F::kGeneral) read_by_slab();
+    if (!F::kGeneral && term_.affine == Affine::kByLane) return with([](int, int k) { return k; });
+    if (F::kGeneral || term_.affine == Affine::kBySlab) return with([](int s, int) { return s; });
+    if (F::kRagged && term_.affine == Affine::kByStep) {
+      const uint32_t left = cursor_.left_in_row();
+      return each_element<kSlabs, F::kWidth>([&](int s, int k) {
+        Real& value = values[s][k];
+        value = k < left ? affine(value, s) : affine(value, kSlabs + s);
+      });
+    }
+    with([&](int slab, int k) {
+      if (slab > 0 && k == 0) {
+        if (term_.scale.slab_stride != 0) read_by_lane(scale_, term_.scale, slab);
+        if (term_.bias.slab_stride != 0) read_by_lane(bias_, term_.bias, slab);
+      }
+      return k;
+    });
+  }
+
+ private:
+  using Source = SourceArgs<F>;
+  // Every kind of Affine uses the same registers: by lane, by slab, or by slab for two rows.
+  static constexpr int kRoom = std::max(F::kWidth, (F::kRagged ? 2 : 1) * kSlabs);
+
+  NE_INLINE void read() {
+    if (term_.affine == Affine::kByLane || term_.affine == Affine::kAnyhow) {
+      return read_by_lane(scale_, term_.scale, 0), read_by_lane(bias_, term_.bias, 0);
+    }
+    read_by_slab();
+    if constexpr (F::kRagged) {
+      if (term_.affine != Affine::kByStep) return;
+      read_both<kSlabs>(
+          [&](auto& to, const Source& source) { cursor_.read_last_value(to, source, mask_); });
+    }
+  }
+
+  NE_INLINE Real affine(Real x, int index) const {
+    return Lanes<Real>::fma(x, scale_[index], bias_[index]);
+  }
+
+  template <int kFirst, class Read>
+  NE_INLINE void read_both(Read&& read) {
+    Real scale[kSlabs][1], bias[kSlabs][1];
+    read(scale, term_.scale), read(bias, term_.bias);
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i) {
+      scale_[kFirst + i] = scale[i][0], bias_[kFirst + i] = bias[i][0];
+    }
+  }
+
+  NE_INLINE void read_by_slab() {
+    read_both<0>(
+        [&](auto& to, const Source& source) { cursor_.read_one_value(to, source, mask_); });
+  }
+
+  NE_INLINE void read_by_lane(Real (&to)[kRoom], const Source& source, int slab) const {
+    typename OwnCursor::Vector values[1];
+    cursor_.read(values, source, mask_, slab);
+#pragma unroll
+    for (int k = 0; k < F::kWidth; ++k) to[k] = values[0][k];
+  }
+
+  const OwnCursor& cursor_;
+  const TermArgs<F>& term_;
+  const uint32_t mask_;
+  Real scale_[kRoom] = {}, bias_[kRoom] = {};
+};
+
+}  // namespace ne::cuda

@@ -1,4 +1,0 @@
-#include "cuda/elementwise_launch.cuh"
-
-template cudaError_t ne::cuda::launch_format<ne::cuda::Format<float, 1, false>>(
-    const ElementwisePlan&, cudaStream_t);

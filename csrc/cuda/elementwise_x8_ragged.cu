@@ -1,4 +1,0 @@
-#include "cuda/elementwise_launch.cuh"
-
-template cudaError_t ne::cuda::launch_format<ne::cuda::Format<float, 8, true>>(
-    const ElementwisePlan&, cudaStream_t);

@@ -1,3 +1,0 @@
-#include "cuda/gradient_launch.cuh"
-
-template struct ne::cuda::GradientLauncher<ne::cuda::Format<float, 8, false>>;

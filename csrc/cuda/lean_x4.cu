@@ -1,4 +1,0 @@
-#include "cuda/lean_launch.cuh"
-
-template std::optional<cudaError_t> ne::cuda::launch_lean<ne::cuda::Format<float, 4, false>>(
-    const ElementwisePlan&, cudaStream_t);

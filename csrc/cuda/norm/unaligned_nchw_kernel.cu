@@ -1,0 +1,211 @@
+// The phased normalisation kernel; unaligned_nchw_args.h shows its tiles.
+#include "cuda/common/scalar_lanes.cuh"
+#include "cuda/common/shared_buffer.cuh"
+#include "cuda/norm/cluster_exchange.cuh"
+#include "cuda/norm/norm_parts.cuh"
+#include "cuda/norm/unaligned_nchw_args.h"
+#include "cuda/tuning.h"
+#include "math/norm.h"
+
+namespace ne::cuda {
+namespace {
+
+template <class T>
+class PhasedThread {
+ public:
+  NE_INLINE explicit PhasedThread(const PhasedNormArgs& args)
+      : args_(args), norm_(args.norm), shelf_(args.items) {
+    const uint32_t cluster = args.by_splits.divide(blockIdx.x);
+    const uint32_t sample = args.by_windows.divide(cluster);
+    const int first_pixel = (cluster - sample * args.windows) * args.window;
+    split_ = blockIdx.x - cluster * args.splits;
+    pixels_ = min(args.window, norm_.pixels - first_pixel);
+    const int64_t start =
+        (int64_t{sample} * norm_.channels + first_channel()) * norm_.pixels + first_pixel;
+    phase_ = start % kWidth;
+
+    row_ = args.by_pitch.divide(threadIdx.x * kWidth);
+    pixel_ = threadIdx.x * kWidth - start_of(row_);
+    first_ = start + row_ * norm_.pixels + pixel_;
+    items_ = row_ < args.rows && pixel_ < pixels_
+                 ? args.by_rows.divide(channels() - row_ + args.rows - 1)
+                 : 0;
+  }
+
+  NE_INLINE void run() {
+    if (args_.splits > 1) ClusterMail::open(args_.splits * pixels_ * sizeof(float));
+    load();
+    copy_weights<T>(floats(args_.weights_at), norm_, first_channel(), channels());
+    sum();
+    __syncthreads();
+    turn_sums_into_factors();
+    __syncthreads();
+    scale_and_store();
+  }
+
+ private:
+  static constexpr int kWidth = 16 / sizeof(T);
+  static constexpr uint32_t kWholeVector = (1u << kWidth) - 1;
+  using Vector = float[kWidth];
+
+  static NE_INLINE float* floats(int at) {
+    extern __shared__ float4 shared[];
+    return reinterpret_cast<float*>(shared) + at;
+  }
+
+  NE_INLINE float* sums() const { return floats(args_.sums_at); }
+  NE_INLINE float4* own_floats() const {
+    return reinterpret_cast<float4*>(sums() + threadIdx.x * kWidth);
+  }
+
+  NE_INLINE int first_channel() const { return split_ * args_.rows * args_.items; }
+  NE_INLINE int channels() const {
+    return min(args_.rows * args_.items, norm_.channels - first_channel());
+  }
+
+  // Where a row's first pixel is among the elements of the block's threads.
+  NE_INLINE int start_of(int row) const {
+    const int phase = (phase_ + row * norm_.pixels) & (args_.rows_join ? 0 : kWidth - 1);
+    return row * args_.pitch + phase;
+  }
+
+  // A bit for each element of the thread's vectors that is in the tile.
+  NE_INLINE uint32_t own_elements() const {
+    const auto below = [&](int pixel) { return (1u << max(min(pixel - pixel_, kWidth), 0)) - 1; };
+    return args_.rows_join ? kWholeVector : below(pixels_) & ~below(0);
+  }
+
+  NE_INLINE uint32_t item_step() const { return args_.rows * norm_.pixels; }
+
+  // Elements outside the window come along, and their sums are never read.
+  NE_INLINE void load() const {
+    const T* x = static_cast<const T*>(norm_.x) + first_;
+    // The tensor's last vector may hang over its end.
+    const int64_t left =
+        norm_.samples * norm_.channels * norm_.pixels - first_ - int64_t{items_ - 1} * item_step();
+    const int whole_items = items_ - (items_ > 0 && left < kWidth);
+#pragma unroll 4
+    for (int item = 0; item < whole_items; ++item, x += item_step())
+      shelf_.from(item).template order<16>(reinterpret_cast<const char*>(x));
+    Shelf::end_batch();
+    if (whole_items < items_) {
+#pragma unroll 1
+      for (int k = 0; k < left; ++k) shelf_.from(whole_items).template as<T>()[k] = x[k];
+    }
+  }
+
+  NE_INLINE void sum() const {
+    Vector sums = {};
+    Shelf::await_all_but(0);
+    visit_power_sum<float, false>(norm_.p, [&](auto add) {
+#pragma unroll 4
+      for (int item = 0; item < items_; ++item) {
+        Vector values;
+        unpack<T>(values, shelf_.from(item).packet());
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k) sums[k] = add(sums[k], values[k]);
+      }
+    });
+#pragma unroll
+    for (int k = 0; k < kWidth; k += 4)
+      own_floats()[k / 4] = {sums[k], sums[k + 1], sums[k + 2], sums[k + 3]};
+  }
+
+  // A pixel's factor takes the place of each of its sums.
+  NE_INLINE void turn_sums_into_factors() const {
+    const auto block_total = [&](int pixel) {
+      float total = 0;
+#pragma unroll 8
+      for (int row = 0; row < args_.rows; ++row) total += sums()[start_of(row) + pixel];
+      return total;
+    };
+    float* const mail = floats(args_.mail_at);
+    if (args_.splits > 1) {
+      ClusterMail::wait_until_open();
+#pragma unroll 1
+      for (int pixel = threadIdx.x; pixel < pixels_; pixel += blockDim.x)
+        ClusterMail::send_to_all(&mail[split_ * pixels_ + pixel], block_total(pixel), args_.splits);
+      if (threadIdx.x < pixels_) ClusterMail::wait_for_delivery();
+    }
+#pragma unroll 1
+    for (int pixel = threadIdx.x; pixel < pixels_; pixel += blockDim.x) {
+      const float total =
+          args_.splits > 1 ? column_total(mail + pixel, args_.splits, pixels_) : block_total(pixel);
+      const float factor = inverse_norm<float, false>(total, norm_.p, norm_.eps);
+#pragma unroll 8
+      for (int row = 0; row < args_.rows; ++row) sums()[start_of(row) + pixel] = factor;
+    }
+  }
+
+  NE_INLINE void scale_and_store() const {
+    Vector factors;
+#pragma unroll
+    for (int k = 0; k < kWidth; k += 4) {
+      const float4 four = own_floats()[k / 4];
+      factors[k] = four.x, factors[k + 1] = four.y, factors[k + 2] = four.z,
+      factors[k + 3] = four.w;
+    }
+    const int left_in_row = pixels_ - pixel_;
+    const uint32_t own = own_elements();
+    const bool is_whole = own == kWholeVector;
+    const float* weights = floats(args_.weights_at + row_);
+    T* out = static_cast<T*>(norm_.out) + first_;
+#pragma unroll 2
+    for (int item = 0; item < items_; ++item, weights += args_.rows, out += item_step()) {
+      Vector values;
+      unpack<T>(values, shelf_.from(item).packet());
+      const float weight = weights[0], next_weight = weights[1];
+#pragma unroll
+      for (int k = 0; k < kWidth; ++k)
+        values[k] = values[k] * factors[k] * (k == 0 || k < left_in_row ? weight : next_weight);
+      const Packet<16> result = pack<T>(values);
+      store_packet<16>(reinterpret_cast<char*>(out), result, is_whole);
+      if (!is_whole) shelf_.from(item).put(result);
+    }
+    if (!is_whole) store_halves<kWidth>(own, 0);
+  }
+
+  // Of kCount elements from `first` on, writes the thread's own in the fewest aligned pieces.
+  template <int kCount>
+  NE_INLINE void store_halves(uint32_t own, int first) const {
+    constexpr int kHalf = kCount / 2, kBytes = kHalf * sizeof(T);
+    constexpr uint32_t kAll = (1u << kHalf) - 1;
+    using Piece =
+        std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>;
+    const uint32_t low = own >> first & kAll, high = own >> (first + kHalf) & kAll;
+    if (low == kAll || high == kAll) {
+      const int at = first + (low == kAll ? 0 : kHalf);
+      own ^= kAll << at;
+      T* out = static_cast<T*>(norm_.out) + first_ + at;
+#pragma unroll 4
+      for (int item = 0; item < items_; ++item, out += item_step())
+        *reinterpret_cast<Piece*>(out) =
+            *reinterpret_cast<Piece*>(shelf_.from(item).template as<T>() + at);
+    }
+    if constexpr (kHalf > 1)
+      store_halves<kHalf>(own, first + (low == 0 || low == kAll ? kHalf : 0));
+  }
+
+  const PhasedNormArgs& args_;
+  const DenseNorm& norm_;
+  const Shelf shelf_;
+  int split_, pixels_, phase_;  // of the block
+  int row_, items_;
+  int pixel_;      // of the vector's first element, in the window; it may lie before it
+  int64_t first_;  // that element in the tensor
+};
+
+template <class T>
+__global__ void __launch_bounds__(tuning::kPhasedMaxThreads, tuning::kPhasedMinBlocks)
+    phased_norm_kernel(const __grid_constant__ PhasedNormArgs args) {
+  PhasedThread<T>(args).run();
+}
+
+}  // namespace
+
+cudaError_t launch_dense(const PhasedNormLaunch& launch, cudaStream_t stream) {
+  const auto kernel_of = [](auto tag) { return &phased_norm_kernel<typename decltype(tag)::Type>; };
+  return launch_typed(launch, kernel_of, stream);
+}
+
+}  // namespace ne::cuda

@@ -1,0 +1,153 @@
+// Registers a family's default and out= overloads, with all of their kernels. The family supplies
+// one function, which checks the schema's arguments and describes the call:
+//
+//   Expression describe(at::TensorList inputs, std::string_view op);
+//   TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
+//     Family<describe>::define(m, "name", "Tensor[] inputs, *, str op");
+//   }
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/library.h>
+
+#include "autograd/needs_derivatives.h"
+#include "autograd/recording.h"
+#include "dispatch/evaluate.h"
+#include "dispatch/signatures.h"
+
+namespace ne {
+
+inline void refuse_tracing(const c10::OperatorHandle& op, torch::jit::Stack*) {
+  TORCH_CHECK(false, op.schema().name(),
+              ": a TorchScript trace cannot hold this op's write. Call its Python wrapper, which "
+              "is traced as PyTorch's own ops.");
+}
+
+// Defines an op, and beside it `_formula_<op>`, which is the same in ATen's ops. The wrappers give
+// that one to Inductor and to the ONNX exporter.
+template <class Real, class Meta, class Autograd, class Formula>
+void define_op(torch::Library& library, const std::string& name, const std::string& signature,
+               Real real, Meta meta, Autograd autograd, Formula formula) {
+  using Key = c10::DispatchKey;
+  const auto implement = [&](const std::string& op, Key key, auto kernel) {
+    library.impl(op.c_str(), torch::dispatch(key, std::move(kernel)));
+  };
+  // Dynamo refuses a strided view for any argument that is named out.
+  std::string formula_signature = signature;
+  if (const size_t place = signature.rfind(" out)"); place != std::string::npos) {
+    formula_signature.replace(place + 1, 3, "into");
+  }
+  for (const std::string& op : {name, "_formula_" + name}) {
+    library.def((op + (op == name ? signature : formula_signature)).c_str(),
+                {at::Tag::pt2_compliant_tag});
+    // A C++ autograd function cannot run under torch.func.
+    implement(op, Key::FuncTorchDynamicLayerFrontMode, formula);
+    // ATen's handlers of these views expect a mutating op to return its output.
+    implement(op, Key::Negative, torch::CppFunction::makeFallthrough());
+    implement(op, Key::Conjugate, torch::CppFunction::makeFallthrough());
+  }
+  // Nested tensors get there to be refused by name.
+  for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd, Key::NestedTensorCPU,
+                        Key::NestedTensorCUDA})
+    implement(name, key, real);
+  implement(name, Key::Meta, meta);
+  implement(name, Key::Autograd, autograd);
+  // A TorchScript trace would silently lose an op that only writes.
+  if (signature.find("-> ()") != std::string::npos) {
+    implement(name, Key::Tracer, torch::CppFunction::makeFromBoxedFunction<refuse_tracing>());
+  }
+  implement("_formula_" + name, Key::CompositeImplicitAutograd, formula);
+  implement("_formula_" + name, Key::Tracer, formula);
+}
+
+// Lazy and XLA tensors can take views only above the level of a back end's kernels, so other
+// devices get the formula as early as possible.
+inline bool has_own_kernels(c10::DispatchKeySet keys) {
+  using Backend = c10::BackendComponent;
+  const Backend backend = keys.highestBackendKey();
+  return backend == Backend::CPUBit || backend == Backend::MetaBit ||
+         (backend == Backend::CUDABit && !is_rocm());
+}
+
+template <auto describe>
+class Family;
+
+template <class Call, class... Args, Call (*describe)(Args...)>
+class Family<describe> {
+ public:
+  // `arguments` must have a `*`, after which `out` is added.
+  static void define(torch::Library& library, const char* name, const std::string& arguments) {
+    name_ = name;
+    define_op(library, name, "(" + arguments + ") -> Tensor", TORCH_FN(real), TORCH_FN(meta),
+              TORCH_FN(autograd), TORCH_FN(formula));
+    define_op(library, name + std::string(".out"), "(" + arguments + ", Tensor(a!) out) -> ()",
+              TORCH_FN(real_out), TORCH_FN(meta_out), TORCH_FN(autograd_out),
+              TORCH_FN(formula_out));
+  }
+
+  static const OpHandles<Args...>& handles() {
+    static const OpHandles<Args...> handles(name_);
+    return handles;
+  }
+
+ private:
+  static at::Tensor real(Args... args) {
+    Call call = describe(args...);
+    return evaluate(call, infer<int64_t>(call));
+  }
+
+  static at::Tensor meta(Args... args) {
+    Call call = describe(args...);
+    return allocate(infer<c10::SymInt>(call));
+  }
+
+  static at::Tensor formula(Args... args) {
+    Call call = describe(args...);
+    return evaluate_reference(call);
+  }
+
+  static at::Tensor autograd(c10::DispatchKeySet keys, Args... args) {
+    const auto forward = [&] {
+      const at::AutoDispatchBelowADInplaceOrView below;
+      return handles().functional.redispatch(keys & c10::after_autograd_keyset, args...);
+    };
+    if (!has_own_kernels(keys)) return formula(args...);
+    if (!any_tensor(needs_derivative, args...)) return forward();
+    Call call = describe(args...);
+    if (call.dtype == at::kBool) return forward();
+    if (!call.has_kernel() || any_tensor(has_tangent, args...)) return evaluate_reference(call);
+    return record(call, forward);
+  }
+
+  static void real_out(Args... args, const at::Tensor& out) {
+    Call call = describe(args...);
+    evaluate_into(call, out, "out");
+  }
+
+  static void meta_out(Args... args, const at::Tensor& out) {
+    Call call = describe(args...);
+    check_out(call.op, "out", out, infer<c10::SymInt>(call));
+  }
+
+  static void refuse_derivatives(Args... args, const at::Tensor& out) {
+    TORCH_CHECK(out.scalar_type() == at::kBool || !any_tensor(needs_derivative, args..., out),
+                name_,
+                ": out= does not support automatic differentiation, but an argument requires grad");
+  }
+
+  static void formula_out(Args... args, const at::Tensor& out) {
+    refuse_derivatives(args..., out);
+    meta_out(args..., out);
+    out.copy_(formula(args...));
+  }
+
+  static void autograd_out(c10::DispatchKeySet keys, Args... args, const at::Tensor& out) {
+    refuse_derivatives(args..., out);
+    const at::AutoDispatchBelowADInplaceOrView below;
+    handles().out.redispatch(keys & c10::after_autograd_keyset, args..., out);
+  }
+
+  static inline const char* name_ = nullptr;
+};
+
+}  // namespace ne
