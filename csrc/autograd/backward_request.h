@@ -6,14 +6,14 @@
 
 namespace ne {
 
-using SlotFlags = c10::SmallVector<bool, 16>;
-using SlotTensors = std::vector<at::Tensor>;
+using ArgFlags = c10::SmallVector<bool, 16>;
+using ArgTensors = std::vector<at::Tensor>;
 
 struct BackwardRequest {
   at::Tensor grad;
   at::Tensor result;       // only if the call saves_result
   Layout<int64_t> layout;  // of the result
-  SlotFlags wanted;
+  ArgFlags wanted;
   // Of the tensors as they were given: one that was not saved has a stand-in of its shape.
   c10::ArrayRef<at::ScalarType> dtypes;
 };

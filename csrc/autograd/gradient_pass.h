@@ -23,44 +23,44 @@ class GradientPass {
   Plan plan;
   OperandList operands;
 
-  SinkId add_sink(const at::Tensor& tensor, int64_t first_dim,
-                  int64_t width = TermPlan::kFullWidth) {
+  GradOutputId add_grad_output(const at::Tensor& tensor, int64_t first_dim,
+                               int64_t width = TermPlan::kFullWidth) {
     const int operand = operands.add(tensor, first_dim).operand;
     // A single channel is not broadcast, so nothing is summed along the channels.
     if (width == 1) plan.geometry.operands[operand].strides[plan.geometry.channel_dim] = 1;
     prefer_huge_pages(tensor);
-    plan.sinks.push_back({operand, width});
+    plan.outputs.push_back({operand, width});
     tensors_.push_back(tensor);
-    return static_cast<SinkId>(tensors_.size()) - 1;
+    return static_cast<GradOutputId>(tensors_.size()) - 1;
   }
 
   // False if the device has no kernel for a plan of this size.
   bool run() {
-    if (plan.sinks.empty()) return true;
+    if (plan.outputs.empty()) return true;
     plan.geometry.simplify();
     const std::optional<PartialSums> partials =
         grad_.is_cpu() ? cpu::run(plan) : cuda::run(plan, grad_);
-    for (size_t i = 0; partials && i < plan.sinks.size(); ++i) {
-      if ((*partials)[i].defined()) finish_sum(plan.sinks[i], (*partials)[i], tensors_[i]);
+    for (size_t i = 0; partials && i < plan.outputs.size(); ++i) {
+      if ((*partials)[i].defined()) finish_sum(plan.outputs[i], (*partials)[i], tensors_[i]);
     }
     return partials.has_value();
   }
 
  private:
-  void finish_sum(const Sink& sink, at::Tensor partials, const at::Tensor& tensor) const {
+  void finish_sum(const GradOutput& output, at::Tensor partials, const at::Tensor& tensor) const {
     const Geometry& geometry = plan.geometry;
     at::DimVector summed = {0}, sizes, strides;
     for (int d = geometry.rank - 1; d >= 0; --d) {
       const int64_t place = geometry.rank - d;
-      if (plan.sums_along(sink, d)) {
+      if (plan.sums_along(output, d)) {
         summed.push_back(place);
         continue;
       }
-      if (d == geometry.channel_dim && sink.width < geometry.sizes[d]) {
-        partials = partials.narrow(place, 0, sink.width);
+      if (d == geometry.channel_dim && output.width < geometry.sizes[d]) {
+        partials = partials.narrow(place, 0, output.width);
       }
       sizes.push_back(partials.size(place));
-      strides.push_back(plan.operand_of(sink).strides[d]);
+      strides.push_back(plan.operand_of(output).strides[d]);
     }
     at::Tensor target = tensor.as_strided(sizes, strides);
     if (target.scalar_type() == partials.scalar_type()) {

@@ -21,10 +21,11 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 template <class Call>
-c10::SmallVector<at::Tensor*, 16> slots_of(Call& call) {
-  c10::SmallVector<at::Tensor*, 16> slots;
-  call.each_slot([&](at::Tensor& tensor, const ArgumentName&, bool) { slots.push_back(&tensor); });
-  return slots;
+c10::SmallVector<at::Tensor*, 16> tensor_args_of(Call& call) {
+  c10::SmallVector<at::Tensor*, 16> args;
+  call.each_tensor_arg(
+      [&](at::Tensor& tensor, const ArgumentName&, bool) { args.push_back(&tensor); });
+  return args;
 }
 
 // A call without its tensors. Those that are needed go through autograd's saved variables, so
@@ -32,9 +33,9 @@ c10::SmallVector<at::Tensor*, 16> slots_of(Call& call) {
 template <class Call>
 struct Memory : torch::CustomClassHolder {
   explicit Memory(const Call& recorded) : call(recorded) {
-    for (at::Tensor* slot : slots_of(call)) {
-      const at::Tensor tensor = std::move(*slot);
-      *slot = at::Tensor();
+    for (at::Tensor* arg : tensor_args_of(call)) {
+      const at::Tensor tensor = std::move(*arg);
+      *arg = at::Tensor();
       wanted.push_back(tensor.defined() && tensor.requires_grad());
       dtypes.push_back(tensor.defined() ? tensor.scalar_type() : at::ScalarType::Undefined);
       shapes.push_back(tensor.defined() ? Layout<c10::SymInt>::of(tensor).sizes
@@ -42,21 +43,21 @@ struct Memory : torch::CustomClassHolder {
     }
   }
 
-  bool is_filled(size_t slot) const { return dtypes[slot] != at::ScalarType::Undefined; }
+  bool is_filled(size_t arg) const { return dtypes[arg] != at::ScalarType::Undefined; }
 
   // The call again, with make(slot) in each place that had a tensor.
   template <class Make>
   Call restore(Make&& make) const {
     Call restored = call;
-    const auto slots = slots_of(restored);
-    for (size_t slot = 0; slot < slots.size(); ++slot) {
-      if (is_filled(slot)) *slots[slot] = make(slot);
+    const auto args = tensor_args_of(restored);
+    for (size_t arg = 0; arg < args.size(); ++arg) {
+      if (is_filled(arg)) *args[arg] = make(arg);
     }
     return restored;
   }
 
   Call call;
-  SlotFlags wanted;
+  ArgFlags wanted;
   c10::SmallVector<at::ScalarType, 16> dtypes;
   std::vector<Dims<c10::SymInt>> shapes;
   Layout<c10::SymInt> result_layout;
@@ -74,8 +75,8 @@ Dims<int64_t> concrete(const Dims<c10::SymInt>& values) {
 
 // `saved` has a tensor, defined or not, for each slot, and then the result.
 template <class Call>
-std::optional<SlotTensors> by_kernel(const Memory<Call>& memory, const variable_list& saved,
-                                     const at::Tensor& grad, const SlotFlags& wanted) {
+std::optional<ArgTensors> by_kernel(const Memory<Call>& memory, const variable_list& saved,
+                                    const at::Tensor& grad, const ArgFlags& wanted) {
   if (!is_plain(grad) || !std::all_of(saved.begin(), saved.end(), is_plain) || grad.numel() == 0) {
     return std::nullopt;
   }
@@ -86,29 +87,29 @@ std::optional<SlotTensors> by_kernel(const Memory<Call>& memory, const variable_
       {concrete(memory.result_layout.sizes), concrete(memory.result_layout.strides)},
       wanted,
       memory.dtypes};
-  const Call call = memory.restore([&](size_t slot) {
-    if (saved[slot].defined()) return saved[slot].resolve_neg();
+  const Call call = memory.restore([&](size_t arg) {
+    if (saved[arg].defined()) return saved[arg].resolve_neg();
     // No wanted gradient depends on this one's values.
-    return request.grad.as_strided(concrete(memory.shapes[slot]),
-                                   Dims<int64_t>(memory.shapes[slot].size(), 0));
+    return request.grad.as_strided(concrete(memory.shapes[arg]),
+                                   Dims<int64_t>(memory.shapes[arg].size(), 0));
   });
   return call.run_backward(request);
 }
 
 template <class Call>
-SlotTensors by_formula(const Memory<Call>& memory, const variable_list& saved, at::Tensor grad,
-                       const SlotFlags& wanted) {
+ArgTensors by_formula(const Memory<Call>& memory, const variable_list& saved, at::Tensor grad,
+                      const ArgFlags& wanted) {
   const bool creates_graph = c10::GradMode::is_enabled();
   if (memory.call.saves_result()) grad = at::threshold_backward(grad, saved.back(), 0);
   const c10::AutoGradMode recording(true);
   variable_list inputs;
-  Call call = memory.restore([&](size_t slot) {
-    at::Tensor tensor = saved[slot];
+  Call call = memory.restore([&](size_t arg) {
+    at::Tensor tensor = saved[arg];
     if (!tensor.defined()) {
-      tensor = at::zeros({}, grad.options().dtype(memory.dtypes[slot]))
-                   .expand_symint(memory.shapes[slot]);
+      tensor =
+          at::zeros({}, grad.options().dtype(memory.dtypes[arg])).expand_symint(memory.shapes[arg]);
     }
-    if (!wanted[slot]) return tensor;
+    if (!wanted[arg]) return tensor;
     // A node of its own, since one tensor may fill several slots.
     tensor = tensor.requires_grad() ? tensor.alias() : tensor.detach().requires_grad_();
     return inputs.emplace_back(tensor);
@@ -119,10 +120,10 @@ SlotTensors by_formula(const Memory<Call>& memory, const variable_list& saved, a
   const variable_list found =
       torch::autograd::grad({evaluate_reference(call)}, inputs, {grad}, creates_graph,
                             creates_graph, /*allow_unused=*/true);
-  SlotTensors gradients(wanted.size());
+  ArgTensors gradients(wanted.size());
   auto next = found.begin();
-  for (size_t slot = 0; slot < wanted.size(); ++slot) {
-    if (wanted[slot]) gradients[slot] = *next++;
+  for (size_t arg = 0; arg < wanted.size(); ++arg) {
+    if (wanted[arg]) gradients[arg] = *next++;
   }
   return gradients;
 }
@@ -154,16 +155,16 @@ struct Fused : torch::autograd::Function<Fused<Call>> {
     const auto capsule = context->saved_data["memory"].toCapsule();
     const auto& memory = static_cast<const Memory<Call>&>(*capsule);
     const variable_list saved = context->get_saved_variables();
-    SlotFlags wanted = memory.wanted;
-    for (size_t slot = 0, input = 0; slot < wanted.size(); ++slot) {
-      if (memory.is_filled(slot)) wanted[slot] &= context->needs_input_grad(input++);
+    ArgFlags wanted = memory.wanted;
+    for (size_t arg = 0, input = 0; arg < wanted.size(); ++arg) {
+      if (memory.is_filled(arg)) wanted[arg] &= context->needs_input_grad(input++);
     }
-    std::optional<SlotTensors> gradients = by_kernel(memory, saved, grads[0], wanted);
+    std::optional<ArgTensors> gradients = by_kernel(memory, saved, grads[0], wanted);
     if (!gradients) gradients = by_formula(memory, saved, grads[0], wanted);
 
     variable_list of_inputs;
-    for (size_t slot = 0; slot < wanted.size(); ++slot) {
-      if (memory.is_filled(slot)) of_inputs.push_back(std::move((*gradients)[slot]));
+    for (size_t arg = 0; arg < wanted.size(); ++arg) {
+      if (memory.is_filled(arg)) of_inputs.push_back(std::move((*gradients)[arg]));
     }
     of_inputs.emplace_back();  // for the recording
     return of_inputs;
@@ -173,12 +174,12 @@ struct Fused : torch::autograd::Function<Fused<Call>> {
 template <class Call>
 at::Tensor record(Call& call, c10::function_ref<at::Tensor()> forward, bool in_place) {
   Recording<Call> recording{call, forward, in_place, c10::make_intrusive<Memory<Call>>(call), {}};
-  const SlotFlags needed = call.needed_for(recording.memory->wanted);
+  const ArgFlags needed = call.needed_for(recording.memory->wanted);
   variable_list inputs;
-  const auto slots = slots_of(call);
-  for (size_t slot = 0; slot < slots.size(); ++slot) {
-    if (slots[slot]->defined()) inputs.push_back(*slots[slot]);
-    recording.to_save.push_back(needed[slot] ? *slots[slot] : at::Tensor());
+  const auto args = tensor_args_of(call);
+  for (size_t arg = 0; arg < args.size(); ++arg) {
+    if (args[arg]->defined()) inputs.push_back(*args[arg]);
+    recording.to_save.push_back(needed[arg] ? *args[arg] : at::Tensor());
   }
   if (in_place) {
     torch::autograd::check_inplace(inputs[0], /*requires_grad=*/true);

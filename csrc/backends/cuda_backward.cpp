@@ -15,30 +15,30 @@ std::optional<PartialSums> run_gradient(Plan plan, const at::Tensor& grad) {
   const auto options = grad.options().dtype(plan.in_double ? at::kDouble : at::kFloat);
   Geometry& geometry = plan.geometry;
   const int dim = dim_to_walk(plan);
-  PartialSums partials(plan.sinks.size());
+  PartialSums partials(plan.outputs.size());
 
   // A gradient that is summed only over other dimensions is written out in full.
-  for (size_t i = 0; i < plan.sinks.size(); ++i) {
-    const Sink& sink = plan.sinks[i];
-    if (!plan.is_summed(sink) || plan.sums_along(sink, dim)) continue;
+  for (size_t i = 0; i < plan.outputs.size(); ++i) {
+    const GradOutput& output = plan.outputs[i];
+    if (!plan.is_summed(output) || plan.sums_along(output, dim)) continue;
     partials[i] = at::empty(partial_shape(geometry.sizes, geometry.rank), options);
-    if (sink.width != TermPlan::kFullWidth) partials[i].zero_();
-    geometry.operands[sink.operand] =
+    if (output.width != TermPlan::kFullWidth) partials[i].zero_();
+    geometry.operands[output.operand] =
         geometry.dense_operand(partials[i].data_ptr(), plan.in_double);
   }
   const std::optional<Walk> walk = plan_walk(plan, dim);
   if (!walk) return std::nullopt;
 
   at::Tensor sums;
-  if (walk->slot_count > 0) {
+  if (walk->accumulator_count > 0) {
     PerDim sizes = geometry.sizes;
     sizes[dim] = walk->partials();
-    sums = at::empty(partial_shape(sizes, geometry.rank, walk->slot_count), options);
+    sums = at::empty(partial_shape(sizes, geometry.rank, walk->accumulator_count), options);
   }
   C10_CUDA_CHECK(launch_gradient(plan, *walk, sums.defined() ? sums.data_ptr() : nullptr,
                                  c10::cuda::getCurrentCUDAStream()));
-  for (size_t i = 0; i < plan.sinks.size(); ++i) {
-    if (walk->slots[i] >= 0) partials[i] = sums.narrow(0, walk->slots[i], 1);
+  for (size_t i = 0; i < plan.outputs.size(); ++i) {
+    if (walk->accumulators[i] >= 0) partials[i] = sums.narrow(0, walk->accumulators[i], 1);
   }
   return partials;
 }

@@ -64,7 +64,7 @@ bool launch_if_dense(const NormalizePlan& plan, int width, bool has_clusters, cu
   if (!norm) return false;
   if (launches(tile_joined_rows(*norm, has_clusters))) return true;
   return width == 1 && (launches(tile_windows(*norm, has_clusters)) ||
-                        launches(tile_staged(*norm, has_clusters)));
+                        launches(tile_in_shared_memory(*norm, has_clusters)));
 }
 
 }  // namespace
@@ -87,12 +87,12 @@ void run(const NormalizePlan& plan, const at::Tensor& out) {
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(out.get_device());
   bool has_clusters = false;
   C10_CUDA_CHECK(query_clusters(has_clusters));
-  const NormalizeTiling tiling = tile_normalize(plan, has_clusters);
+  const RegisterTiling tiling = tile_in_registers(plan, has_clusters);
   if (tiling.path == NormalizePath::kTuned &&
       launch_if_dense(plan, tiling.width, has_clusters, stream))
     return;
   const auto launch = [&](NormalizePass pass, void* sums) {
-    C10_CUDA_CHECK(launch_normalize(plan, tiling, pass, sums, stream));
+    C10_CUDA_CHECK(launch_register_tile(plan, tiling, pass, sums, stream));
   };
   if (tiling.one_pass) return launch(NormalizePass::kWhole, nullptr);
 

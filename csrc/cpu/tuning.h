@@ -24,7 +24,7 @@ constexpr int kPrefetchBytes = 4096;
 
 // Further terms wait for another pass, so that the hardware's prefetcher can follow all streams.
 constexpr int kTermsPerPass = 8;
-constexpr int kRooms = 20;  // buffers of a pass
+constexpr int kScratchBuffers = 20;  // buffers of a pass
 
 // NumPy's threshold. Anything larger holds at least one whole huge page.
 constexpr size_t kFewestHugePageBytes = 4 << 20;

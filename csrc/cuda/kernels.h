@@ -14,7 +14,7 @@ constexpr int kWarp = 32;
 constexpr int kSectorBytes = 32;           // the least that the memory writes
 constexpr int kMaxSharedBytes = 48 << 10;  // of a block, on every GPU
 constexpr int kMaxTermsPerLaunch = 32;
-constexpr int kPlaceBytes = 16;  // of a thread's shelf in shared memory
+constexpr int kCellBytes = 16;  // of a thread's shelf in shared memory
 
 // Into others of the same value, which the kernels read faster.
 void rewrite_terms(ElementwisePlan& plan);
@@ -28,7 +28,7 @@ enum class NormalizePath : uint8_t {
 };
 
 // How a normalisation is divided among threads and blocks.
-struct NormalizeTiling {
+struct RegisterTiling {
   NormalizePath path;
   bool rows;       // neighbouring threads work on one sum
   int width;       // elements in a vector
@@ -44,9 +44,9 @@ struct NormalizeTiling {
 // [splits, kept elements]; add up its rows; and launch kApply with those totals.
 enum class NormalizePass : uint8_t { kWhole, kPartialSums, kApply };
 
-NormalizeTiling tile_normalize(const NormalizePlan& plan, bool has_clusters);
-cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& tiling,
-                             NormalizePass pass, void* sums, cudaStream_t stream);
+RegisterTiling tile_in_registers(const NormalizePlan& plan, bool has_clusters);
+cudaError_t launch_register_tile(const NormalizePlan& plan, const RegisterTiling& tiling,
+                                 NormalizePass pass, void* sums, cudaStream_t stream);
 
 // Whether the current device runs a build of the kernels that has thread block clusters.
 cudaError_t query_clusters(bool& has_clusters);
@@ -60,17 +60,17 @@ struct Walk {
   int64_t stripes;
   int lanes;  // stripes that leave one partial sum together, if dim is 0
   int block_threads;
-  int slot_count;
-  std::vector<int> slots;  // of each sink among the partial sums, or -1
+  int accumulator_count;
+  std::vector<int> accumulators;  // of each sink among the partial sums, or -1
 
   // A thread's shelf has its sums, then the fixed operands, then the streams of two steps.
   std::vector<int> fixed, streams;
-  int vector_places;  // of a sum or a fixed operand
-  int step_places;    // of all streams together
+  int vector_cells;  // of a sum or a fixed operand
+  int step_cells;    // of all streams together
 
-  int first_fixed_place() const { return slot_count * vector_places; }
-  int first_stream_place() const { return first_fixed_place() + fixed.size() * vector_places; }
-  int places() const { return first_stream_place() + 2 * step_places; }
+  int first_fixed_cell() const { return accumulator_count * vector_cells; }
+  int first_stream_cell() const { return first_fixed_cell() + fixed.size() * vector_cells; }
+  int cells() const { return first_stream_cell() + 2 * step_cells; }
 
   // The size that `dim` has in the partial sums.
   int64_t partials() const { return dim == 0 ? stripes / lanes : stripes * bundle; }

@@ -20,7 +20,7 @@ constexpr int resident_blocks(int threads, int wanted) {
 #endif
 }
 
-struct LeanSchedules {
+struct AffineSchedules {
   // hardswish(bn(x)) on 14x14 maps: 99.5%; 97% with one slab in 16 blocks, 98.5% with four in 8,
   // and 96% from the shelf. silu(bn(x)): 99.7%; 98% with 10 blocks.
   using LoneTerm = Schedule<1, 2, 1, 12>;
@@ -28,7 +28,7 @@ struct LeanSchedules {
   using TwoTerms = Schedule<2, 2, 2, 8>;
   // A third slab shares a gather's index arithmetic. In bn(x) + y[27 of 38 channels] the sixth
   // block is worth 4 points; four slabs in four blocks, 2.
-  using TwoRaggedTerms = Schedule<2, 3, 2, 6>;
+  using TwoUnalignedTerms = Schedule<2, 3, 2, 6>;
   // Three batch norms in channels_last: 99%. Groups of four, which spill registers, or a seventh
   // block cost up to 20 points with odd channel counts.
   using ManyTerms = Schedule<3, 2, round_up(kMaxTermsPerLaunch, 3), 6>;
@@ -36,18 +36,18 @@ struct LeanSchedules {
 
 // With more blocks than these the kernel spills registers.
 template <class F>
-struct Schedules {
+struct GenericSchedules {
   // gelu(bn(x)): 93%; 89% with 7 blocks.
   using LoneTerm = Schedule<1, 4, 1, 8>;
   // mish(x) + y: 98%; 93% with two slabs or four, and 77% if each slab takes the switches anew.
-  using TwoTerms = Schedule<2, 3, 2, F::kRagged ? 5 : 6>;
+  using TwoTerms = Schedule<2, 3, 2, F::kUnaligned ? 5 : 6>;
   // Six batch norms: 92%; 86% with four inputs in flight, and 83% with one, in registers.
-  using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kRagged ? 4 : 5>;
+  using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kUnaligned ? 4 : 5>;
 };
 
 // 32 bytes of each input in flight; a float64 sum reaches the ceiling.
 template <class Real>
-struct Schedules<Format<Real, 1, false>> {
+struct GenericSchedules<Format<Real, 1, false>> {
   static constexpr int kSlabs = 32 / sizeof(Real);
   using TwoTerms = Schedule<2, kSlabs, 2, 8>;
   using LoneTerm = TwoTerms;
@@ -55,9 +55,9 @@ struct Schedules<Format<Real, 1, false>> {
 };
 
 // Channels of (N,512,38,38): 84% for 256 threads in clusters, 82% for 512, 75% for 1024.
-constexpr int kNormalizeThreads = 256;
+constexpr int kRegisterTileThreads = 256;
 // For sums that a full cluster of smaller blocks cannot hold.
-constexpr int kNormalizeMaxThreads = 512;
+constexpr int kRegisterTileMaxThreads = 512;
 constexpr int kMaxClusterBlocks = 8;  // the portable size
 // The same case: 84% for tiles of 32 vectors across, 62% for 16 and 49% for 8.
 constexpr int kColumnSlots = 32;
@@ -74,23 +74,24 @@ constexpr int kLongestGroupedRowBytes = 256;
 constexpr int kLongestGroupedHalfSum = 32;
 
 // The vectors that a thread holds between the sum and the scaling: 32 registers.
-constexpr int normalize_items(int vector_bytes, NormalizePath path) {
+constexpr int register_tile_items(int vector_bytes, NormalizePath path) {
   return path == NormalizePath::kStrided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
 }
 
 // The staged norm. 255 channels_last channels: 87%; 55% with 24 KB and 80% with 64. Windows of
 // (N,21,75,75): 72%; 67% with 24 KB and 65% with 40.
-constexpr int kStagedTileBytes = 32 << 10;
+constexpr int kSharedTileBytes = 32 << 10;
 // 255 channels_last channels: 80% with 128 threads.
-constexpr int kStagedThreads = 256;
+constexpr int kSharedTileThreads = 256;
 // Elements for each thread. Channels of (N,2048,7,7): 73%; 55% with 32 and 62% with 128.
-constexpr int kStagedItems = 64;
-constexpr int kStagedMaxThreads = 768;
-constexpr int kStagedMinBlocks = resident_blocks(kStagedMaxThreads, 2);  // leaves 40 registers
+constexpr int kSharedTileItems = 64;
+constexpr int kSharedTileMaxThreads = 768;
+constexpr int kSharedTileMinBlocks =
+    resident_blocks(kSharedTileMaxThreads, 2);  // leaves 40 registers
 
 // Which kernel takes the channels of odd maps. Windows of 75x75 maps, staged and phased: 72% and
 // 68% with 21 channels, 71% and 82% with 32; in float32, 90% and 74% with 8, 88% and 92% with 12.
-constexpr int kFewestPhasedPixelBytes = 48;
+constexpr int kFewestNchwPixelBytes = 48;
 // Joined rows and staged: 34% and 75% for samples of 32x3x3, 84% and 87% for 32x5x5, 73% and 49%
 // for 128x3x3, 92% and 78% for 64x5x5.
 constexpr int kFewestJoinedSampleBytes = 2 << 10, kFewestJoinedChannels = 32;
@@ -101,7 +102,7 @@ constexpr int kFewestWindowedRowBytes = 512;
 
 // The phased norm. Joined rows, the mean of 68 shapes: 89%; 87% with 128 threads, 88% with 384,
 // and 88% with 16 vectors in a thread.
-constexpr int kPhasedThreads = 256;
+constexpr int kNchwThreads = 256;
 constexpr int kJoinedItems = 8;
 // Vectors in a window's thread. With 8 and 12 of them, 85 channels give 72% and 77%, 512 give 72%
 // and 67%, and 672 give 64% and 69%. In float32, 8 are up to 3 points ahead.
@@ -109,11 +110,11 @@ constexpr int window_items(int channels, int element_bytes) {
   return element_bytes == 2 && (channels <= 192 || channels > 512) ? 12 : 8;
 }
 // For channels that a cluster cannot hold otherwise.
-constexpr int kPhasedMaxThreads = 512, kPhasedMaxItems = 16;
-constexpr int kPhasedMinBlocks = resident_blocks(kPhasedMaxThreads, 3);  // leaves 40 registers
+constexpr int kNchwMaxThreads = 512, kNchwMaxItems = 16;
+constexpr int kNchwMinBlocks = resident_blocks(kNchwMaxThreads, 3);  // leaves 40 registers
 // Vectors across a window; means over maps of 19 to 161. With 16, 32 and 48 of them, 128 channels
 // give 60%, 74% and 81%, and 512 give 60%, 72% and 67%. 2048 fit only 16.
-constexpr int phased_slots(int channels) {
+constexpr int window_vectors(int channels) {
   return channels <= 256 ? 48 : channels <= 1024 ? 32 : 16;
 }
 

@@ -15,7 +15,7 @@ namespace ne {
 
 template <class Call, class Body>
 void each_tensor(Call& call, Body&& body) {
-  call.each_slot([&](at::Tensor& tensor, const ArgumentName& name, bool may_be_out) {
+  call.each_tensor_arg([&](at::Tensor& tensor, const ArgumentName& name, bool may_be_out) {
     if (tensor.defined()) body(tensor, name, may_be_out);
   });
 }

@@ -9,7 +9,7 @@ namespace ne {
 namespace {
 
 // A term's slots, from its first.
-constexpr size_t kX = 0, kScale = 1, kBias = 2, kSlotsPerTerm = 3;
+constexpr size_t kX = 0, kScale = 1, kBias = 2, kArgsPerTerm = 3;
 
 class Backward {
  public:
@@ -20,7 +20,7 @@ class Backward {
         planner_(e_, pass_.operands),
         gradients_(request.wanted.size()) {}
 
-  std::optional<SlotTensors> run() {
+  std::optional<ArgTensors> run() {
     ElementwiseGradientPlan& plan = pass_.plan;
     plan.fold = e_.fold;
     plan.post_scale = e_.post_scale;
@@ -31,9 +31,9 @@ class Backward {
     }
     if (request_.wanted.back())
       gradients_.back() = at::zeros(e_.coeffs.sizes(), options(gradients_.size() - 1));
-    const SlotFlags needed = e_.needed_for(request_.wanted);
+    const ArgFlags needed = e_.needed_for(request_.wanted);
     for (size_t t = 0; t < e_.terms.size(); ++t) {
-      const bool* needs = &needed[t * kSlotsPerTerm];
+      const bool* needs = &needed[t * kArgsPerTerm];
       const size_t operand_count = plan.geometry.operands.size();
       const auto term = planner_.plan(t, needs[kX], needs[kScale], needs[kBias]);
       // A CUDA kernel loads every operand of the plan.
@@ -41,70 +41,73 @@ class Backward {
     }
     if (!e_.saves_result()) hoist_activation(plan.terms, plan.post_scale, plan.activation);
     if (!pass_.run()) return std::nullopt;
-    for (size_t slot = 0; slot < gradients_.size(); ++slot) {
+    for (size_t arg = 0; arg < gradients_.size(); ++arg) {
       // What is left belongs to terms without channels.
-      if (request_.wanted[slot] && !gradients_[slot].defined()) {
-        gradients_[slot] = at::zeros(tensor_in(slot).sizes(), options(slot));
+      if (request_.wanted[arg] && !gradients_[arg].defined()) {
+        gradients_[arg] = at::zeros(tensor_in(arg).sizes(), options(arg));
       }
     }
     return std::move(gradients_);
   }
 
  private:
-  const at::Tensor& tensor_in(size_t slot) const {
-    const Term& term = e_.terms[slot / kSlotsPerTerm];
-    const size_t part = slot % kSlotsPerTerm;
+  const at::Tensor& tensor_in(size_t arg) const {
+    const Term& term = e_.terms[arg / kArgsPerTerm];
+    const size_t part = arg % kArgsPerTerm;
     return (part == kX ? term.x : part == kScale ? term.scale : term.bias).tensor;
   }
 
   // Autograd converts a float64 parameter's gradient, and moves that of a number on the CPU.
-  at::TensorOptions options(size_t slot) const {
-    const at::ScalarType own = request_.dtypes[slot];
+  at::TensorOptions options(size_t arg) const {
+    const at::ScalarType own = request_.dtypes[arg];
     return request_.grad.options().dtype(own == at::kDouble ? e_.arithmetic() : own);
   }
 
   // False if the kernel has no use for the term.
   bool add_term(size_t t, const TermPlan& term) {
-    const size_t first = t * kSlotsPerTerm;
-    TermSinks sinks;
-    if (request_.wanted[first] && !reuse_gradient(first, term)) sinks.x = add_sink(first, term);
-    if (request_.wanted[first + kScale]) sinks.scale = add_sink(first + kScale, term);
-    if (request_.wanted[first + kBias]) sinks.bias = add_sink(first + kBias, term);
+    const size_t first = t * kArgsPerTerm;
+    TermGradOutputs outputs;
+    if (request_.wanted[first] && !reuse_gradient(first, term))
+      outputs.x = add_grad_output(first, term);
+    if (request_.wanted[first + kScale]) outputs.scale = add_grad_output(first + kScale, term);
+    if (request_.wanted[first + kBias]) outputs.bias = add_grad_output(first + kBias, term);
     if (request_.wanted.back()) {
       const at::Tensor row = gradients_.back().select(0, t);
-      sinks.weight = pass_.add_sink(row, planner_.first_dim_of(row), term.width);
+      outputs.weight = pass_.add_grad_output(row, planner_.first_dim_of(row), term.width);
     }
-    const bool has_sinks = std::max({sinks.x, sinks.scale, sinks.bias, sinks.weight}) != kUnwanted;
-    if (!has_sinks && e_.fold == Fold::kSum && pass_.plan.activation.is_identity()) return false;
+    const bool has_grad_outputs =
+        std::max({outputs.x, outputs.scale, outputs.bias, outputs.weight}) != kUnwanted;
+    if (!has_grad_outputs && e_.fold == Fold::kSum && pass_.plan.activation.is_identity())
+      return false;
     pass_.plan.terms.push_back(term);
-    pass_.plan.term_sinks.push_back(sinks);
+    pass_.plan.term_outputs.push_back(outputs);
     return true;
   }
 
   // The plain inputs of a sum have one gradient, which without an activation is the result's.
-  bool reuse_gradient(size_t slot, const TermPlan& term) {
-    const at::Tensor& x = tensor_in(slot);
+  bool reuse_gradient(size_t arg, const TermPlan& term) {
+    const at::Tensor& x = tensor_in(arg);
     const bool is_plain = e_.fold == Fold::kSum && !term.is_weighted() && term.scale.is_number() &&
                           term.scale.number == 1 && term.activation.is_identity() &&
-                          request_.dtypes[slot] == e_.dtype;
+                          request_.dtypes[arg] == e_.dtype;
     if (!is_plain || (!term.is_narrow() && x.sizes() != request_.grad.sizes())) return false;
     if (!of_sum_.defined() && e_.activation.is_identity() && e_.post_scale == 1)
       of_sum_ = request_.grad;
     if (!of_sum_.defined()) {
-      if (!term.is_narrow()) sum_slot_ = slot;
+      if (!term.is_narrow()) sum_arg_ = arg;
       return false;
     }
-    gradients_[slot] =
+    gradients_[arg] =
         term.is_narrow() ? of_sum_.narrow(planner_.channel_dim(), 0, term.width) : of_sum_;
     return true;
   }
 
-  SinkId add_sink(size_t slot, const TermPlan& term) {
-    const at::Tensor& tensor = tensor_in(slot);
+  GradOutputId add_grad_output(size_t arg, const TermPlan& term) {
+    const at::Tensor& tensor = tensor_in(arg);
     const int64_t rank = request_.layout.rank();
     const int64_t first_dim =
-        slot % kSlotsPerTerm == kX ? rank - tensor.dim() : planner_.first_dim_of(tensor);
-    at::Tensor& gradient = gradients_[slot] = allocate_like(tensor, first_dim, options(slot));
+        arg % kArgsPerTerm == kX ? rank - tensor.dim() : planner_.first_dim_of(tensor);
+    at::Tensor& gradient = gradients_[arg] = allocate_like(tensor, first_dim, options(arg));
     if (e_.channels != Channels::kBroadcast) {
       // Channels that were cut off had no effect.
       const int64_t dim = planner_.channel_dim() - first_dim;
@@ -112,8 +115,8 @@ class Backward {
       if (dim >= 0 && dim < tensor.dim() && tensor.size(dim) > width)
         gradient.slice(dim, width).zero_();
     }
-    if (slot == sum_slot_) of_sum_ = gradient;
-    return pass_.add_sink(gradient, first_dim, term.width);
+    if (arg == sum_arg_) of_sum_ = gradient;
+    return pass_.add_grad_output(gradient, first_dim, term.width);
   }
 
   // In the result's memory order, which the kernel follows.
@@ -129,20 +132,20 @@ class Backward {
   const BackwardRequest& request_;
   GradientPass<ElementwiseGradientPlan> pass_;
   TermPlanner planner_;
-  SlotTensors gradients_;
+  ArgTensors gradients_;
   at::Tensor of_sum_;
-  std::optional<size_t> sum_slot_;
+  std::optional<size_t> sum_arg_;
 };
 
 }  // namespace
 
 bool Expression::saves_result() const { return activation.kind == ActivationKind::kRelu; }
 
-SlotFlags Expression::needed_for(const SlotFlags& wanted) const {
+ArgFlags Expression::needed_for(const ArgFlags& wanted) const {
   const bool needs_sum = !activation.is_identity() && !saves_result();
-  SlotFlags needed(wanted.size(), needs_sum || fold != Fold::kSum);
+  ArgFlags needed(wanted.size(), needs_sum || fold != Fold::kSum);
   const size_t wanted_count = std::count(wanted.begin(), wanted.end(), true);
-  for (size_t t = 0, first = 0; !needs_sum && t < terms.size(); ++t, first += kSlotsPerTerm) {
+  for (size_t t = 0, first = 0; !needs_sum && t < terms.size(); ++t, first += kArgsPerTerm) {
     if (fold == Fold::kProd) needed[first] = wanted_count > size_t{wanted[first]};
     if (fold != Fold::kSum) continue;
     const bool inside = wanted[first + kX] || wanted[first + kScale] || wanted[first + kBias];
@@ -155,7 +158,7 @@ SlotFlags Expression::needed_for(const SlotFlags& wanted) const {
   return needed;
 }
 
-std::optional<SlotTensors> Expression::run_backward(const BackwardRequest& request) const {
+std::optional<ArgTensors> Expression::run_backward(const BackwardRequest& request) const {
   if (!is_nary(fold)) return std::nullopt;
   return Backward(*this, request).run();
 }

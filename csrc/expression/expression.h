@@ -58,7 +58,7 @@ struct Expression {
   // Calls body(tensor, its name, whether the output may be that very tensor) for every place that
   // can hold a tensor, defined or not.
   template <class Body>
-  void each_slot(Body&& body) {
+  void each_tensor_arg(Body&& body) {
     for (size_t t = 0; t < terms.size(); ++t) {
       body(terms[t].x.tensor, name_of(t), true);
       body(terms[t].scale.tensor, name_of(t).with("scale"), true);
@@ -86,9 +86,9 @@ struct Expression {
 
   // For the backward pass: which slots and whether the result must be kept, and the kernel, if
   // there is one for the call. (backward.cpp)
-  SlotFlags needed_for(const SlotFlags& wanted) const;
+  ArgFlags needed_for(const ArgFlags& wanted) const;
   bool saves_result() const;
-  std::optional<SlotTensors> run_backward(const BackwardRequest& request) const;
+  std::optional<ArgTensors> run_backward(const BackwardRequest& request) const;
 };
 
 }  // namespace ne

@@ -20,10 +20,10 @@ void read_tensors(Expression& e, const FlatTerms& flat) {
                       ": roles must start with x and hold only x, s and b, but is '", flat.roles,
                       "'");
     Term& term = e.terms.back();
-    at::Tensor& slot = (role == 'x' ? term.x : role == 's' ? term.scale : term.bias).tensor;
-    TORCH_CHECK_VALUE(!slot.defined(), e.op, ": roles '", flat.roles,
+    at::Tensor& arg = (role == 'x' ? term.x : role == 's' ? term.scale : term.bias).tensor;
+    TORCH_CHECK_VALUE(!arg.defined(), e.op, ": roles '", flat.roles,
                       "' gives a term two scales or two biases");
-    slot = flat.inputs[i];
+    arg = flat.inputs[i];
   }
 }
 

@@ -9,9 +9,9 @@
 
 namespace ne {
 
-SlotFlags Normalization::needed_for(const SlotFlags& wanted) const { return {true, wanted[0]}; }
+ArgFlags Normalization::needed_for(const ArgFlags& wanted) const { return {true, wanted[0]}; }
 
-std::optional<SlotTensors> Normalization::run_backward(const BackwardRequest& request) const {
+std::optional<ArgTensors> Normalization::run_backward(const BackwardRequest& request) const {
   using Pass = GradientPass<NormalizeGradientPlan>;
   const bool wants_x = request.wanted[0], wants_weight = request.wanted[1];
   const at::TensorOptions real = x.options().dtype(arithmetic());
@@ -32,26 +32,26 @@ std::optional<SlotTensors> Normalization::run_backward(const BackwardRequest& re
   const at::Tensor total = for_each_norm(), pull = for_each_norm();
   Pass sums(request, arithmetic());
   add_inputs(sums);
-  sums.plan.power_sum = sums.add_sink(total, 0);
-  if (wants_x) sums.plan.dot = sums.add_sink(pull, 0);
+  sums.plan.power_sum = sums.add_grad_output(total, 0);
+  if (wants_x) sums.plan.dot = sums.add_grad_output(pull, 0);
   if (!sums.run()) return std::nullopt;
 
   // In double and with the clamp for the same reasons as math/norm.h's inverse_norm.
   const at::Tensor base = total.to(at::kDouble).add_(eps);
   at::Tensor inverse = base.pow(-1 / p).to(real);
   if (eps > 0) inverse.clamp_max_(arithmetic() == at::kFloat ? FLT_MAX : DBL_MAX);
-  SlotTensors gradients(2);
+  ArgTensors gradients(2);
   Pass last(request, arithmetic());
   add_inputs(last);
   last.plan.inverse = last.operands.add(inverse);
   if (wants_x) {
     last.plan.pull = last.operands.add(pull.div_(base));
     gradients[0] = at::empty_strided(request.layout.sizes, request.layout.strides, x.options());
-    last.plan.dx = last.add_sink(gradients[0], 0);
+    last.plan.dx = last.add_grad_output(gradients[0], 0);
   }
   if (wants_weight) {
     gradients[1] = at::empty(weight.sizes(), real);
-    last.plan.dweight = last.add_sink(gradients[1].view(shape), start_dim);
+    last.plan.dweight = last.add_grad_output(gradients[1].view(shape), start_dim);
   }
   return last.run() ? std::optional(std::move(gradients)) : std::nullopt;
 }

@@ -18,7 +18,7 @@ struct Normalization {
   bool has_kernel() const { return true; }
 
   template <class Body>
-  void each_slot(Body&& body) {
+  void each_tensor_arg(Body&& body) {
     body(x, ArgumentName{"x"}, true);
     body(weight, ArgumentName{"weight"}, false);
   }
@@ -33,9 +33,9 @@ struct Normalization {
   void run(const at::Tensor& out) const;
   at::Tensor reference(const Result<c10::SymInt>& result) const;
 
-  SlotFlags needed_for(const SlotFlags& wanted) const;
+  ArgFlags needed_for(const ArgFlags& wanted) const;
   bool saves_result() const { return false; }
-  std::optional<SlotTensors> run_backward(const BackwardRequest& request) const;
+  std::optional<ArgTensors> run_backward(const BackwardRequest& request) const;
 };
 
 }  // namespace ne

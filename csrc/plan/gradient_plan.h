@@ -7,43 +7,45 @@ namespace ne {
 
 // Where one gradient goes. If its operand is broadcast, the gradient is summed over those
 // dimensions: a back end then leaves the operand alone, and returns partial sums.
-struct Sink {
+struct GradOutput {
   int operand;
   int64_t width = TermPlan::kFullWidth;  // of the channel dimension
 };
 
 // An index into a plan's sinks.
-using SinkId = int;
-constexpr SinkId kUnwanted = -1;
+using GradOutputId = int;
+constexpr GradOutputId kUnwanted = -1;
 
 struct GradientPlan {
   Geometry geometry;  // the first operand has no data, and only gives the result's memory order
   Source grad;
-  std::vector<Sink> sinks;
+  std::vector<GradOutput> outputs;
   bool in_double = false;
 
-  const Operand& operand_of(const Sink& sink) const { return geometry.operands[sink.operand]; }
-
-  bool sums_along(const Sink& sink, int dim) const {
-    return operand_of(sink).strides[dim] == 0 && geometry.sizes[dim] > 1;
+  const Operand& operand_of(const GradOutput& output) const {
+    return geometry.operands[output.operand];
   }
 
-  bool is_summed(const Sink& sink) const {
+  bool sums_along(const GradOutput& output, int dim) const {
+    return operand_of(output).strides[dim] == 0 && geometry.sizes[dim] > 1;
+  }
+
+  bool is_summed(const GradOutput& output) const {
     for (int dim = 0; dim < geometry.rank; ++dim) {
-      if (sums_along(sink, dim)) return true;
+      if (sums_along(output, dim)) return true;
     }
     return false;
   }
 };
 
-struct TermSinks {
-  SinkId x = kUnwanted, scale = kUnwanted, bias = kUnwanted, weight = kUnwanted;
+struct TermGradOutputs {
+  GradOutputId x = kUnwanted, scale = kUnwanted, bias = kUnwanted, weight = kUnwanted;
 };
 
 // The fold is a sum, or else a product, quotient, maximum or minimum of plain terms.
 struct ElementwiseGradientPlan : GradientPlan {
   std::vector<TermPlan> terms;
-  std::vector<TermSinks> term_sinks;
+  std::vector<TermGradOutputs> term_outputs;
   Fold fold = Fold::kSum;
   double post_scale = 1;
   Activation activation;
@@ -59,7 +61,7 @@ struct ElementwiseGradientPlan : GradientPlan {
 struct NormalizeGradientPlan : GradientPlan {
   Source x, weight, inverse, pull;
   double p = 2;
-  SinkId power_sum = kUnwanted, dot = kUnwanted, dx = kUnwanted, dweight = kUnwanted;
+  GradOutputId power_sum = kUnwanted, dot = kUnwanted, dx = kUnwanted, dweight = kUnwanted;
 };
 
 }  // namespace ne

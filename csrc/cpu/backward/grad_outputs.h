@@ -13,15 +13,15 @@ namespace ne::cpu::CPU_CAPABILITY {
 // own, so the result does not depend on the number of threads.
 class GradientSums {
  public:
-  GradientSums(const GradientPlan& plan, const Tiles& tiles) : tensors_(plan.sinks.size()) {
+  GradientSums(const GradientPlan& plan, const Tiles& tiles) : tensors_(plan.outputs.size()) {
     const Geometry& geometry = plan.geometry;
-    std::vector<Geometry> shapes(plan.sinks.size());
+    std::vector<Geometry> shapes(plan.outputs.size());
     int64_t summed_elements = 1;
     for (size_t i = 0; i < shapes.size(); ++i) {
-      if (!plan.is_summed(plan.sinks[i])) continue;
+      if (!plan.is_summed(plan.outputs[i])) continue;
       shapes[i] = {geometry.rank, geometry.sizes};
       for (int d = 0; d < geometry.rank; ++d) {
-        if (plan.sums_along(plan.sinks[i], d)) shapes[i].sizes[d] = 1;
+        if (plan.sums_along(plan.outputs[i], d)) shapes[i].sizes[d] = 1;
       }
       summed_elements += shapes[i].numel();
     }
@@ -40,10 +40,10 @@ class GradientSums {
 
   int64_t parts() const { return parts_; }
   const PartialSums& tensors() const { return tensors_; }
-  const PerDim& strides(SinkId id) const { return strides_[id]; }
+  const PerDim& strides(GradOutputId id) const { return strides_[id]; }
 
   // Null unless the sink is summed.
-  double* data(SinkId id, int64_t part) const {
+  double* data(GradOutputId id, int64_t part) const {
     const at::Tensor& tensor = tensors_[id];
     return tensor.defined() ? static_cast<double*>(tensor.data_ptr()) + part * tensor.stride(0)
                             : nullptr;
@@ -56,38 +56,39 @@ class GradientSums {
 };
 
 template <class Real>
-class GradientSinks {
+class GradOutputWriter {
  public:
-  GradientSinks(const GradientPlan& plan, const GradientSums& sums, int64_t part, const Tiles& tile)
+  GradOutputWriter(const GradientPlan& plan, const GradientSums& sums, int64_t part,
+                   const Tiles& tile)
       : plan_(plan), sums_(sums), tile_(tile) {
-    for (size_t i = 0; i < plan.sinks.size(); ++i) totals_.push_back(sums.data(i, part));
+    for (size_t i = 0; i < plan.outputs.size(); ++i) totals_.push_back(sums.data(i, part));
   }
 
-  void emit(SinkId id, Values<Real> tile_values, const Cover& cover) {
+  void emit(GradOutputId id, Values<Real> tile_values, const TermExtent& extent) {
     const Real* values = tile_values.as_run().data;
     if (tile_values.index_mask == 0) {
       fill(buffer_.data, tile_.size(), *values);
       values = buffer_.data;
     }
-    if (totals_[id] != nullptr) return add(id, values, cover);
-    Block block = tile_.block(plan_.sinks[id].operand);
-    block.columns = cover.columns, block.rows = cover.rows;
+    if (totals_[id] != nullptr) return add(id, values, extent);
+    Block block = tile_.block(plan_.outputs[id].operand);
+    block.columns = extent.columns, block.rows = extent.rows;
     write_block(block, values);
   }
 
  private:
   using V = Vec<Real>;
 
-  void add(SinkId id, const Real* values, Cover cover) {
+  void add(GradOutputId id, const Real* values, TermExtent extent) {
     const PerDim& strides = sums_.strides(id);
     double* totals = totals_[id];
     for (int d = 0; d < plan_.geometry.rank; ++d) totals += tile_.start(d) * strides[d];
-    for (int64_t row = 0; row < cover.rows;
+    for (int64_t row = 0; row < extent.rows;
          ++row, values += tile_.columns(), totals += strides[1]) {
       if (strides[0] == 0) {
-        *totals += reduce<Real>(cover.columns, std::plus<V>(), Values<Real>{values});
+        *totals += reduce<Real>(extent.columns, std::plus<V>(), Values<Real>{values});
       } else {
-        for (int64_t c = 0; c < cover.columns; ++c) totals[c] += values[c];
+        for (int64_t c = 0; c < extent.columns; ++c) totals[c] += values[c];
       }
     }
   }
@@ -109,8 +110,8 @@ PartialSums run_gradient(const Plan& plan) {
     const int64_t end = tiles.count() * (part + 1) / sums.parts();
     Tiles tile = tiles;
     tile.seek(first);
-    GradientSinks<decltype(real)> sinks(plan, sums, part, tile);
-    Worker<decltype(real)> worker(plan, tile, sinks);
+    GradOutputWriter<decltype(real)> outputs(plan, sums, part, tile);
+    Worker<decltype(real)> worker(plan, tile, outputs);
     for (int64_t i = first; i < end; ++i, tile.next()) worker.compute_tile();
   };
   at::parallel_for(0, sums.parts(), 1, [&](int64_t first, int64_t end) {

@@ -16,30 +16,31 @@ class TileSteps {
 
   TileSteps(const Geometry& geometry, const Tiles& tile) : tile_(tile), reader_(geometry, tile) {}
 
-  Cover whole() const { return reader_.cover_of(TermPlan{}); }
+  TermExtent whole() const { return reader_.extent_of(TermPlan{}); }
 
   template <class F, class... Arguments>
-  Values<Real> step(Room<Real>& to, const F& f, Values<Real> first, Arguments... rest) const {
+  Values<Real> step(Scratch<Real>& to, const F& f, Values<Real> first, Arguments... rest) const {
     return map<Real>(tile_.size(), {to.tile.data}, f, first, rest.as_run()...);
   }
 
-  Values<Real> multiply(Room<Real>& to, Values<Real> a, const Source& b, const Cover& cover) {
+  Values<Real> multiply(Scratch<Real>& to, Values<Real> a, const Source& b,
+                        const TermExtent& extent) {
     if (b.is_number() && b.number == 1) return a;
-    return step(to, std::multiplies<V>(), a, reader_.read(b, cover, factor_));
+    return step(to, std::multiplies<V>(), a, reader_.read(b, extent, factor_));
   }
 
  protected:
   const Tiles& tile_;
   TermReader<Real, Real> reader_;
-  Room<Real> factor_;
+  Scratch<Real> factor_;
 };
 
 template <class Real>
 class ElementwiseGradient : TileSteps<Real> {
  public:
   ElementwiseGradient(const ElementwiseGradientPlan& plan, const Tiles& tile,
-                      GradientSinks<Real>& sinks)
-      : TileSteps<Real>(plan.geometry, tile), plan_(plan), sinks_(sinks) {}
+                      GradOutputWriter<Real>& outputs)
+      : TileSteps<Real>(plan.geometry, tile), plan_(plan), outputs_(outputs) {}
 
   void compute_tile() {
     Values<Real> grad = reader_.read(plan_.grad, whole(), grad_);
@@ -52,7 +53,7 @@ class ElementwiseGradient : TileSteps<Real> {
       grad = chain(grad_, grad, plan_.activation, sum_of_terms());
     }
     for (size_t t = 0; t < plan_.terms.size(); ++t) {
-      through_term(plan_.terms[t], plan_.term_sinks[t], grad);
+      through_term(plan_.terms[t], plan_.term_outputs[t], grad);
     }
   }
 
@@ -62,22 +63,22 @@ class ElementwiseGradient : TileSteps<Real> {
   using L = Lanes<V>;
   using Steps::factor_, Steps::multiply, Steps::reader_, Steps::step, Steps::whole;
 
-  Values<Real> read_affine(const TermPlan& term, const Cover& cover) {
-    const Values<Real> x = reader_.read(term.x, cover, values_);
+  Values<Real> read_affine(const TermPlan& term, const TermExtent& extent) {
+    const Values<Real> x = reader_.read(term.x, extent, values_);
     if (!term.is_affine()) return x;
     return step(
         values_, [](V a, V s, V b) { return L::fma(a, s, b); }, x,
-        reader_.read(term.scale, cover, factor_), reader_.read(term.bias, cover, bias_));
+        reader_.read(term.scale, extent, factor_), reader_.read(term.bias, extent, bias_));
   }
 
-  Values<Real> read_activated(const TermPlan& term, const Cover& cover) {
-    Values<Real> x = read_affine(term, cover);
+  Values<Real> read_activated(const TermPlan& term, const TermExtent& extent) {
+    Values<Real> x = read_affine(term, extent);
     visit_activation<V>(narrowed<Real>(term.activation),
                         [&](auto f) { x = this->step(values_, f, x); });
     return x;
   }
 
-  Values<Real> chain(Room<Real>& to, Values<Real> grad, const Activation& activation,
+  Values<Real> chain(Scratch<Real>& to, Values<Real> grad, const Activation& activation,
                      Values<Real> at) {
     visit_derivative<V>(narrowed<Real>(activation),
                         [&](auto f) { grad = this->step(to, f, at, grad); });
@@ -87,13 +88,13 @@ class ElementwiseGradient : TileSteps<Real> {
   Values<Real> sum_of_terms() {
     Values<Real> total = reader_.read(Source{-0.0}, whole(), other_);
     for (const TermPlan& term : plan_.terms) {
-      const Cover cover = reader_.cover_of(term);
-      if (cover.is_empty()) continue;
-      Values<Real> x = multiply(values_, read_activated(term, cover), term.weight, cover);
+      const TermExtent extent = reader_.extent_of(term);
+      if (extent.is_empty()) continue;
+      Values<Real> x = multiply(values_, read_activated(term, extent), term.weight, extent);
       V coeff(term.coeff);
-      if (!cover.is_whole) {
+      if (!extent.is_whole) {
         x = step(values_, [=](V a) { return a * coeff; }, x);
-        reader_.fill_uncovered(values_.tile.data, cover, Real(-0.0));
+        reader_.fill_uncovered(values_.tile.data, extent, Real(-0.0));
         coeff = V(1);
       }
       total = step(other_, [=](V sum, V a) { return L::fma(a, coeff, sum); }, total, x);
@@ -101,29 +102,30 @@ class ElementwiseGradient : TileSteps<Real> {
     return total;
   }
 
-  void through_term(const TermPlan& term, const TermSinks& wanted, Values<Real> grad) {
-    const Cover cover = reader_.cover_of(term);
-    if (cover.is_empty()) return;
-    const auto emit_product = [&](SinkId id, Values<Real> factor) {
-      sinks_.emit(id, step(values_, std::multiplies<V>(), grad, factor), cover);
+  void through_term(const TermPlan& term, const TermGradOutputs& wanted, Values<Real> grad) {
+    const TermExtent extent = reader_.extent_of(term);
+    if (extent.is_empty()) return;
+    const auto emit_product = [&](GradOutputId id, Values<Real> factor) {
+      outputs_.emit(id, step(values_, std::multiplies<V>(), grad, factor), extent);
     };
-    grad = multiply(other_, grad, Source{term.coeff * plan_.post_scale}, cover);
-    if (wanted.weight != kUnwanted) emit_product(wanted.weight, read_activated(term, cover));
+    grad = multiply(other_, grad, Source{term.coeff * plan_.post_scale}, extent);
+    if (wanted.weight != kUnwanted) emit_product(wanted.weight, read_activated(term, extent));
     if (wanted.x == kUnwanted && wanted.scale == kUnwanted && wanted.bias == kUnwanted) return;
     if (!term.activation.is_identity()) {
-      grad = chain(other_, grad, term.activation, read_affine(term, cover));
+      grad = chain(other_, grad, term.activation, read_affine(term, extent));
     }
-    grad = multiply(other_, grad, term.weight, cover);
-    if (wanted.bias != kUnwanted) sinks_.emit(wanted.bias, grad, cover);
-    if (wanted.scale != kUnwanted) emit_product(wanted.scale, reader_.read(term.x, cover, values_));
+    grad = multiply(other_, grad, term.weight, extent);
+    if (wanted.bias != kUnwanted) outputs_.emit(wanted.bias, grad, extent);
+    if (wanted.scale != kUnwanted)
+      emit_product(wanted.scale, reader_.read(term.x, extent, values_));
     if (wanted.x != kUnwanted)
-      sinks_.emit(wanted.x, multiply(other_, grad, term.scale, cover), cover);
+      outputs_.emit(wanted.x, multiply(other_, grad, term.scale, extent), extent);
   }
 
   Values<Real> input(size_t t) { return reader_.read(plan_.terms[t].x, whole(), values_); }
 
   // The fold with one term, if any, replaced by 1.
-  Values<Real> fold_without(Room<Real>& to, size_t skipped) {
+  Values<Real> fold_without(Scratch<Real>& to, size_t skipped) {
     Values<Real> result = reader_.read(skipped == 0 ? Source{1.0} : plan_.terms[0].x, whole(), to);
     for (size_t t = 1; t < plan_.terms.size(); ++t) {
       if (t == skipped) continue;
@@ -145,7 +147,7 @@ class ElementwiseGradient : TileSteps<Real> {
       grad = step(grad_, [](V g, V n) { return g / L::max(n, V(1)); }, grad, ties);
     }
     for (size_t t = 0; t < count; ++t) {
-      if (plan_.term_sinks[t].x == kUnwanted) continue;
+      if (plan_.term_outputs[t].x == kUnwanted) continue;
       Values<Real> dx;
       if (selects) {
         dx = step(
@@ -156,29 +158,29 @@ class ElementwiseGradient : TileSteps<Real> {
         // The product of the others, rather than a quotient, is right at zeros.
         dx = step(bias_, std::multiplies<V>(), fold_without(bias_, t), grad);
       }
-      sinks_.emit(plan_.term_sinks[t].x, dx, whole());
+      outputs_.emit(plan_.term_outputs[t].x, dx, whole());
     }
   }
 
   const ElementwiseGradientPlan& plan_;
-  GradientSinks<Real>& sinks_;
-  Room<Real> grad_, values_, bias_, other_;
+  GradOutputWriter<Real>& outputs_;
+  Scratch<Real> grad_, values_, bias_, other_;
 };
 
 template <class Real>
 class NormalizeGradient : TileSteps<Real> {
  public:
   NormalizeGradient(const NormalizeGradientPlan& plan, const Tiles& tile,
-                    GradientSinks<Real>& sinks)
-      : TileSteps<Real>(plan.geometry, tile), plan_(plan), sinks_(sinks) {}
+                    GradOutputWriter<Real>& outputs)
+      : TileSteps<Real>(plan.geometry, tile), plan_(plan), outputs_(outputs) {}
 
   void compute_tile() {
-    const Cover all = this->whole();
-    const auto read = [&](const Source& source, Room<Real>& room) {
-      return this->reader_.read(source, all, room);
+    const TermExtent all = this->whole();
+    const auto read = [&](const Source& source, Scratch<Real>& scratch) {
+      return this->reader_.read(source, all, scratch);
     };
-    const auto emit = [&](SinkId id, const auto& f, auto... arguments) {
-      if (id != kUnwanted) sinks_.emit(id, this->step(values_, f, arguments...), all);
+    const auto emit = [&](GradOutputId id, const auto& f, auto... arguments) {
+      if (id != kUnwanted) outputs_.emit(id, this->step(values_, f, arguments...), all);
     };
     const auto product = [](V g, V a, V factor) { return g * (a * factor); };
     const Values<Real> grad = read(plan_.grad, grad_), x = read(plan_.x, x_);
@@ -199,8 +201,8 @@ class NormalizeGradient : TileSteps<Real> {
   using V = Vec<Real>;
 
   const NormalizeGradientPlan& plan_;
-  GradientSinks<Real>& sinks_;
-  Room<Real> grad_, x_, weight_, inverse_, values_;
+  GradOutputWriter<Real>& outputs_;
+  Scratch<Real> grad_, x_, weight_, inverse_, values_;
 };
 
 }  // namespace

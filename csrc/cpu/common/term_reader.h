@@ -10,7 +10,7 @@
 namespace ne::cpu::CPU_CAPABILITY {
 
 // How much of the tile a term covers, from its first column and row.
-struct Cover {
+struct TermExtent {
   int64_t columns, rows;
   bool is_whole;
 
@@ -19,7 +19,7 @@ struct Cover {
 
 // Where a source's values can be put: a tile of them, or a group of one value.
 template <class Real>
-struct Room {
+struct Scratch {
   Buffer<Real> tile;
   Real splat[kGroup<Real>];
 };
@@ -29,33 +29,33 @@ class TermReader {
  public:
   TermReader(const Geometry& geometry, const Tiles& tile) : geometry_(geometry), tile_(tile) {}
 
-  Cover cover_of(const TermPlan& term) const {
-    Cover cover{tile_.columns(), tile_.rows(), true};
-    if (!term.is_narrow()) return cover;
+  TermExtent extent_of(const TermPlan& term) const {
+    TermExtent extent{tile_.columns(), tile_.rows(), true};
+    if (!term.is_narrow()) return extent;
     const int dim = geometry_.channel_dim;
     const int64_t left = term.width - tile_.start(dim);
     if (left <= 0) return {0, 0, false};
-    if (dim == 0 && left < cover.columns) return {left, cover.rows, false};
-    if (dim == 1 && left < cover.rows) return {cover.columns, left, false};
-    return cover;
+    if (dim == 0 && left < extent.columns) return {left, extent.rows, false};
+    if (dim == 1 && left < extent.rows) return {extent.columns, left, false};
+    return extent;
   }
 
   // With InPlace = Real, the values are never of the Half type.
   template <class InPlace = Half>
-  Values<Real> read(const Source& source, const Cover& cover, Room<Real>& room) {
-    if (source.is_number()) return splat(source.number, room);
+  Values<Real> read(const Source& source, const TermExtent& extent, Scratch<Real>& scratch) {
+    if (source.is_number()) return splat(source.number, scratch);
     Block block = tile_.block(source.operand);
-    block.columns = cover.columns, block.rows = cover.rows;
+    block.columns = extent.columns, block.rows = extent.rows;
     if (block.column_stride == 0 && (block.rows == 1 || block.row_stride == 0)) {
-      return splat(first_element<Real>(block), room);
+      return splat(first_element<Real>(block), scratch);
     }
-    if (!cover.is_whole) {
-      std::fill_n(room.tile.data, tile_.size(), Real(0));
-      read_block(room.tile.data, block);
-      return {room.tile.data};
+    if (!extent.is_whole) {
+      std::fill_n(scratch.tile.data, tile_.size(), Real(0));
+      read_block(scratch.tile.data, block);
+      return {scratch.tile.data};
     }
     if (block.rows == 1 || block.row_stride != 0) {
-      return values_of<Real, InPlace>(block, room.tile.data);
+      return values_of<Real, InPlace>(block, scratch.tile.data);
     }
     caches_.resize(geometry_.operands.size());
     auto& cache = caches_[source.operand];
@@ -63,18 +63,18 @@ class TermReader {
     return {cache->view(block)};
   }
 
-  void fill_uncovered(Real* values, const Cover& cover, Real value) const {
+  void fill_uncovered(Real* values, const TermExtent& extent, Real value) const {
     const int64_t pitch = tile_.columns();
-    for (int64_t row = 0; cover.columns < pitch && row < cover.rows; ++row) {
-      fill(values + row * pitch + cover.columns, pitch - cover.columns, value);
+    for (int64_t row = 0; extent.columns < pitch && row < extent.rows; ++row) {
+      fill(values + row * pitch + extent.columns, pitch - extent.columns, value);
     }
-    fill(values + cover.rows * pitch, tile_.size() - cover.rows * pitch, value);
+    fill(values + extent.rows * pitch, tile_.size() - extent.rows * pitch, value);
   }
 
  private:
-  static Values<Real> splat(Real value, Room<Real>& room) {
-    fill(room.splat, kGroup<Real>, value);
-    return {room.splat, false, 0};
+  static Values<Real> splat(Real value, Scratch<Real>& scratch) {
+    fill(scratch.splat, kGroup<Real>, value);
+    return {scratch.splat, false, 0};
   }
 
   const Geometry& geometry_;

@@ -113,31 +113,31 @@ struct FormulaPass {
       const auto is_affine_only = [](const TermValues<Real>& term) {
         return term.activation.is_identity() && term.weight.data == nullptr;
       };
-      const auto lean = [&](auto fold_in, auto finish) {
-        run_lean(first, end, to, fold_in, finish);
+      const auto affine = [&](auto fold_in, auto finish) {
+        run_affine(first, end, to, fold_in, finish);
       };
       const auto add = [](V sum, V x, V coeff) { return L::fma(x, coeff, sum); };
       const auto keep = [](V x) { return x; };
-      const bool has_lean_terms = std::all_of(terms, terms_end, is_affine_only);
-      if (has_lean_terms && activation.is_identity() && fold == Fold::kSum) {
-        if (post_scale == 1) return lean(add, keep);
-        return lean(add, [factor = V(post_scale)](V x) { return x * factor; });
+      const bool has_affine_terms = std::all_of(terms, terms_end, is_affine_only);
+      if (has_affine_terms && activation.is_identity() && fold == Fold::kSum) {
+        if (post_scale == 1) return affine(add, keep);
+        return affine(add, [factor = V(post_scale)](V x) { return x * factor; });
       }
-      if (has_lean_terms && activation.is_identity() && is_nary(fold)) {
+      if (has_affine_terms && activation.is_identity() && is_nary(fold)) {
         return visit_nary_fold<V>(
-            fold, [&](auto f) { lean([=](V a, V b, V) { return f(a, b); }, keep); });
+            fold, [&](auto f) { affine([=](V a, V b, V) { return f(a, b); }, keep); });
       }
-      if (has_lean_terms && fold == Fold::kSum && post_scale == 1) {
-        return visit_activation<V>(activation, [&](auto f) { lean(add, f); });
+      if (has_affine_terms && fold == Fold::kSum && post_scale == 1) {
+        return visit_activation<V>(activation, [&](auto f) { affine(add, f); });
       }
     }
-    run_any(first, end, to);
+    run_generic(first, end, to);
   }
 
   // The commonest formulas have loops of their own, with few switches left inside.
   template <class FoldIn, class Finish>
-  __attribute__((noinline, flatten)) void run_lean(int64_t first, int64_t end, Target to,
-                                                   FoldIn fold_in, Finish finish) const {
+  __attribute__((noinline, flatten)) void run_affine(int64_t first, int64_t end, Target to,
+                                                     FoldIn fold_in, Finish finish) const {
     const TermValues<Real> lead = *terms, *const rest = terms + 1, *const rest_end = terms_end;
     const bool scales_lead = lead.coeff != 1;
     for (int64_t i = first; i < end; i += kGroup<Real>) {
@@ -154,7 +154,7 @@ struct FormulaPass {
   }
 
   // A term needs registers of its own here, so this takes half a group at a time.
-  __attribute__((noinline, flatten)) void run_any(int64_t first, int64_t end, Target to) const {
+  __attribute__((noinline, flatten)) void run_generic(int64_t first, int64_t end, Target to) const {
     constexpr auto kHalfGroup = std::make_index_sequence<kGroupVectors / 2>();
     const FormulaPass own = *this;  // which the stores cannot alias
     for (int64_t i = first; i < end; i += kGroup<Real> / 2) {

@@ -11,7 +11,7 @@
 namespace ne::cpu::CPU_CAPABILITY {
 namespace {
 
-constexpr int kRoomsPerTerm = 4;  // for its input, scale, bias and weight
+constexpr int kScratchPerTerm = 4;  // for its input, scale, bias and weight
 
 template <class Real, class Half>
 class Evaluator {
@@ -20,13 +20,14 @@ class Evaluator {
       : plan_(plan), tile_(tile), reader_(plan.geometry, tile) {}
 
   void compute_tile() {
-    terms_.clear(), room_count_ = 0;
+    terms_.clear(), scratch_count_ = 0;
     for (const TermPlan& term : plan_.terms) {
-      const Cover cover = reader_.cover_of(term);
-      if (cover.is_empty()) continue;
-      if (terms_.size() == tuning::kTermsPerPass || room_count_ + kRoomsPerTerm > tuning::kRooms)
+      const TermExtent extent = reader_.extent_of(term);
+      if (extent.is_empty()) continue;
+      if (terms_.size() == tuning::kTermsPerPass ||
+          scratch_count_ + kScratchPerTerm > tuning::kScratchBuffers)
         fold_so_far();
-      terms_.push_back(cover.is_whole ? read_term(term, cover) : read_partial_term(term, cover));
+      terms_.push_back(extent.is_whole ? read_term(term, extent) : read_partial_term(term, extent));
     }
     const Block out = tile_.block(0);
     const std::optional<Target> own = is_tiny() ? std::nullopt : in_place<Real, Half>(out);
@@ -44,54 +45,54 @@ class Evaluator {
   void fold_so_far() {
     Pass{terms_.begin(), terms_.end(), plan_.fold}.run(tile_.size(), {result_.data});
     terms_ = {TermValues<Real>{{result_.data}}};
-    room_count_ = 0;
+    scratch_count_ = 0;
   }
 
   template <class InPlace>
-  Values<Real> read(const Source& source, const Cover& cover) {
-    Room<Real>& room = rooms_[room_count_];
-    Values<Real> values = reader_.template read<InPlace>(source, cover, room);
+  Values<Real> read(const Source& source, const TermExtent& extent) {
+    Scratch<Real>& scratch = scratches_[scratch_count_];
+    Values<Real> values = reader_.template read<InPlace>(source, extent, scratch);
     if (is_tiny() && values.index_mask != 0) {
-      std::memmove(room.tile.data, values.data,
+      std::memmove(scratch.tile.data, values.data,
                    tile_.size() * (values.is_half ? sizeof(Half) : sizeof(Real)));
-      values.data = room.tile.data;
+      values.data = scratch.tile.data;
     }
-    room_count_ += values.data == room.tile.data || values.data == room.splat;
+    scratch_count_ += values.data == scratch.tile.data || values.data == scratch.splat;
     return values;
   }
 
-  TermValues<Real> read_term(const TermPlan& term, const Cover& cover) {
-    TermValues<Real> values{read<Half>(term.x, cover)};
+  TermValues<Real> read_term(const TermPlan& term, const TermExtent& extent) {
+    TermValues<Real> values{read<Half>(term.x, extent)};
     if (term.is_affine()) {
-      values.scale = read<Real>(term.scale, cover).as_run();
-      values.bias = read<Real>(term.bias, cover).as_run();
+      values.scale = read<Real>(term.scale, extent).as_run();
+      values.bias = read<Real>(term.bias, extent).as_run();
     }
-    if (!term.weight.is_number()) values.weight = read<Real>(term.weight, cover).as_run();
+    if (!term.weight.is_number()) values.weight = read<Real>(term.weight, extent).as_run();
     values.activation = narrowed<Real>(term.activation);
     values.coeff = term.coeff;
     return values;
   }
 
   // The term's value in a buffer, with -0, the identity of the sum, where it has none.
-  TermValues<Real> read_partial_term(const TermPlan& term, const Cover& cover) {
-    const int first_room = room_count_;
-    Real* const buffer = rooms_[first_room].tile.data;
-    const TermValues<Real> values = read_term(term, cover);
+  TermValues<Real> read_partial_term(const TermPlan& term, const TermExtent& extent) {
+    const int first_scratch = scratch_count_;
+    Real* const buffer = scratches_[first_scratch].tile.data;
+    const TermValues<Real> values = read_term(term, extent);
     if (values.x.data != buffer || term.is_affine() || term.is_weighted() ||
         !term.activation.is_identity()) {
       Pass{&values, &values + 1}.run(tile_.size(), {buffer});
     }
-    reader_.fill_uncovered(buffer, cover, Real(-0.0));
-    room_count_ = first_room + 1;
+    reader_.fill_uncovered(buffer, extent, Real(-0.0));
+    scratch_count_ = first_scratch + 1;
     return {{buffer}};
   }
 
   const ElementwisePlan& plan_;
   const Tiles& tile_;
   TermReader<Real, Half> reader_;
-  int room_count_ = 0;
+  int scratch_count_ = 0;
   c10::SmallVector<TermValues<Real>, tuning::kTermsPerPass> terms_;
-  Room<Real> rooms_[tuning::kRooms];
+  Scratch<Real> scratches_[tuning::kScratchBuffers];
   Buffer<Real> result_;
 };
 
@@ -112,7 +113,7 @@ bool needs_no_buffers(const ElementwisePlan& plan) {
            is_ready(term.weight);
   };
   return geometry.sizes[0] > tuning::kTile && geometry.channel_dim != 0 &&
-         plan.terms.size() <= tuning::kRooms / kRoomsPerTerm &&
+         plan.terms.size() <= tuning::kScratchBuffers / kScratchPerTerm &&
          is_usable(plan.out(), kDTypeOf<Half>) &&
          std::all_of(plan.terms.begin(), plan.terms.end(), are_all_ready);
 }

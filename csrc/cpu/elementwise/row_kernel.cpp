@@ -75,13 +75,13 @@ __attribute__((noinline, flatten)) void scale_rows(const Block out, Activate act
 template <class T>
 void run_rows(const ElementwisePlan& plan) {
   const int64_t row = plan.geometry.sizes[0];
-  const int64_t rows = std::min(ceil_div(tuning::kLongTile, row), FactorReader::kMostRows);
+  const int64_t rows = std::min(ceil_div(tuning::kLongTile, row), ScaleOrBiasReader::kMostRows);
   const Tiles tiles(plan.geometry, rows * row, /*several_rows=*/true);
   const int count = plan.terms.size();
   const auto activation = narrowed<float>(plan.activation);
   const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * count);
   at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
-    FactorReader scales[tuning::kTermsPerPass], biases[tuning::kTermsPerPass];
+    ScaleOrBiasReader scales[tuning::kTermsPerPass], biases[tuning::kTermsPerPass];
     RowTerm<T> terms[tuning::kTermsPerPass];
     Tiles tile = tiles;
     tile.seek(first);
@@ -120,8 +120,8 @@ bool suits_rows(const ElementwisePlan& plan) {
   const auto suits = [&](const TermPlan& term) {
     return !term.x.is_number() && is_like_out(geometry.operands[term.x.operand]) &&
            !term.is_narrow() && term.weight.is_number() && term.activation.is_identity() &&
-           FactorReader::can_read(geometry, term.scale) &&
-           FactorReader::can_read(geometry, term.bias);
+           ScaleOrBiasReader::can_read(geometry, term.scale) &&
+           ScaleOrBiasReader::can_read(geometry, term.bias);
   };
   return plan.fold == Fold::kSum && plan.post_scale == 1 && plan.terms[0].coeff == 1 &&
          std::any_of(plan.terms.begin(), plan.terms.end(), std::mem_fn(&TermPlan::is_affine)) &&

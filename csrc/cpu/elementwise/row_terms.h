@@ -9,7 +9,7 @@ namespace ne::cpu::CPU_CAPABILITY {
 using Floats = Vec<float>;
 
 // A scale or a bias over a tile.
-struct RowFactor {
+struct RowScaleOrBias {
   const float* data;
   int64_t row_step;
   int64_t index_mask;  // 0 if one vector stands for the whole row
@@ -21,7 +21,7 @@ template <class T>
 struct RowTerm {
   const T* x;
   int64_t row_step;
-  RowFactor scale, bias;
+  RowScaleOrBias scale, bias;
   float coeff;
 
   NE_INLINE Floats at(int64_t i) const {
@@ -64,11 +64,11 @@ struct RowTermList {
   }
 };
 
-class FactorReader {
+class ScaleOrBiasReader {
  public:
-  RowFactor read(const Source& source, const Tiles& tile) {
+  RowScaleOrBias read(const Source& source, const Tiles& tile) {
     if (source.is_number())
-      return Floats(source.number).store(splats_.data), RowFactor{splats_.data};
+      return Floats(source.number).store(splats_.data), RowScaleOrBias{splats_.data};
     Block block = tile.block(source.operand);
     if (block.column_stride != 0) {
       if (block.dtype == DType::kFloat32 && block.column_stride == 1)

@@ -17,17 +17,17 @@ template <class T>
 class Strip {
  public:
   Strip(const NormalizePlan& plan, int64_t width)
-      : plan_(plan), last_(width - kStep), room_(round_up(width, kStep)) {}
+      : plan_(plan), last_(width - kStep), padded_width_(round_up(width, kStep)) {}
 
   template <class Add>
   void find_factors(const T* x, Add add) {
     const int64_t channels = plan_.summed.sizes[0], step = stride_of(NormalizePlan::kX);
     double totals[tuning::kTile + kStep];
-    std::fill_n(totals, room_, 0.0);
+    std::fill_n(totals, padded_width_, 0.0);
     for (int64_t c = 0; c < channels;) {
-      std::fill_n(factors_, room_, 0.0f);
+      std::fill_n(factors_, padded_width_, 0.0f);
       for (const int64_t end = std::min(c + tuning::kAdditionsPerBlock, channels); c < end; ++c) {
-        for (int64_t i = 0; i < room_; i += kStep) {
+        for (int64_t i = 0; i < padded_width_; i += kStep) {
           const T* const from = x + c * step + std::min(i, last_);
           prefetch_below(from, step);
           store_chunk(
@@ -35,16 +35,17 @@ class Strip {
               add(V::loadu(factors_ + i + V::size()), load_vector<float>(from + V::size())));
         }
       }
-      for (int64_t i = 0; i < room_; ++i) totals[i] += factors_[i];
+      for (int64_t i = 0; i < padded_width_; ++i) totals[i] += factors_[i];
     }
-    for (int64_t i = 0; i < room_; ++i) {
+    for (int64_t i = 0; i < padded_width_; ++i) {
       factors_[i] = inverse_norm<float>(totals[i], plan_.p, plan_.eps);
     }
   }
 
   void scale(const T* x, T* out, const float* weights) const {
     const int64_t x_step = stride_of(NormalizePlan::kX), out_step = stride_of(NormalizePlan::kOut);
-    const int64_t channels = plan_.summed.sizes[0], last = last_, last_factor = room_ - kStep;
+    const int64_t channels = plan_.summed.sizes[0], last = last_,
+                  last_factor = padded_width_ - kStep;
     for (int64_t c = 0; c < channels; ++c, x += x_step, out += out_step) {
       const V weight(weights[c]);
       const auto scaled = [&](int64_t i, int64_t factor) {
@@ -75,7 +76,7 @@ class Strip {
   int64_t stride_of(int operand) const { return plan_.summed.operands[operand].strides[0]; }
 
   const NormalizePlan& plan_;
-  const int64_t last_, room_;
+  const int64_t last_, padded_width_;
   alignas(64) float factors_[tuning::kTile + kStep];
 };
 

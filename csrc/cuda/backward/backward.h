@@ -17,24 +17,24 @@
 namespace ne::cuda {
 
 template <class F>
-struct SinkArgs {
+struct GradOutputArgs {
   SourceArgs<F> target;  // its data is null if the gradient is not wanted
-  int32_t place;         // of its sum on the shelf, or -1 if it is written element by element
+  int32_t cell;          // of its sum on the shelf, or -1 if it is written element by element
 };
 
-constexpr int kMaxShelved = 24;
+constexpr int kMaxBuffered = 24;
 constexpr int kMaxLinearTerms = 3;
 constexpr int kMaxLinearStreams = kMaxLinearTerms + 2;  // with the gradient and a ReLU's result
 
 template <class F>
-struct ShelvedArgs {
+struct BufferedArgs {
   struct Entry {
     SourceArgs<F> source;
-    Cover cover;
+    ChannelRange channels;
   };
 
-  int32_t first_place, count;
-  Entry entries[F::kGeneral ? 1 : kMaxShelved];
+  int32_t first_cell, count;
+  Entry entries[F::kScalar ? 1 : kMaxBuffered];
 };
 
 template <class F>
@@ -43,18 +43,18 @@ struct WalkArgs {
   SourceArgs<F> grad;
   typename F::Real* partial_sums;  // [slots][partials]
   uint32_t threads, partials;
-  int32_t slots;
+  int32_t accumulators;
   int32_t lanes;  // threads that add up their sums, if vectors lie along the stripes; else 0
   uint32_t inner, along, stripes;  // the first two count vectors
   Divider by_inner, by_stripes;
-  int32_t places, vector_places, step_places;
-  ShelvedArgs<F> fixed, streams;
+  int32_t cells, vector_cells, step_cells;
+  BufferedArgs<F> fixed, streams;
 };
 
 template <class F>
 struct TermGradientArgs {
   TermArgs<F> term;
-  SinkArgs<F> x, scale, bias, weight;
+  GradOutputArgs<F> x, scale, bias, weight;
 };
 
 template <class F>
@@ -72,7 +72,7 @@ template <class F>
 struct NormalizeGradientArgs {
   WalkArgs<F> walk;
   SourceArgs<F> x, weight, inverse, pull;
-  SinkArgs<F> power_sum, dot, dx, dweight;
+  GradOutputArgs<F> power_sum, dot, dx, dweight;
   typename F::Real p;
 };
 

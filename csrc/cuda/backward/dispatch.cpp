@@ -12,7 +12,7 @@ namespace {
 // How a kernel reads its operands.
 struct Reading {
   int (*slabs_for)(int width);
-  bool from_shelf;
+  bool from_buffer;
 };
 
 bool is_fixed_along(const Operand& operand, int dim) { return operand.strides[dim] == 0; }
@@ -30,18 +30,18 @@ bool has_whole_vectors(const Geometry& geometry, const Walk& walk,
 }
 
 // Lists what goes on the shelf. False if an operand cannot be read or written in vectors.
-bool stock_shelf(const GradientPlan& plan, const Reading& reading, Walk& walk) {
+bool list_buffered_operands(const GradientPlan& plan, const Reading& reading, Walk& walk) {
   const Geometry& geometry = plan.geometry;
-  std::vector<const Sink*> sink_of(geometry.operands.size());
-  for (const Sink& sink : plan.sinks) sink_of[sink.operand] = &sink;
+  std::vector<const GradOutput*> output_of(geometry.operands.size());
+  for (const GradOutput& output : plan.outputs) output_of[output.operand] = &output;
   for (size_t i = 1; i < geometry.operands.size(); ++i) {
     const Operand& operand = geometry.operands[i];
-    if (sink_of[i] && plan.is_summed(*sink_of[i])) continue;
+    if (output_of[i] && plan.is_summed(*output_of[i])) continue;
     if (!is_tuned(operand.dtype)) return false;
     const Access access = access_of(geometry, operand, walk.width, 16, 0);
-    if (sink_of[i]) {
+    if (output_of[i]) {
       if (access != Access::kStream) return false;
-    } else if (!reading.from_shelf) {
+    } else if (!reading.from_buffer) {
       if (access == Access::kStep || access == Access::kGather) return false;
     } else if (is_fixed_along(operand, walk.dim)) {
       walk.fixed.push_back(i);
@@ -51,18 +51,18 @@ bool stock_shelf(const GradientPlan& plan, const Reading& reading, Walk& walk) {
       return false;
     }
   }
-  walk.step_places = walk.streams.size() * walk.slabs;
-  return std::max(walk.fixed.size(), walk.streams.size()) <= kMaxShelved &&
-         walk.places() * kPlaceBytes * kWarp <= kMaxSharedBytes;
+  walk.step_cells = walk.streams.size() * walk.slabs;
+  return std::max(walk.fixed.size(), walk.streams.size()) <= kMaxBuffered &&
+         walk.cells() * kCellBytes * kWarp <= kMaxSharedBytes;
 }
 
 Walk walk_of_width(const GradientPlan& plan, int dim, int width, const Reading& reading) {
   Walk walk = {dim, width, reading.slabs_for(width),
                int(width / std::gcd(plan.geometry.elements_below(dim), width))};
-  for (const Sink& sink : plan.sinks) {
-    walk.slots.push_back(plan.is_summed(sink) ? walk.slot_count++ : -1);
+  for (const GradOutput& output : plan.outputs) {
+    walk.accumulators.push_back(plan.is_summed(output) ? walk.accumulator_count++ : -1);
   }
-  walk.vector_places = dim == 0 ? 1 : ceil_div(width * sizeof(float), kPlaceBytes);
+  walk.vector_cells = dim == 0 ? 1 : ceil_div(width * sizeof(float), kCellBytes);
   return walk;
 }
 
@@ -71,7 +71,8 @@ Walk widest_walk(const GradientPlan& plan, int dim, const std::vector<TermPlan>&
   for (const int width : {8, 4}) {
     if (plan.in_double || plan.geometry.rank > kVectorRank) break;
     Walk walk = walk_of_width(plan, dim, width, reading);
-    if (has_whole_vectors(plan.geometry, walk, terms) && stock_shelf(plan, reading, walk))
+    if (has_whole_vectors(plan.geometry, walk, terms) &&
+        list_buffered_operands(plan, reading, walk))
       return walk;
   }
   return walk_of_width(plan, dim, 1, reading);
@@ -82,7 +83,7 @@ int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
   const int slabs = walk.slabs;
   const int64_t to_fill_gpu =
       geometry.numel() / walk.width / tuning::gradient_threads(!walk.streams.empty());
-  const int64_t fewest = walk.slot_count == 0 ? slabs : tuning::kFewestStripeSteps;
+  const int64_t fewest = walk.accumulator_count == 0 ? slabs : tuning::kFewestStripeSteps;
   const int64_t steps =
       std::clamp<int64_t>(round_up(to_fill_gpu, slabs), fewest, tuning::kMostStripeSteps);
   const int64_t stripes = ceil_div(along, steps);
@@ -103,8 +104,7 @@ std::optional<Walk> checked_walk(const GradientPlan& plan, int dim,
   }
   Walk walk = widest_walk(plan, dim, terms, reading);
   walk.block_threads = tuning::kGradientThreads;
-  while (walk.places() * kPlaceBytes * walk.block_threads > kMaxSharedBytes)
-    walk.block_threads /= 2;
+  while (walk.cells() * kCellBytes * walk.block_threads > kMaxSharedBytes) walk.block_threads /= 2;
   if (walk.block_threads < kWarp) return std::nullopt;
   walk.stripes = stripes_for(plan.geometry, walk);
   walk.lanes = dim == 0 ? std::min<int64_t>(walk.stripes, kWarp) : 0;
@@ -126,11 +126,11 @@ cudaError_t launch_in_format(const Plan& plan, const Walk& walk, void* sums, cud
 int dim_to_walk(const GradientPlan& plan) {
   const Geometry& geometry = plan.geometry;
   const auto merit_of = [&](int dim) {
-    const auto sums_here = [&](const Sink& sink) { return plan.sums_along(sink, dim); };
+    const auto sums_here = [&](const GradOutput& output) { return plan.sums_along(output, dim); };
     const auto is_fixed = [&](const Operand& operand) { return is_fixed_along(operand, dim); };
     // A thread works out a term's cover once for a step, so a stripe keeps to one channel.
     return std::tuple(dim != geometry.channel_dim,
-                      std::count_if(plan.sinks.begin(), plan.sinks.end(), sums_here),
+                      std::count_if(plan.outputs.begin(), plan.outputs.end(), sums_here),
                       geometry.elements_below(dim + 1) % 4 == 0,
                       std::count_if(geometry.operands.begin(), geometry.operands.end(), is_fixed),
                       geometry.sizes[dim]);
@@ -154,22 +154,22 @@ bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk) {
   const auto is_among = [](const Source& source, const std::vector<int>& operands) {
     return std::count(operands.begin(), operands.end(), source.operand) > 0;
   };
-  const auto is_fixed = [&](const Source& source, SinkId sink) {
+  const auto is_fixed = [&](const Source& source, GradOutputId output) {
     return (source.is_number() || is_among(source, walk.fixed)) &&
-           (sink == kUnwanted || walk.slots[sink] >= 0);
+           (output == kUnwanted || walk.accumulators[output] >= 0);
   };
   bool linear = plan.fold == Fold::kSum && plan.terms.size() <= kMaxLinearTerms &&
                 walk.streams.size() <= kMaxLinearStreams;
   for (size_t t = 0; linear && t < plan.terms.size(); ++t) {
     const TermPlan& term = plan.terms[t];
-    const TermSinks& sinks = plan.term_sinks[t];
+    const TermGradOutputs& outputs = plan.term_outputs[t];
     const bool reads_x =
-        !plan.activation.is_identity() || sinks.scale != kUnwanted || sinks.weight != kUnwanted;
+        !plan.activation.is_identity() || outputs.scale != kUnwanted || outputs.weight != kUnwanted;
     linear = term.activation.is_identity() && !term.is_narrow() &&
              (!reads_x || is_among(term.x, walk.streams)) &&
-             (sinks.x == kUnwanted || walk.slots[sinks.x] < 0) &&
-             is_fixed(term.scale, sinks.scale) && is_fixed(term.bias, sinks.bias) &&
-             is_fixed(term.weight, sinks.weight);
+             (outputs.x == kUnwanted || walk.accumulators[outputs.x] < 0) &&
+             is_fixed(term.scale, outputs.scale) && is_fixed(term.bias, outputs.bias) &&
+             is_fixed(term.weight, outputs.weight);
   }
   return linear;
 }

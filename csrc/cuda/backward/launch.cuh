@@ -19,29 +19,29 @@ class GradientPacker {
         plan_(plan),
         walk_(walk),
         args_(args) {
-    args.fixed.first_place = walk.first_fixed_place(), args.fixed.count = walk.fixed.size();
-    args.streams.first_place = walk.first_stream_place(), args.streams.count = walk.streams.size();
+    args.fixed.first_cell = walk.first_fixed_cell(), args.fixed.count = walk.fixed.size();
+    args.streams.first_cell = walk.first_stream_cell(), args.streams.count = walk.streams.size();
     pack(args.grad, plan.grad);
   }
 
   void pack(SourceArgs<F>& args, const Source& source) const {
     packer_.pack(args, source, 0);
-    shelve(args, source, {});
+    assign_cells(args, source, {});
   }
 
   void pack(TermArgs<F>& args, const TermPlan& term, Fold fold) const {
     packer_.pack(args, term, fold);
-    shelve(args.x, term.x, args.cover);
-    shelve(args.scale, term.scale, args.cover);
-    shelve(args.bias, term.bias, args.cover);
-    shelve(args.weight, term.weight, args.cover);
+    assign_cells(args.x, term.x, args.channels);
+    assign_cells(args.scale, term.scale, args.channels);
+    assign_cells(args.bias, term.bias, args.channels);
+    assign_cells(args.weight, term.weight, args.channels);
   }
 
-  void pack(SinkArgs<F>& args, SinkId id) const {
+  void pack(GradOutputArgs<F>& args, GradOutputId id) const {
     args = {};
     if (id == kUnwanted) return;
-    packer_.pack(args.target, Source{0, plan_.sinks[id].operand}, 0);
-    args.place = walk_.slots[id] < 0 ? -1 : walk_.slots[id] * walk_.vector_places;
+    packer_.pack(args.target, Source{0, plan_.outputs[id].operand}, 0);
+    args.cell = walk_.accumulators[id] < 0 ? -1 : walk_.accumulators[id] * walk_.vector_cells;
   }
 
   template <class Args>
@@ -50,7 +50,7 @@ class GradientPacker {
     const Geometry& geometry = plan_.geometry;
     packer_.pack(args_.grid);
     args_.partial_sums = static_cast<typename F::Real*>(partial_sums);
-    args_.slots = walk_.slot_count;
+    args_.accumulators = walk_.accumulator_count;
     args_.lanes = walk_.lanes;
     args_.stripes = walk_.stripes;
     args_.inner = geometry.elements_below(walk_.dim) * walk_.bundle / F::kWidth;
@@ -59,30 +59,30 @@ class GradientPacker {
     args_.by_stripes = Divider::by(args_.stripes);
     args_.threads = geometry.numel() / F::kWidth / args_.along * args_.stripes;
     args_.partials = geometry.numel() / geometry.sizes[walk_.dim] * walk_.partials();
-    args_.places = walk_.places();
-    args_.vector_places = walk_.vector_places;
-    args_.step_places = walk_.step_places;
+    args_.cells = walk_.cells();
+    args_.vector_cells = walk_.vector_cells;
+    args_.step_cells = walk_.step_cells;
     const unsigned blocks = ceil_div(args_.threads, walk_.block_threads);
-    const int shared_bytes = walk_.block_threads * walk_.places() * kPlaceBytes;
+    const int shared_bytes = walk_.block_threads * walk_.cells() * kCellBytes;
     kernel<<<blocks, walk_.block_threads, shared_bytes, stream>>>(all);
     return cudaGetLastError();
   }
 
  private:
   // If the operand belongs on the shelf, lists it for loading and leaves only its place in `args`.
-  void shelve(SourceArgs<F>& args, const Source& source, Cover cover) const {
-    const auto move_to = [&](ShelvedArgs<F>& shelved, const std::vector<int>& operands, int places,
+  void assign_cells(SourceArgs<F>& args, const Source& source, ChannelRange channels) const {
+    const auto move_to = [&](BufferedArgs<F>& buffered, const std::vector<int>& operands, int cells,
                              Access access) {
       const size_t i =
           std::find(operands.begin(), operands.end(), source.operand) - operands.begin();
       if (i == operands.size()) return;
-      shelved.entries[i] = {args, cover};
+      buffered.entries[i] = {args, channels};
       args.access = access;
-      args.place = shelved.first_place + i * places;
+      args.cell = buffered.first_cell + i * cells;
     };
-    move_to(args_.streams, walk_.streams, walk_.slabs, Access::kShelvedStream);
-    move_to(args_.fixed, walk_.fixed, walk_.vector_places,
-            walk_.dim == 0 ? Access::kShelvedSplat : Access::kShelvedVector);
+    move_to(args_.streams, walk_.streams, walk_.slabs, Access::kBufferedStream);
+    move_to(args_.fixed, walk_.fixed, walk_.vector_cells,
+            walk_.dim == 0 ? Access::kBufferedSplat : Access::kBufferedVector);
   }
 
   const ArgsPacker<F> packer_;
@@ -103,13 +103,13 @@ cudaError_t GradientLauncher<F>::launch(const ElementwiseGradientPlan& plan, con
   args.fold = plan.fold;
   for (int t = 0; t < args.term_count; ++t) {
     packer.pack(args.terms[t].term, plan.terms[t], plan.fold);
-    packer.pack(args.terms[t].x, plan.term_sinks[t].x);
-    packer.pack(args.terms[t].scale, plan.term_sinks[t].scale);
-    packer.pack(args.terms[t].bias, plan.term_sinks[t].bias);
-    packer.pack(args.terms[t].weight, plan.term_sinks[t].weight);
+    packer.pack(args.terms[t].x, plan.term_outputs[t].x);
+    packer.pack(args.terms[t].scale, plan.term_outputs[t].scale);
+    packer.pack(args.terms[t].bias, plan.term_outputs[t].bias);
+    packer.pack(args.terms[t].weight, plan.term_outputs[t].weight);
   }
   auto kernel = plan.fold == Fold::kSum ? sum_gradient_kernel<F> : fold_gradient_kernel<F>;
-  if constexpr (!F::kGeneral) {
+  if constexpr (!F::kScalar) {
     if (is_linear(plan, walk)) kernel = linear_gradient_kernel<F>;
   }
   return packer.launch(kernel, args, partial_sums, stream);

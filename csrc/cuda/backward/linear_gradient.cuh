@@ -30,28 +30,29 @@ class LinearGradient {
   NE_INLINE void run(const S& step) {
     Tile grad, values = {};
     read_gradient(grad, step);
-    if (args_.walk.slots > 0) add_up(grad_sum_, step, [&](int s, int k) { return grad[s][k]; });
+    if (args_.walk.accumulators > 0)
+      add_up(grad_sum_, step, [&](int s, int k) { return grad[s][k]; });
     each_term([&](int t) {
-      const TermGradientArgs<F>& sinks = args_.terms[t];
-      if (S::wants(sinks.scale) || S::wants(sinks.weight)) {
+      const TermGradientArgs<F>& outputs = args_.terms[t];
+      if (S::wants(outputs.scale) || S::wants(outputs.weight)) {
         step.take_stream(values, term(t).x);
         add_up(dots_[t], step, [&](int s, int k) { return grad[s][k] * values[s][k]; });
       }
-      if (!S::wants(sinks.x)) return;
+      if (!S::wants(outputs.x)) return;
       S::each([&](int s, int k) { values[s][k] = grad[s][k] * slopes_[t][k]; });
-      step.write(sinks.x.target, values, step.live());
+      step.write(outputs.x.target, values, step.live());
     });
   }
 
   NE_INLINE void finish(const S& first) const {
-    if (args_.walk.slots == 0) return;
+    if (args_.walk.accumulators == 0) return;
     each_term([&](int t) {
       const Fixed fixed(term(t), args_.post_scale, first);
-      const auto emit = [&](const SinkArgs<F>& sink, auto sum_at) {
-        if (!S::wants(sink) || first.live() == 0) return;
+      const auto emit = [&](const GradOutputArgs<F>& output, auto sum_at) {
+        if (!S::wants(output) || first.live() == 0) return;
         Vector sums;
         each_lane([&](int k) { sums[k] = sum_at(k); });
-        first.add_to_sum(sink, sums);
+        first.add_to_sum(output, sums);
       };
       emit(args_.terms[t].scale, [&](int k) { return fixed.weight[k] * dots_[t][k]; });
       emit(args_.terms[t].bias, [&](int k) { return fixed.weight[k] * grad_sum_[k]; });

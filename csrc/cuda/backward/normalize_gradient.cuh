@@ -25,7 +25,7 @@ NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args,
   cursor.finish_input(grad, grad_stream, args.walk.grad, live);
   cursor.finish_input(x, x_stream, args.x, live);
 
-  const SinkArgs<F>& product = S::wants(args.dot) ? args.dot : args.dweight;
+  const GradOutputArgs<F>& product = S::wants(args.dot) ? args.dot : args.dweight;
   if (S::wants(product)) {
     S::map(values, [](Real g, Real a, Real f) { return g * (a * f); }, grad, x, factor);
     step.emit(product, values, live);

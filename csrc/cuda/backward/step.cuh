@@ -11,16 +11,17 @@
 namespace ne::cuda {
 
 template <class F, int Slabs = tuning::gradient_slabs(F::kWidth)>
-class Step : public ShelfCursor<F, Slabs> {
+class Step : public BufferedCursor<F, Slabs> {
  public:
   static constexpr int kSlabs = Slabs;
-  using Base = ShelfCursor<F, kSlabs>;
+  using Base = BufferedCursor<F, kSlabs>;
   using Real = typename F::Real;
   using Vector = Real[F::kWidth];
   using Tile = Real[kSlabs][F::kWidth];
 
-  NE_INLINE Step(const WalkArgs<F>& walk, const Base& cursor, Shelf shelf, Shelf streams)
-      : Base(cursor), walk_(walk), shelf_(shelf), streams_(streams) {}
+  NE_INLINE Step(const WalkArgs<F>& walk, const Base& cursor, SharedBuffer buffer,
+                 SharedBuffer streams)
+      : Base(cursor), walk_(walk), buffer_(buffer), streams_(streams) {}
 
   template <class Body>
   static NE_INLINE void each(Body&& body) {
@@ -33,7 +34,9 @@ class Step : public ShelfCursor<F, Slabs> {
     each([&](int slab, int k) { to[slab][k] = f(from[slab][k]...); });
   }
 
-  static NE_INLINE bool wants(const SinkArgs<F>& sink) { return sink.target.data != nullptr; }
+  static NE_INLINE bool wants(const GradOutputArgs<F>& output) {
+    return output.target.data != nullptr;
+  }
 
   NE_INLINE void read(Tile& to, const SourceArgs<F>& source, uint32_t mask) const {
     each_value(source, mask, [&](int slab, int k, Real value) { to[slab][k] = value; });
@@ -49,16 +52,16 @@ class Step : public ShelfCursor<F, Slabs> {
 
   // For an operand that is fixed along the stripe.
   NE_INLINE void read_fixed(Vector& to, const SourceArgs<F>& source) const {
-    if (source.access == Access::kShelvedVector) return shelf_.from(source.place).get(to);
+    if (source.access == Access::kBufferedVector) return buffer_.from(source.cell).get(to);
     Real value = source.number;
-    if (source.access == Access::kShelvedSplat)
-      value = *shelf_.from(source.place).template as<Real>();
+    if (source.access == Access::kBufferedSplat)
+      value = *buffer_.from(source.cell).template as<Real>();
 #pragma unroll
     for (Real& lane : to) lane = value;
   }
 
   NE_INLINE void take_stream(Tile& to, const SourceArgs<F>& source) const {
-    Base::take_input(to, streams_.from(source.place), source.dtype);
+    Base::take_input(to, streams_.from(source.cell), source.dtype);
   }
 
   // Sets each element to f(itself, the operand's element).
@@ -74,20 +77,20 @@ class Step : public ShelfCursor<F, Slabs> {
     const auto with = [&](auto value_at) {
       each([&](int slab, int k) { body(slab, k, value_at(slab, k)); });
     };
-    if constexpr (!F::kGeneral) {
-      if (source.access == Access::kShelvedStream) {
+    if constexpr (!F::kScalar) {
+      if (source.access == Access::kBufferedStream) {
         Tile values;
         take_stream(values, source);
         return with([&](int slab, int k) { return values[slab][k]; });
       }
-      if (source.access == Access::kShelvedVector) {
+      if (source.access == Access::kBufferedVector) {
         Real values[F::kWidth];
-        shelf_.from(source.place).get(values);
+        buffer_.from(source.cell).get(values);
         return with([&](int, int k) { return values[k]; });
       }
-      if (source.access == Access::kShelvedSplat) {
+      if (source.access == Access::kBufferedSplat) {
         return with(
-            [value = *shelf_.from(source.place).template as<Real>()](int, int) { return value; });
+            [value = *buffer_.from(source.cell).template as<Real>()](int, int) { return value; });
       }
     }
     Real values[kSlabs][1];
@@ -95,34 +98,34 @@ class Step : public ShelfCursor<F, Slabs> {
     with([&](int slab, int) { return values[slab][0]; });
   }
 
-  NE_INLINE void emit(const SinkArgs<F>& sink, const Tile& values, uint32_t mask) const {
-    if (sink.place < 0) return this->write(sink.target, values, mask);
+  NE_INLINE void emit(const GradOutputArgs<F>& output, const Tile& values, uint32_t mask) const {
+    if (output.cell < 0) return this->write(output.target, values, mask);
     Real sums[F::kWidth] = {};
     each([&](int slab, int k) {
       if (this->has(mask, slab)) sums[k] += values[slab][k];
     });
-    add_to_sum(sink, sums);
+    add_to_sum(output, sums);
   }
 
-  NE_INLINE void add_to_sum(const SinkArgs<F>& sink, Vector& sums) const {
-    const Shelf shelf = shelf_.from(sink.place);
+  NE_INLINE void add_to_sum(const GradOutputArgs<F>& output, Vector& sums) const {
+    const SharedBuffer buffer = buffer_.from(output.cell);
     if (walk_.lanes == 0) {
       Real totals[F::kWidth];
-      shelf.get(totals);
+      buffer.get(totals);
 #pragma unroll
       for (int k = 0; k < F::kWidth; ++k) totals[k] += sums[k];
-      shelf.put(totals);
+      buffer.put(totals);
     } else {
 #pragma unroll
       for (int k = 1; k < F::kWidth; ++k) sums[0] += sums[k];
-      *shelf.as<Real>() += sums[0];
+      *buffer.as<Real>() += sums[0];
     }
   }
 
  private:
   const WalkArgs<F>& walk_;
-  const Shelf shelf_;
-  const Shelf streams_;  // the shelf, moved on to this step's side
+  const SharedBuffer buffer_;
+  const SharedBuffer streams_;  // the shelf, moved on to this step's side
 };
 
 }  // namespace ne::cuda

@@ -10,13 +10,14 @@ template <class F, int kSlabs, int kFewStreams = 0>
 class Stripe {
  public:
   NE_INLINE explicit Stripe(const WalkArgs<F>& walk)
-      : walk_(walk), shelf_(walk.places), thread_(blockIdx.x * blockDim.x + threadIdx.x) {
+      : walk_(walk), buffer_(walk.cells), thread_(blockIdx.x * blockDim.x + threadIdx.x) {
     const uint32_t line = walk.by_inner.divide(thread_), outer = walk.by_stripes.divide(line);
     first_ = outer * walk.along * walk.inner + thread_ - line * walk.inner;
     start_ = exists() ? line - outer * walk.stripes : walk.along;
-    order_streams(start_, 0);
-    for (int i = 0; i < walk.slots * walk.vector_places; ++i) *shelf_.from(i).as<uint4>() = {};
-    shelve_fixed_operands();
+    start_stream_copies(start_, 0);
+    for (int i = 0; i < walk.accumulators * walk.vector_cells; ++i)
+      *buffer_.from(i).as<uint4>() = {};
+    buffer_fixed_operands();
   }
 
   // Its streams are there only during the walk.
@@ -26,17 +27,18 @@ class Stripe {
   NE_INLINE void walk(Body&& body) const {
     int side = 0;
 #pragma unroll 1
-    for (uint32_t along = start_; along < walk_.along; side = walk_.step_places - side) {
+    for (uint32_t along = start_; along < walk_.along; side = walk_.step_cells - side) {
       const uint32_t next = along + kSlabs * walk_.stripes;
-      order_streams(next, walk_.step_places - side);
-      if constexpr (!F::kGeneral) Shelf::await_all_but(1);
+      start_stream_copies(next, walk_.step_cells - side);
+      if constexpr (!F::kScalar) SharedBuffer::await_all_but(1);
       body(step_at(along, side));
       along = next;
     }
   }
 
   NE_INLINE void write_sums() const {
-    for (int slot = 0; slot < walk_.slots; ++slot) write_sum(slot);
+    for (int accumulator = 0; accumulator < walk_.accumulators; ++accumulator)
+      write_sum(accumulator);
   }
 
  private:
@@ -44,7 +46,7 @@ class Stripe {
 
   NE_INLINE bool exists() const { return thread_ < walk_.threads; }
 
-  NE_INLINE ShelfCursor<F, kSlabs> cursor_at(uint32_t along) const {
+  NE_INLINE BufferedCursor<F, kSlabs> cursor_at(uint32_t along) const {
     uint32_t live = 0;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -54,64 +56,64 @@ class Stripe {
   }
 
   NE_INLINE Step<F, kSlabs> step_at(uint32_t along, int side) const {
-    return {walk_, cursor_at(along), shelf_, shelf_.from(side)};
+    return {walk_, cursor_at(along), buffer_, buffer_.from(side)};
   }
 
-  NE_INLINE void order_streams(uint32_t along, int side) const {
-    if constexpr (!F::kGeneral) {
-      const ShelfCursor<F, kSlabs> cursor = cursor_at(along);
-      const Shelf shelf = shelf_.from(walk_.streams.first_place + side);
+  NE_INLINE void start_stream_copies(uint32_t along, int side) const {
+    if constexpr (!F::kScalar) {
+      const BufferedCursor<F, kSlabs> cursor = cursor_at(along);
+      const SharedBuffer buffer = buffer_.from(walk_.streams.first_cell + side);
 #pragma unroll(kFewStreams == 0 ? 1 : kFewStreams)
-      for (int i = 0; i < (kFewStreams == 0 ? kMaxShelved : kFewStreams); ++i) {
+      for (int i = 0; i < (kFewStreams == 0 ? kMaxBuffered : kFewStreams); ++i) {
         if (i >= walk_.streams.count) break;
         const auto& entry = walk_.streams.entries[i];
-        const uint32_t mask = kFewStreams == 0 ? cursor.mask_of(entry.cover) : cursor.live();
-        cursor.order_stream(shelf.from(i * kSlabs), entry.source, mask);
+        const uint32_t mask = kFewStreams == 0 ? cursor.mask_of(entry.channels) : cursor.live();
+        cursor.start_stream_copy(buffer.from(i * kSlabs), entry.source, mask);
       }
-      Shelf::end_batch();
+      SharedBuffer::end_batch();
     }
   }
 
-  NE_INLINE void shelve_fixed_operands() const {
-    if constexpr (!F::kGeneral) {
-      const ShelfCursor<F, kSlabs> cursor = cursor_at(start_);
+  NE_INLINE void buffer_fixed_operands() const {
+    if constexpr (!F::kScalar) {
+      const BufferedCursor<F, kSlabs> cursor = cursor_at(start_);
 #pragma unroll 1
       for (int i = 0; i < walk_.fixed.count; ++i) {
         const auto& entry = walk_.fixed.entries[i];
-        const Shelf shelf = shelf_.from(walk_.fixed.first_place + i * walk_.vector_places);
-        const uint32_t mask = cursor.mask_of(entry.cover);
+        const SharedBuffer buffer = buffer_.from(walk_.fixed.first_cell + i * walk_.vector_cells);
+        const uint32_t mask = cursor.mask_of(entry.channels);
         if (walk_.lanes == 0) {
           Real values[F::kWidth];
           cursor.read_anyhow(values, entry.source, mask);
-          shelf.put(values);
+          buffer.put(values);
         } else {
           Real value[1][1];
           cursor.read_one_value(value, entry.source, mask);
-          shelf.put(value[0]);
+          buffer.put(value[0]);
         }
       }
     }
   }
 
-  NE_INLINE void write_sum(int slot) const {
-    Real* const partials = walk_.partial_sums + size_t{walk_.partials} * slot;
-    const Shelf shelf = shelf_.from(slot * walk_.vector_places);
+  NE_INLINE void write_sum(int accumulator) const {
+    Real* const partials = walk_.partial_sums + size_t{walk_.partials} * accumulator;
+    const SharedBuffer buffer = buffer_.from(accumulator * walk_.vector_cells);
     if (walk_.lanes == 0) {
       Real sums[F::kWidth];
-      shelf.get(sums);
+      buffer.get(sums);
 #pragma unroll
       for (int k = 0; k < F::kWidth; ++k) {
         if (exists()) partials[thread_ * F::kWidth + k] = sums[k];
       }
       return;
     }
-    Real total = *shelf.as<Real>();
+    Real total = *buffer.as<Real>();
     for (int d = 1; d < walk_.lanes; d *= 2) total += __shfl_xor_sync(kAllLanes, total, d);
     if (exists() && thread_ % walk_.lanes == 0) partials[thread_ / walk_.lanes] = total;
   }
 
   const WalkArgs<F>& walk_;
-  const Shelf shelf_;
+  const SharedBuffer buffer_;
   const uint32_t thread_;
   uint32_t first_;  // the vector at index 0 of the walked dimension
   uint32_t start_;  // the stripe's first index

@@ -38,7 +38,7 @@ class SumGradient {
 
   NE_INLINE void read_affine(Tile& values, int t, uint32_t mask) const {
     step_.read(values, term(t).x, mask);
-    if (term(t).affine == Affine::kNone) return;
+    if (term(t).pattern == ScaleBiasPattern::kNone) return;
     Tile scale;
     step_.read(scale, term(t).scale, mask);
     step_.each_value(term(t).bias, mask, [&](int slab, int k, Real bias) {
@@ -55,7 +55,7 @@ class SumGradient {
   NE_INLINE void add_terms(Tile& total) const {
 #pragma unroll 1
     for (int t = 0; t < args_.term_count; ++t) {
-      const uint32_t mask = step_.mask_of(term(t).cover);
+      const uint32_t mask = step_.mask_of(term(t).channels);
       Tile values;
       read_activated(values, t, mask);
       multiply_by(values, term(t).weight, mask);
@@ -67,16 +67,16 @@ class SumGradient {
   }
 
   NE_INLINE void through_term(int t) {
-    const TermGradientArgs<F>& sinks = args_.terms[t];
-    const uint32_t mask = step_.mask_of(term(t).cover);
+    const TermGradientArgs<F>& outputs = args_.terms[t];
+    const uint32_t mask = step_.mask_of(term(t).channels);
     const Real coeff = term(t).coeff * args_.post_scale;
     Tile grad, values;
-    if (S::wants(sinks.weight)) {
+    if (S::wants(outputs.weight)) {
       read_activated(values, t, mask);
       S::map(values, [=](Real g, Real a) { return g * coeff * a; }, grad_, values);
-      step_.emit(sinks.weight, values, mask);
+      step_.emit(outputs.weight, values, mask);
     }
-    if (!S::wants(sinks.x) && !S::wants(sinks.scale) && !S::wants(sinks.bias)) return;
+    if (!S::wants(outputs.x) && !S::wants(outputs.scale) && !S::wants(outputs.bias)) return;
     const auto scaled = [=](Real g) { return g * coeff; };
     if (term(t).activation.is_identity()) {
       S::map(grad, scaled, grad_);
@@ -87,15 +87,15 @@ class SumGradient {
       });
     }
     multiply_by(grad, term(t).weight, mask);
-    if (S::wants(sinks.bias)) step_.emit(sinks.bias, grad, mask);
-    if (S::wants(sinks.scale)) {
+    if (S::wants(outputs.bias)) step_.emit(outputs.bias, grad, mask);
+    if (S::wants(outputs.scale)) {
       step_.each_value(term(t).x, mask,
                        [&](int slab, int k, Real x) { values[slab][k] = x * grad[slab][k]; });
-      step_.emit(sinks.scale, values, mask);
+      step_.emit(outputs.scale, values, mask);
     }
-    if (S::wants(sinks.x)) {
+    if (S::wants(outputs.x)) {
       multiply_by(grad, term(t).scale, mask);
-      step_.emit(sinks.x, grad, mask);
+      step_.emit(outputs.x, grad, mask);
     }
   }
 

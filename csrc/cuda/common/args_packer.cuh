@@ -75,33 +75,35 @@ class ArgsPacker {
 
   void pack(TermArgs<F>& args, const TermPlan& term, Fold fold) const {
     const int64_t covered = covered_by(geometry_, term);
-    args.cover = {term.is_narrow(), static_cast<uint32_t>(covered)};
+    args.channels = {term.is_narrow(), static_cast<uint32_t>(covered)};
     pack(args.x, term.x, covered);
     pack(args.scale, term.scale, covered);
     pack(args.bias, term.bias, covered);
     pack(args.weight, term.weight, covered);
     args.activation = narrowed<Real>(term.activation);
     args.coeff = term.coeff;
-    args.affine = term.is_affine() ? affine_of(args.scale, args.bias) : Affine::kNone;
-    args.is_just_added =
+    args.pattern = term.is_affine() ? pattern_of(args.scale, args.bias) : ScaleBiasPattern::kNone;
+    args.is_only_added =
         fold == Fold::kSum && term.weight.is_number() && term.activation.is_identity() &&
-        (!term.is_narrow() || (!F::kGeneral && !term.is_affine() && std::isfinite(args.coeff)));
-    args.blank = blank_of(term, args.x.dtype);
+        (!term.is_narrow() || (!F::kScalar && !term.is_affine() && std::isfinite(args.coeff)));
+    args.fill_bits = fill_bits_of(term, args.x.dtype);
   }
 
  private:
   // A missing channel must come to -0, the identity of the sum.
-  static uint32_t blank_of(const TermPlan& term, DType dtype) {
+  static uint32_t fill_bits_of(const TermPlan& term, DType dtype) {
     if (term.x.is_number()) return kOnes<__half>;
     if (std::signbit(term.coeff)) return 0;
     return size_of(dtype) == 2 ? kNegativeZeros<__half> : kNegativeZeros<float>;
   }
 
-  static Affine affine_of(const SourceArgs<F>& scale, const SourceArgs<F>& bias) {
-    if (scale.slab_stride == 0 && bias.slab_stride == 0) return Affine::kByLane;
-    if (is_one_value<F>(scale.access) && is_one_value<F>(bias.access)) return Affine::kBySlab;
+  static ScaleBiasPattern pattern_of(const SourceArgs<F>& scale, const SourceArgs<F>& bias) {
+    if (scale.slab_stride == 0 && bias.slab_stride == 0) return ScaleBiasPattern::kByLane;
+    if (is_one_value<F>(scale.access) && is_one_value<F>(bias.access))
+      return ScaleBiasPattern::kBySlab;
     const auto steps = [](Access how) { return is_one_value<F>(how) || how == Access::kStep; };
-    return steps(scale.access) && steps(bias.access) ? Affine::kByStep : Affine::kAnyhow;
+    return steps(scale.access) && steps(bias.access) ? ScaleBiasPattern::kByStep
+                                                     : ScaleBiasPattern::kAnyhow;
   }
 
   const Geometry& geometry_;
@@ -110,11 +112,11 @@ class ArgsPacker {
 };
 
 template <class F, class Args>
-cudaError_t launch_over_slab(void (*kernel)(Args), const Args& args, int places,
+cudaError_t launch_over_slab(void (*kernel)(Args), const Args& args, int cells,
                              cudaStream_t stream) {
   constexpr int kThreads = tuning::kElementwiseThreads;
   const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
-  kernel<<<blocks, kThreads, places * kPlaceBytes * kThreads, stream>>>(args);
+  kernel<<<blocks, kThreads, cells * kCellBytes * kThreads, stream>>>(args);
   return cudaGetLastError();
 }
 

@@ -7,7 +7,7 @@
 namespace ne::cuda {
 
 template <class F, int kSlabs>
-class ShelfCursor : public Cursor<F, kSlabs> {
+class BufferedCursor : public Cursor<F, kSlabs> {
   using Base = Cursor<F, kSlabs>;
 
  public:
@@ -15,44 +15,46 @@ class ShelfCursor : public Cursor<F, kSlabs> {
   using typename Base::Source, typename Base::Vector;
 
   // Into a place on the shelf for each slab.
-  NE_INLINE void order_stream(Shelf shelf, const Source& source, uint32_t mask) const {
+  NE_INLINE void start_stream_copy(SharedBuffer buffer, const Source& source, uint32_t mask) const {
     this->each_packet(source, [&](auto bytes, int slab, const char* address) {
-      if (has(mask, slab)) shelf.from(slab).order<bytes.value>(address);
+      if (has(mask, slab)) buffer.from(slab).start_copy<bytes.value>(address);
     });
   }
 
   // This and gather_input bring any input onto the shelf, in its own type.
-  NE_INLINE void order_input(Shelf shelf, const TermArgs<F>& term, uint32_t mask) const {
-    if (is_stream(term.x)) order_stream(shelf, term.x, mask);
+  NE_INLINE void start_input_copy(SharedBuffer buffer, const TermArgs<F>& term,
+                                  uint32_t mask) const {
+    if (is_stream(term.x)) start_stream_copy(buffer, term.x, mask);
     const bool is_number = term.x.access == Access::kNumber;
-    if (!is_number && !term.cover.is_narrow) return;
+    if (!is_number && !term.channels.is_narrow) return;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (!is_number && has(mask, slab)) continue;
-      *shelf.from(slab).as<uint4>() = {term.blank, term.blank, term.blank, term.blank};
+      *buffer.from(slab).as<uint4>() = {term.fill_bits, term.fill_bits, term.fill_bits,
+                                        term.fill_bits};
     }
   }
 
-  NE_INLINE void gather_input(Shelf shelf, const TermArgs<F>& term, uint32_t mask) const {
+  NE_INLINE void gather_input(SharedBuffer buffer, const TermArgs<F>& term, uint32_t mask) const {
     const Source& source = term.x;
     if (source.access == Access::kNumber || is_stream(source)) return;
     const auto gather_as = [&](auto tag) {
       constexpr int kSize = sizeof(typename decltype(tag)::Type);
-      if constexpr (kWidth * kSize <= kPlaceBytes) {
+      if constexpr (kWidth * kSize <= kCellBytes) {
         Packet<4> elements[kSlabs][F::kWidth];
-        this->template start_gather<kSize>(elements, source, term.cover, mask, term.blank);
+        this->template start_gather<kSize>(elements, source, term.channels, mask, term.fill_bits);
 #pragma unroll
-        for (int s = 0; s < kSlabs; ++s) shelf.from(s).put(join<kSize>(elements[s]));
+        for (int s = 0; s < kSlabs; ++s) buffer.from(s).put(join<kSize>(elements[s]));
       }
     };
     source.dtype < DType::kFloat32 ? gather_as(TypeTag<uint16_t>{}) : gather_as(TypeTag<float>{});
   }
 
   template <int kCount>
-  static NE_INLINE void take_input(Vector (&values)[kCount], Shelf shelf, DType dtype) {
-    Packet<kPlaceBytes> packets[kCount];
+  static NE_INLINE void take_input(Vector (&values)[kCount], SharedBuffer buffer, DType dtype) {
+    Packet<kCellBytes> packets[kCount];
 #pragma unroll
-    for (int s = 0; s < kCount; ++s) packets[s] = shelf.from(s).packet();
+    for (int s = 0; s < kCount; ++s) packets[s] = buffer.from(s).packet();
     Base::convert(values, packets, dtype);
   }
 
@@ -62,12 +64,13 @@ class ShelfCursor : public Cursor<F, kSlabs> {
   }
 
   // Writes element by element. The lanes first trade elements, so that neighbours write neighbours.
-  NE_INLINE void scatter(const Source& out, const Vector (&values)[kSlabs], Shelf shelf) const {
+  NE_INLINE void scatter(const Source& out, const Vector (&values)[kSlabs],
+                         SharedBuffer buffer) const {
     const uint32_t lane = threadIdx.x % kWarp;
     Base::visit_output_type(out.dtype, [&](auto tag) {
       using T = typename decltype(tag)::Type;
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) shelf.from(slab).put(pack<T>(values[slab]));
+      for (int slab = 0; slab < kSlabs; ++slab) buffer.from(slab).put(pack<T>(values[slab]));
       __syncwarp();
 #pragma unroll 1
       for (uint32_t element = lane; element < kWarp * kWidth; element += kWarp) {
@@ -77,7 +80,7 @@ class ShelfCursor : public Cursor<F, kSlabs> {
             out.data + this->offset_at(out, this->index() - lane * kWidth + element);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          const T value = shelf.of_lane(owner).from(slab).template as<T>()[k];
+          const T value = buffer.of_lane(owner).from(slab).template as<T>()[k];
           if (has(mask, slab)) *reinterpret_cast<T*>(in_slab(first, out, slab)) = value;
         }
       }

@@ -41,9 +41,10 @@ class Cursor : public Position<F, kSlabs> {
   // Starts the loads of an input that is no stream, with `blank` for what its mask lacks.
   template <int kSize>
   NE_INLINE void start_gather(Packet<4> (&elements)[kSlabs][F::kWidth], const Source& source,
-                              const Cover& cover, uint32_t mask, uint32_t blank) const {
+                              const ChannelRange& channels, uint32_t mask,
+                              uint32_t fill_bits) const {
     // Most misaligned views still have their elements side by side.
-    if (__all_sync(__activemask(), !cover.is_narrow && this->is_run(source, kSize))) {
+    if (__all_sync(__activemask(), !channels.is_narrow && this->is_run(source, kSize))) {
       const char* first = source.data + offset(source);
       return each_element<kSlabs, kWidth>([&](int s, int k) {
         load_packet<kSize>(elements[s][k], in_slab(first, source, s) + k * kSize, has(mask, s));
@@ -51,7 +52,7 @@ class Cursor : public Position<F, kSlabs> {
     }
     uint32_t offsets[F::kWidth];
     element_offsets(offsets, source);
-    load_elements<kSize>(elements, source, offsets, mask, 0, blank);
+    load_elements<kSize>(elements, source, offsets, mask, 0, fill_bits);
   }
 
   // The operand at the first element of each slab's vector.
@@ -73,13 +74,13 @@ class Cursor : public Position<F, kSlabs> {
   NE_INLINE void read(Vector (&values)[kCount], const Source& source, uint32_t mask,
                       int slab = 0) const {
     const Access how = access(source);
-    if (!F::kGeneral && (how == Access::kStream || how == Access::kVector)) {
+    if (!F::kScalar && (how == Access::kStream || how == Access::kVector)) {
       return load(values, source, offset(source), mask, slab);
     }
-    if (F::kRagged && how == Access::kGather) return gather(values, source, mask, slab);
+    if (F::kUnaligned && how == Access::kGather) return gather(values, source, mask, slab);
     Real first[kCount][1], last[kCount][1];
     read_one_value(first, source, mask, slab);
-    if (F::kRagged && how == Access::kStep) {
+    if (F::kUnaligned && how == Access::kStep) {
       read_last_value(last, source, mask, slab);
       const uint32_t left = this->left_in_row();
       return fill(values, [&](int s, int k) { return k < left ? first[s][0] : last[s][0]; });
@@ -201,7 +202,7 @@ class Cursor : public Position<F, kSlabs> {
 #pragma unroll
       for (int s = 0; s < kCount; ++s) unpack<T>(values[s], packets[s]);
     };
-    if constexpr (F::kGeneral) {
+    if constexpr (F::kScalar) {
       visit_any_type(source.dtype, load_as);
     } else {
       visit_tuned_type(source.dtype, load_as);
@@ -211,10 +212,10 @@ class Cursor : public Position<F, kSlabs> {
   template <int kSize, int kCount>
   static NE_INLINE void load_elements(Packet<4> (&elements)[kCount][F::kWidth],
                                       const Source& source, const uint32_t (&offsets)[F::kWidth],
-                                      uint32_t mask, int slab, uint32_t blank = 0) {
+                                      uint32_t mask, int slab, uint32_t fill_bits = 0) {
     each_element<kWidth, kCount>([&](int k, int s) {
       const char* address = in_slab(source.data + offsets[k], source, slab + s);
-      load_packet<kSize>(elements[s][k], address, has(mask, slab + s, k), blank);
+      load_packet<kSize>(elements[s][k], address, has(mask, slab + s, k), fill_bits);
     });
   }
 

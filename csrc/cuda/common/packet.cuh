@@ -85,13 +85,13 @@ NE_INLINE float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
 
 // Fills the packet's first kBytes from an address that is aligned to them, or to 16. If not
 // `wanted`, they become `blank`. In C++ that would cost a branch around each load.
-template <int kBytes, int kRoom>
-NE_INLINE void load_packet(Packet<kRoom>& packet, const char* address, uint32_t wanted,
-                           uint32_t blank = 0) {
-  static_assert(kBytes <= kRoom);
+template <int kBytes, int kStorage>
+NE_INLINE void load_packet(Packet<kStorage>& packet, const char* address, uint32_t wanted,
+                           uint32_t fill_bits = 0) {
+  static_assert(kBytes <= kStorage);
   uint32_t* w = packet.words;
 #pragma unroll
-  for (int i = 0; i < (kBytes + 3) / 4; ++i) w[i] = blank;
+  for (int i = 0; i < (kBytes + 3) / 4; ++i) w[i] = fill_bits;
   if constexpr (kBytes >= 16) {
 #pragma unroll
     for (int i = 0; i < kBytes; i += 16, w += 4) {
@@ -110,9 +110,9 @@ NE_INLINE void load_packet(Packet<kRoom>& packet, const char* address, uint32_t 
   }
 }
 
-template <class T, class Real, int kWidth, int kRoom>
-NE_INLINE void unpack(Real (&values)[kWidth], const Packet<kRoom>& packet) {
-  static_assert(kWidth * sizeof(T) <= kRoom);
+template <class T, class Real, int kWidth, int kStorage>
+NE_INLINE void unpack(Real (&values)[kWidth], const Packet<kStorage>& packet) {
+  static_assert(kWidth * sizeof(T) <= kStorage);
 #pragma unroll
   for (int k = 0; k < kWidth; ++k) {
     const uint32_t word = packet.words[k * sizeof(T) / 4];
@@ -133,8 +133,8 @@ NE_INLINE void unpack(Real (&values)[kWidth], const Packet<kRoom>& packet) {
   }
 }
 
-template <class T, class Real, int kRoom>
-NE_INLINE Real first_of(const Packet<kRoom>& packet) {
+template <class T, class Real, int kStorage>
+NE_INLINE Real first_of(const Packet<kStorage>& packet) {
   Real value[1];
   unpack<T>(value, packet);
   return value[0];

@@ -16,7 +16,7 @@ NE_INLINE uint32_t first_index() {
 // A scatter needs the whole warp.
 template <class F>
 NE_INLINE bool has_work(const GridArgs<F>& grid, uint32_t index) {
-  return index - (F::kRagged ? threadIdx.x % kWarp * F::kWidth : 0) < grid.slab_size;
+  return index - (F::kUnaligned ? threadIdx.x % kWarp * F::kWidth : 0) < grid.slab_size;
 }
 
 // A mask says which of a thread's elements exist: kMaskBits bits for each slab, slab 0 lowest.
@@ -34,8 +34,8 @@ class Position {
       : grid_(grid), index_(index), live_(live) {
     hide_from_optimizer(live_);
     // The one vector that hangs over the output's end cannot use wide accesses.
-    if constexpr (F::kRagged) has_tail_ = __popc(live_) % kWidth != 0;
-    if constexpr (!F::kGeneral) {
+    if constexpr (F::kUnaligned) has_tail_ = __popc(live_) % kWidth != 0;
+    if constexpr (!F::kScalar) {
       row_ = grid.below[0].divide(index), plane_ = grid.below[1].divide(index);
       hide_from_optimizer(row_), hide_from_optimizer(plane_);
     }
@@ -44,14 +44,14 @@ class Position {
   NE_INLINE uint32_t index() const { return index_; }
   NE_INLINE uint32_t live() const { return live_; }
 
-  NE_INLINE uint32_t mask_of(const Cover& cover) const {
-    if (!cover.is_narrow) return live_;
-    const int32_t period = grid_.channel_period, covered = cover.covered;
+  NE_INLINE uint32_t mask_of(const ChannelRange& channels) const {
+    if (!channels.is_narrow) return live_;
+    const int32_t period = grid_.channel_period, covered = channels.covered;
     if (period == 0) return mask_below(grid_, index_, covered);
     // Each period that the vector meets begins with `covered` elements.
     int32_t start = grid_.by_channel_period.divide(index_) * period - index_;
     uint32_t bits = lowest_bits(start + covered);
-    while (F::kRagged && (start += period) < kWidth) {
+    while (F::kUnaligned && (start += period) < kWidth) {
       bits |= lowest_bits(start + covered) & ~lowest_bits(start);
     }
     constexpr uint32_t kEverySlab = ((uint64_t{1} << kSlabs * kMaskBits) - 1) / kWholeVector;
@@ -59,7 +59,7 @@ class Position {
   }
 
   static NE_INLINE uint32_t has(uint32_t mask, int slab, int k = 0) {
-    return mask & 1u << (slab * kMaskBits + (F::kRagged ? k : 0));
+    return mask & 1u << (slab * kMaskBits + (F::kUnaligned ? k : 0));
   }
 
   NE_INLINE bool is_stream(const Source& source) const { return access(source) == Access::kStream; }
@@ -71,7 +71,7 @@ class Position {
   }
 
   NE_INLINE uint32_t offset(const Source& source) const {
-    if constexpr (F::kGeneral) return offset_at(source, index_);
+    if constexpr (F::kScalar) return offset_at(source, index_);
     return index_ * source.jumps[0] + row_ * source.jumps[1] + plane_ * source.jumps[2];
   }
 
@@ -105,8 +105,8 @@ class Position {
 
   NE_INLINE uint32_t offset_at(const Source& source, uint32_t index) const {
     uint32_t bytes = index * source.jumps[0];
-    const int rank = F::kGeneral ? grid_.rank : F::kRank;
-#pragma unroll(F::kGeneral ? 1 : F::kRank)
+    const int rank = F::kScalar ? grid_.rank : F::kRank;
+#pragma unroll(F::kScalar ? 1 : F::kRank)
     for (int d = 1; d < rank; ++d) bytes += grid_.below[d - 1].divide(index) * source.jumps[d];
     return bytes;
   }
@@ -118,12 +118,12 @@ class Position {
   }
 
  private:
-  static constexpr int kMaskBits = F::kRagged ? kWidth : 1;
+  static constexpr int kMaskBits = F::kUnaligned ? kWidth : 1;
   static constexpr uint32_t kWholeVector = (1u << kMaskBits) - 1;
   static_assert(kSlabs * kMaskBits <= 32);
 
   static NE_INLINE uint32_t lowest_bits(int32_t count) {
-    return F::kRagged ? (1u << max(min(count, kMaskBits), 0)) - 1 : count > 0;
+    return F::kUnaligned ? (1u << max(min(count, kMaskBits), 0)) - 1 : count > 0;
   }
 
   static NE_INLINE uint32_t mask_below(const GridArgs<F>& grid, int32_t index, int32_t end) {
@@ -138,7 +138,7 @@ class Position {
   }
 
   static NE_INLINE uint32_t live_at(const GridArgs<F>& grid, uint32_t index) {
-    if (F::kRagged && index >= grid.slab_size) return 0;
+    if (F::kUnaligned && index >= grid.slab_size) return 0;
     return mask_below(grid, index - grid.below[1].divide(index) * grid.sample_share, grid.cut_run);
   }
 

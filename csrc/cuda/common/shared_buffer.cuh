@@ -9,18 +9,18 @@
 
 namespace ne::cuda {
 
-class Shelf {
+class SharedBuffer {
  public:
   // A warp's places interleave, which keeps its accesses free of bank conflicts.
-  NE_INLINE explicit Shelf(int places) {
-    extern __shared__ uint4 shelves[];
-    const uint32_t first = threadIdx.x / kWarp * places * kWarp + threadIdx.x % kWarp;
-    address_ = __cvta_generic_to_shared(shelves + first);
+  NE_INLINE explicit SharedBuffer(int cells) {
+    extern __shared__ uint4 buffers[];
+    const uint32_t first = threadIdx.x / kWarp * cells * kWarp + threadIdx.x % kWarp;
+    address_ = __cvta_generic_to_shared(buffers + first);
     hide_from_optimizer(address_);
   }
 
-  NE_INLINE Shelf from(int place) const { return moved(place * kWarp); }
-  NE_INLINE Shelf of_lane(int lane) const { return moved(lane - threadIdx.x % kWarp); }
+  NE_INLINE SharedBuffer from(int cell) const { return moved(cell * kWarp); }
+  NE_INLINE SharedBuffer of_lane(int lane) const { return moved(lane - threadIdx.x % kWarp); }
 
   template <class T>
   NE_INLINE T* as() const {
@@ -28,7 +28,7 @@ class Shelf {
   }
 
   template <int kBytes>
-  NE_INLINE void order(const char* address) const {
+  NE_INLINE void start_copy(const char* address) const {
     __pipeline_memcpy_async(as<char>(), address, kBytes);
   }
 
@@ -36,12 +36,12 @@ class Shelf {
   static NE_INLINE void end_batch() { __pipeline_commit(); }
   static NE_INLINE void await_all_but(int batches) { __pipeline_wait_prior(batches); }
 
-  NE_INLINE Packet<kPlaceBytes> packet() const {
+  NE_INLINE Packet<kCellBytes> packet() const {
     const uint4 words = *as<uint4>();
     return {{words.x, words.y, words.z, words.w}};
   }
 
-  NE_INLINE void put(const Packet<kPlaceBytes>& packet) const {
+  NE_INLINE void put(const Packet<kCellBytes>& packet) const {
     *as<uint4>() = {packet.words[0], packet.words[1], packet.words[2], packet.words[3]};
   }
 
@@ -72,9 +72,9 @@ class Shelf {
   }
 
  private:
-  NE_INLINE Shelf moved(int places) const {
-    Shelf other = *this;
-    other.address_ += places * kPlaceBytes;
+  NE_INLINE SharedBuffer moved(int cells) const {
+    SharedBuffer other = *this;
+    other.address_ += cells * kCellBytes;
     return other;
   }
 

@@ -9,29 +9,29 @@
 namespace ne::cuda {
 
 template <class F>
-struct LeanTermArgs {
+struct AffineTermArgs {
   SourceArgs<F> x;
   const char *scale, *bias;  // null for 1 and for 0
-  Cover cover;
-  uint32_t blank;
+  ChannelRange channels;
+  uint32_t fill_bits;
   float coeff;
 };
 
 template <class F, int kCapacity>
-struct LeanArgs {
+struct AffineArgs {
   GridArgs<F> grid;
   SourceArgs<F> out;
   bool out_splits_sectors;
-  SourceArgs<F> factors;  // any one of the scales and biases; a number if there are none
+  SourceArgs<F> scale_bias;  // any one of the scales and biases; a number if there are none
   ActivationOf<float> activation;
   float identity, post_scale;
   int32_t term_count;
   Fold fold;
-  LeanTermArgs<F> terms[kCapacity];
+  AffineTermArgs<F> terms[kCapacity];
 };
 
 // Launches nothing, and gives nothing, unless the plan suits the kernel. Instantiated in lean_*.cu.
 template <class F>
-std::optional<cudaError_t> launch_lean(const ElementwisePlan& plan, cudaStream_t stream);
+std::optional<cudaError_t> launch_affine(const ElementwisePlan& plan, cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -9,13 +9,14 @@
 namespace ne::cuda {
 
 template <class F, class S>
-class LeanThread {
+class AffineThread {
  public:
-  using Args = LeanArgs<F, S::kCapacity>;
+  using Args = AffineArgs<F, S::kCapacity>;
 
-  static constexpr int kPlaces = F::kRagged ? S::kSlabs : 0;
+  static constexpr int kCells = F::kUnaligned ? S::kSlabs : 0;
 
-  NE_INLINE LeanThread(const Args& args, uint32_t index) : args_(args), cursor_(args.grid, index) {}
+  NE_INLINE AffineThread(const Args& args, uint32_t index)
+      : args_(args), cursor_(args.grid, index) {}
 
   NE_INLINE void run() {
     if (args_.out_splits_sectors) cursor_.prefetch_split_sectors(args_.out);
@@ -31,16 +32,16 @@ class LeanThread {
     visit_activation<float>(args_.activation, [&](auto f) {
       each([&](float& result, int, int) { result = f(result); });
     });
-    if constexpr (F::kRagged) {
+    if constexpr (F::kUnaligned) {
       if (cursor_.must_scatter(args_.out))
-        return cursor_.scatter(args_.out, result_, Shelf(kPlaces));
+        return cursor_.scatter(args_.out, result_, SharedBuffer(kCells));
     }
     cursor_.write(args_.out, result_, cursor_.live());
   }
 
  private:
-  using OwnCursor = ShelfCursor<F, S::kSlabs>;
-  using Term = LeanTermArgs<F>;
+  using OwnCursor = BufferedCursor<F, S::kSlabs>;
+  using Term = AffineTermArgs<F>;
   using Input = Packet<16>[S::kSlabs];
   static constexpr bool kLoneTerm = S::kCapacity == 1;
 
@@ -70,9 +71,9 @@ class LeanThread {
 
   template <class T>
   NE_INLINE void fold_terms_of() {
-    if (args_.factors.access != Access::kNumber) {
-      return args_.factors.dtype == DType::kFloat32 ? add_affine_terms<T, float>()
-                                                    : add_affine_terms<T, T>();
+    if (args_.scale_bias.access != Access::kNumber) {
+      return args_.scale_bias.dtype == DType::kFloat32 ? add_affine_terms<T, float>()
+                                                       : add_affine_terms<T, T>();
     }
     if (kLoneTerm || args_.fold == Fold::kSum) {
       return each_term([&](const Input& input, const Term& term) { add<T>(input, term); });
@@ -90,7 +91,7 @@ class LeanThread {
 
   template <class T, class P>
   NE_INLINE void add_affine_terms() {
-    const Access access = args_.factors.access;
+    const Access access = args_.scale_bias.access;
     if (access == Access::kSplat) return add_affine_terms<T, P, Access::kSplat>();
     if (access == Access::kStep) return add_affine_terms<T, P, Access::kStep>();
     if (access == Access::kGather) return add_affine_terms<T, P, Access::kGather>();
@@ -99,12 +100,12 @@ class LeanThread {
 
   template <class T, class P, Access kAccess>
   NE_INLINE void add_affine_terms() {
-    const LeanFactors<F, S::kSlabs, P, kAccess> factors(cursor_, args_.factors);
+    const AffineScaleBias<F, S::kSlabs, P, kAccess> scale_bias(cursor_, args_.scale_bias);
     each_term([&](const Input& input, const Term& term) {
       if (!kLoneTerm && term.scale == nullptr && term.bias == nullptr) return add<T>(input, term);
-      const auto loaded = factors.load(term);
+      const auto loaded = scale_bias.load(term);
       fold<T>(input, [&](float sum, float x, int s, int k) {
-        return plus(sum, factors.apply(x, loaded, s, k), term);
+        return plus(sum, scale_bias.apply(x, loaded, s, k), term);
       });
     });
   }
@@ -127,24 +128,24 @@ class LeanThread {
   NE_INLINE void load_group(int first) {
     Packet<4> elements[S::kInFlight][S::kSlabs][F::kWidth] = {};
     const auto is_gathered = [&](int i) {
-      return F::kRagged && !cursor_.is_stream(args_.terms[first + i].x);
+      return F::kUnaligned && !cursor_.is_stream(args_.terms[first + i].x);
     };
 #pragma unroll
     for (int i = 0; i < S::kInFlight; ++i) {
       const Term& term = args_.terms[first + i];
       const uint32_t mask = kLoneTerm            ? cursor_.live()
-                            : has_term(first, i) ? cursor_.mask_of(term.cover)
+                            : has_term(first, i) ? cursor_.mask_of(term.channels)
                                                  : 0;
       if (is_gathered(i)) {
-        cursor_.template start_gather<16 / F::kWidth>(elements[i], term.x, term.cover, mask,
-                                                      term.blank);
+        cursor_.template start_gather<16 / F::kWidth>(elements[i], term.x, term.channels, mask,
+                                                      term.fill_bits);
         continue;
       }
       const char* address = term.x.data + cursor_.offset(term.x);
 #pragma unroll
       for (int s = 0; s < S::kSlabs; ++s) {
         load_packet<16>(inputs_[i][s], OwnCursor::in_slab(address, term.x, s),
-                        OwnCursor::has(mask, s), term.blank);
+                        OwnCursor::has(mask, s), term.fill_bits);
       }
     }
     each_element<S::kInFlight, S::kSlabs>([&](int i, int s) {
@@ -162,10 +163,10 @@ template <class F, class S>
 __global__ void __launch_bounds__(tuning::kElementwiseThreads,
                                   tuning::resident_blocks(tuning::kElementwiseThreads,
                                                           S::kMinBlocks))
-    lean_kernel(const __grid_constant__ LeanArgs<F, S::kCapacity> args) {
+    affine_kernel(const __grid_constant__ AffineArgs<F, S::kCapacity> args) {
   static_assert(S::kCapacity % S::kInFlight == 0);
   if (const uint32_t index = first_index<F>(); has_work(args.grid, index))
-    LeanThread<F, S>(args, index).run();
+    AffineThread<F, S>(args, index).run();
 }
 
 }  // namespace ne::cuda

@@ -8,7 +8,7 @@
 namespace ne::cuda {
 
 template <class F, int kSlabs, class P, Access kAccess>
-class LeanFactors {
+class AffineScaleBias {
   static constexpr int kBytes = sizeof(P) * (kAccess == Access::kVector ? F::kWidth : 1);
   static constexpr int kLoads = kAccess == Access::kSplat    ? kSlabs
                                 : kAccess == Access::kStep   ? 2
@@ -20,24 +20,24 @@ class LeanFactors {
     Packet<kBytes> scales[kLoads], biases[kLoads];
   };
 
-  NE_INLINE LeanFactors(const Position<F, kSlabs>& position, const SourceArgs<F>& factors)
+  NE_INLINE AffineScaleBias(const Position<F, kSlabs>& position, const SourceArgs<F>& scale_bias)
       : left_in_row_(position.left_in_row()) {
-    if constexpr (kAccess == Access::kGather) position.element_offsets(offsets_, factors);
+    if constexpr (kAccess == Access::kGather) position.element_offsets(offsets_, scale_bias);
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       if (kAccess != Access::kGather)
-        offsets_[i] = position.offset(factors) + i * factors.slab_stride;
-      if (kAccess == Access::kStep && i == 1) offsets_[i] = position.last_offset(factors);
+        offsets_[i] = position.offset(scale_bias) + i * scale_bias.slab_stride;
+      if (kAccess == Access::kStep && i == 1) offsets_[i] = position.last_offset(scale_bias);
       // Past the output's end the first element stands in, which spares each load a test.
       const int slab = kAccess == Access::kSplat ? i : 0;
       const int k = kAccess == Access::kGather ? i
                     : kAccess == Access::kStep ? i * (F::kWidth - 1)
                                                : 0;
-      if ((F::kRagged || slab > 0) && !position.has(position.live(), slab, k)) offsets_[i] = 0;
+      if ((F::kUnaligned || slab > 0) && !position.has(position.live(), slab, k)) offsets_[i] = 0;
     }
   }
 
-  NE_INLINE Loaded load(const LeanTermArgs<F>& term) const {
+  NE_INLINE Loaded load(const AffineTermArgs<F>& term) const {
     Loaded loaded;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {

@@ -51,7 +51,7 @@ bool stores_whole_vectors(const ElementwisePlan& plan, int width) {
   return plan.geometry.numel() % width == 0 && has_wide_stores(plan, width);
 }
 
-bool is_ragged(const ElementwisePlan& plan, int width) {
+bool is_unaligned(const ElementwisePlan& plan, int width) {
   const Geometry& geometry = plan.geometry;
   if (!stores_whole_vectors(plan, width)) return true;
   for (const TermPlan& term : plan.terms) {
@@ -91,9 +91,9 @@ bool suits_cut_within_samples(const Geometry& geometry, int width, int slabs) {
 }
 
 // A gate with a residual is faster from the shelf.
-bool prefers_shelf(const ElementwisePlan& plan, int width) {
+bool prefers_generic(const ElementwisePlan& plan, int width) {
   return plan.terms.size() == 2 && suits_cut_within_samples(plan.geometry, width, 2) &&
-         !is_ragged(plan, width);
+         !is_unaligned(plan, width);
 }
 
 bool has_only_streams(const ElementwisePlan& plan, int width) {
@@ -107,23 +107,23 @@ bool has_only_streams(const ElementwisePlan& plan, int width) {
 }
 
 template <int kWidth>
-std::optional<cudaError_t> launch_if_lean(const ElementwisePlan& plan, cudaStream_t stream) {
-  if (prefers_shelf(plan, kWidth) || plan.fold > Fold::kMin ||
+std::optional<cudaError_t> launch_if_affine(const ElementwisePlan& plan, cudaStream_t stream) {
+  if (prefers_generic(plan, kWidth) || plan.fold > Fold::kMin ||
       kWidth * size_of(plan.out().dtype) != 16) {
     return std::nullopt;
   }
   if (has_only_streams(plan, kWidth))
-    return launch_lean<Format<float, kWidth, false>>(plan, stream);
+    return launch_affine<Format<float, kWidth, false>>(plan, stream);
   // Gathers of float32, and those of a lone term, are as fast from the shelf.
   if (kWidth == 4 || plan.is_lone_term()) return std::nullopt;
-  return launch_lean<Format<float, 8, true>>(plan, stream);
+  return launch_affine<Format<float, 8, true>>(plan, stream);
 }
 
 template <int kWidth>
 cudaError_t launch_vectors(const ElementwisePlan& plan, cudaStream_t stream) {
-  if (const auto status = launch_if_lean<kWidth>(plan, stream)) return *status;
-  return is_ragged(plan, kWidth) ? launch_format<Format<float, kWidth, true>>(plan, stream)
-                                 : launch_format<Format<float, kWidth, false>>(plan, stream);
+  if (const auto status = launch_if_affine<kWidth>(plan, stream)) return *status;
+  return is_unaligned(plan, kWidth) ? launch_generic<Format<float, kWidth, true>>(plan, stream)
+                                    : launch_generic<Format<float, kWidth, false>>(plan, stream);
 }
 
 // The dimension to halve so that the plan comes nearer to 32-bit arithmetic, if it needs to.
@@ -213,14 +213,14 @@ cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream)
     if (status != cudaSuccess) return status;
     return launch_elementwise(slice(plan, dim, half, size - half), stream);
   }
-  if (plan.in_double) return launch_format<Format<double, 1, false>>(plan, stream);
+  if (plan.in_double) return launch_generic<Format<double, 1, false>>(plan, stream);
   switch (vector_width(plan)) {
     case 8:
       return launch_vectors<8>(plan, stream);
     case 4:
       return launch_vectors<4>(plan, stream);
     default:
-      return launch_format<Format<float, 1, false>>(plan, stream);
+      return launch_generic<Format<float, 1, false>>(plan, stream);
   }
 }
 

@@ -25,28 +25,28 @@ enum class Access {
   kStep,    // one element serves up to the end of the row, and another from there on
   kGather,  // element by element
   // Only in the backward kernels, which find these on the thread's shelf:
-  kShelvedStream,
-  kShelvedVector,
-  kShelvedSplat,
+  kBufferedStream,
+  kBufferedVector,
+  kBufferedSplat,
 };
 
 constexpr int kVectorRank = 3;
 
-template <class RealType, int Width, bool Ragged>
+template <class RealType, int Width, bool Unaligned>
 struct Format {
   using Real = RealType;
   static constexpr int kWidth = Width;
   // Whether there may be kStep and kGather vectors, and vectors that are only partly live.
-  static constexpr bool kRagged = Ragged;
+  static constexpr bool kUnaligned = Unaligned;
   // Vectors of one element are the general path: any rank, strides and types.
-  static constexpr bool kGeneral = Width == 1;
-  static constexpr int kRank = kGeneral ? kMaxRank : kVectorRank;
-  static constexpr int kStreamBytes = kGeneral ? sizeof(Real) : 16;
+  static constexpr bool kScalar = Width == 1;
+  static constexpr int kRank = kScalar ? kMaxRank : kVectorRank;
+  static constexpr int kStreamBytes = kScalar ? sizeof(Real) : 16;
 };
 
 template <class F>
 constexpr bool is_one_value(Access access) {
-  return F::kGeneral || access == Access::kNumber || access == Access::kSplat;
+  return F::kScalar || access == Access::kNumber || access == Access::kSplat;
 }
 
 // Of at most Capacity terms, InFlight are being loaded at once, in each of Slabs slabs.
@@ -69,13 +69,13 @@ struct alignas(16) SourceArgs {
   Access access;
   union {
     uint32_t slab_stride;
-    int32_t place;  // if it is shelved
+    int32_t cell;  // if it is shelved
   };
   uint32_t jumps[F::kRank];
 };
 
 // How a term's scale and bias differ among a thread's elements.
-enum class Affine {
+enum class ScaleBiasPattern {
   kNone,
   kByLane,  // both are the same in every slab
   kBySlab,  // both are numbers or splats
@@ -83,7 +83,7 @@ enum class Affine {
   kAnyhow,
 };
 
-struct Cover {
+struct ChannelRange {
   int32_t is_narrow;
   uint32_t covered;  // a narrow term has this many elements of each channel period
 };
@@ -93,12 +93,12 @@ struct TermArgs {
   SourceArgs<F> x, scale, bias, weight;
   ActivationOf<typename F::Real> activation;
   typename F::Real coeff;
-  Affine affine;
-  Cover cover;
+  ScaleBiasPattern pattern;
+  ChannelRange channels;
   // The bits that stand in on the shelf for what is not read: for a narrow input's missing
   // channels, and for an input that is the number 1.
-  uint32_t blank;
-  int32_t is_just_added;  // after its scale and bias, with no activation, weight or mask
+  uint32_t fill_bits;
+  int32_t is_only_added;  // after its scale and bias, with no activation, weight or mask
 };
 
 template <class F>
@@ -116,7 +116,7 @@ struct GridArgs {
 };
 
 template <class F, int kCapacity>
-struct ElementwiseArgs {
+struct GenericArgs {
   GridArgs<F> grid;
   SourceArgs<F> out;
   bool out_splits_sectors;
@@ -145,6 +145,6 @@ SlabCut cut_into_slabs(const Geometry& geometry, int width, int slabs);
 
 // Runs a plan whose indices and byte offsets fit 32 bits. Instantiated in elementwise_*.cu.
 template <class F>
-cudaError_t launch_format(const ElementwisePlan& plan, cudaStream_t stream);
+cudaError_t launch_generic(const ElementwisePlan& plan, cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -8,19 +8,19 @@
 namespace ne::cuda {
 
 template <class F, class S>
-class ElementwiseThread {
+class GenericThread {
  public:
   using Real = typename F::Real;
-  using Args = ElementwiseArgs<F, S::kCapacity>;
+  using Args = GenericArgs<F, S::kCapacity>;
 
-  static constexpr int kPlaces = F::kGeneral ? 0 : S::kSlabs * S::kInFlight;
+  static constexpr int kCells = F::kScalar ? 0 : S::kSlabs * S::kInFlight;
 
-  NE_INLINE ElementwiseThread(const Args& args, uint32_t index)
-      : args_(args), cursor_(args.grid, index), shelf_(kPlaces) {}
+  NE_INLINE GenericThread(const Args& args, uint32_t index)
+      : args_(args), cursor_(args.grid, index), buffer_(kCells) {}
 
   NE_INLINE void run() {
-    if (!F::kGeneral && args_.out_splits_sectors) cursor_.prefetch_split_sectors(args_.out);
-    if constexpr (F::kGeneral) {
+    if (!F::kScalar && args_.out_splits_sectors) cursor_.prefetch_split_sectors(args_.out);
+    if constexpr (F::kScalar) {
       fold_from_registers();
     } else if constexpr (S::kInFlight == S::kCapacity) {
       fold_all_at_once();
@@ -31,14 +31,14 @@ class ElementwiseThread {
       each(result_, [&](Real& value, int, int) { value *= args_.post_scale; });
     }
     activate(result_, args_.activation);
-    if constexpr (F::kRagged) {
-      if (cursor_.must_scatter(args_.out)) return cursor_.scatter(args_.out, result_, shelf_);
+    if constexpr (F::kUnaligned) {
+      if (cursor_.must_scatter(args_.out)) return cursor_.scatter(args_.out, result_, buffer_);
     }
     cursor_.write(args_.out, result_, cursor_.live());
   }
 
  private:
-  using OwnCursor = ShelfCursor<F, S::kSlabs>;
+  using OwnCursor = BufferedCursor<F, S::kSlabs>;
   using Vector = typename OwnCursor::Vector;
   using Tile = Vector[S::kSlabs];
   // Room for one term means a term with nothing after its scale and bias.
@@ -57,7 +57,7 @@ class ElementwiseThread {
   }
 
   NE_INLINE uint32_t mask_of(int t) const {
-    return kLoneTerm ? cursor_.live() : cursor_.mask_of(args_.terms[t].cover);
+    return kLoneTerm ? cursor_.live() : cursor_.mask_of(args_.terms[t].channels);
   }
 
   NE_INLINE bool has_term(int t) const {
@@ -89,35 +89,37 @@ class ElementwiseThread {
     }
   }
 
-  NE_INLINE Shelf shelf_of(uint32_t t) const { return shelf_.from(t % S::kInFlight * S::kSlabs); }
+  NE_INLINE SharedBuffer buffer_of(uint32_t t) const {
+    return buffer_.from(t % S::kInFlight * S::kSlabs);
+  }
 
-  NE_INLINE void order_input(int t) const {
-    if (has_term(t)) cursor_.order_input(shelf_of(t), args_.terms[t], mask_of(t));
+  NE_INLINE void start_input_copy(int t) const {
+    if (has_term(t)) cursor_.start_input_copy(buffer_of(t), args_.terms[t], mask_of(t));
   }
 
   // A gather waits for its loads, so it comes after the orders that can travel meanwhile.
   NE_INLINE void gather_input(int t) const {
-    if constexpr (F::kRagged) cursor_.gather_input(shelf_of(t), args_.terms[t], mask_of(t));
+    if constexpr (F::kUnaligned) cursor_.gather_input(buffer_of(t), args_.terms[t], mask_of(t));
   }
 
   template <int kLaterBatches>
-  NE_INLINE void fold_from_shelf(int t) {
+  NE_INLINE void fold_from_buffer(int t) {
     fold_in(t, [&](Tile& values) {
-      Shelf::await_all_but(kLaterBatches);
-      OwnCursor::take_input(values, shelf_of(t), args_.terms[t].x.dtype);
+      SharedBuffer::await_all_but(kLaterBatches);
+      OwnCursor::take_input(values, buffer_of(t), args_.terms[t].x.dtype);
     });
   }
 
   NE_INLINE void fold_all_at_once() {
 #pragma unroll
-    for (int t = 0; t < S::kCapacity; ++t) order_input(t);
-    Shelf::end_batch();
+    for (int t = 0; t < S::kCapacity; ++t) start_input_copy(t);
+    SharedBuffer::end_batch();
 #pragma unroll 1
     for (int t = 0; has_term(t); ++t) gather_input(t);
     clear();
 #pragma unroll
     for (int t = 0; t < S::kCapacity; ++t) {
-      if (has_term(t)) fold_from_shelf<0>(t);
+      if (has_term(t)) fold_from_buffer<0>(t);
     }
   }
 
@@ -126,13 +128,13 @@ class ElementwiseThread {
   NE_INLINE void fold_in_turns() {
     constexpr int kAhead = S::kInFlight - 1;
 #pragma unroll
-    for (int t = 0; t < kAhead; ++t) order_input(t), Shelf::end_batch();
+    for (int t = 0; t < kAhead; ++t) start_input_copy(t), SharedBuffer::end_batch();
     clear();
 #pragma unroll 1
     for (int t = 0; t < args_.term_count; ++t) {
-      order_input(t + kAhead), Shelf::end_batch();
+      start_input_copy(t + kAhead), SharedBuffer::end_batch();
       gather_input(t);
-      fold_from_shelf<kAhead>(t);
+      fold_from_buffer<kAhead>(t);
     }
   }
 
@@ -141,25 +143,25 @@ class ElementwiseThread {
   NE_INLINE void fold_in(int t, Fetch&& fetch) {
     const TermArgs<F>& term = args_.terms[t];
     const uint32_t mask = mask_of(t);
-    Factors<F, S::kSlabs> factors(cursor_, term, mask);
+    GenericScaleBias<F, S::kSlabs> scale_bias(cursor_, term, mask);
     Tile own;
     Tile& values = kLoneTerm ? result_ : own;
     fetch(values);
-    factors.apply(values);
+    scale_bias.apply(values);
     if constexpr (kLoneTerm) return;
 
     const auto fold_with = [&](auto f) {
       each(result_, [&](Real& result, int s, int k) { result = f(result, values[s][k]); });
     };
     const auto add = [&](Real sum, Real value) { return Lanes<Real>::fma(value, term.coeff, sum); };
-    if (term.is_just_added) return fold_with(add);
+    if (term.is_only_added) return fold_with(add);
     activate(values, term.activation);
     if (args_.fold != Fold::kSum) {
       if (t == 0) return fold_with([](Real, Real value) { return value; });
       return visit_fold<Real>(args_.fold, fold_with);
     }
     if (term.weight.access != Access::kNumber) weigh(values, term.weight, mask);
-    if (!term.cover.is_narrow) return fold_with(add);
+    if (!term.channels.is_narrow) return fold_with(add);
     each(result_, [&](Real& sum, int s, int k) {
       if (OwnCursor::has(mask, s, k)) sum = add(sum, values[s][k]);
     });
@@ -175,15 +177,15 @@ class ElementwiseThread {
 
   const Args& args_;
   const OwnCursor cursor_;
-  const Shelf shelf_;
+  const SharedBuffer buffer_;
   Tile result_;
 };
 
 template <class F, class S>
 __global__ void __launch_bounds__(tuning::kElementwiseThreads, S::kMinBlocks)
-    elementwise_kernel(const __grid_constant__ ElementwiseArgs<F, S::kCapacity> args) {
+    generic_kernel(const __grid_constant__ GenericArgs<F, S::kCapacity> args) {
   if (const uint32_t index = first_index<F>(); has_work(args.grid, index))
-    ElementwiseThread<F, S>(args, index).run();
+    GenericThread<F, S>(args, index).run();
 }
 
 }  // namespace ne::cuda

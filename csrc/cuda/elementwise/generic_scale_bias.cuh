@@ -9,27 +9,29 @@
 namespace ne::cuda {
 
 template <class F, int kSlabs>
-class Factors {
+class GenericScaleBias {
  public:
   using Real = typename F::Real;
   using OwnCursor = Cursor<F, kSlabs>;
 
-  NE_INLINE Factors(const OwnCursor& cursor, const TermArgs<F>& term, uint32_t mask)
+  NE_INLINE GenericScaleBias(const OwnCursor& cursor, const TermArgs<F>& term, uint32_t mask)
       : cursor_(cursor), term_(term), mask_(mask) {
-    if (term.affine != Affine::kNone && !F::kGeneral) read();
+    if (term.pattern != ScaleBiasPattern::kNone && !F::kScalar) read();
   }
 
   NE_INLINE void apply(Real (&values)[kSlabs][F::kWidth]) {
-    if (term_.affine == Affine::kNone) return;
+    if (term_.pattern == ScaleBiasPattern::kNone) return;
     const auto with = [&](auto index_of) {
       each_element<kSlabs, F::kWidth>(
           [&](int s, int k) { values[s][k] = affine(values[s][k], index_of(s, k)); });
     };
     // The general path has too many slabs to hold their factors any earlier.
-    if constexpr (F::kGeneral) read_by_slab();
-    if (!F::kGeneral && term_.affine == Affine::kByLane) return with([](int, int k) { return k; });
-    if (F::kGeneral || term_.affine == Affine::kBySlab) return with([](int s, int) { return s; });
-    if (F::kRagged && term_.affine == Affine::kByStep) {
+    if constexpr (F::kScalar) read_by_slab();
+    if (!F::kScalar && term_.pattern == ScaleBiasPattern::kByLane)
+      return with([](int, int k) { return k; });
+    if (F::kScalar || term_.pattern == ScaleBiasPattern::kBySlab)
+      return with([](int s, int) { return s; });
+    if (F::kUnaligned && term_.pattern == ScaleBiasPattern::kByStep) {
       const uint32_t left = cursor_.left_in_row();
       return each_element<kSlabs, F::kWidth>([&](int s, int k) {
         Real& value = values[s][k];
@@ -48,15 +50,15 @@ class Factors {
  private:
   using Source = SourceArgs<F>;
   // Every kind of Affine uses the same registers: by lane, by slab, or by slab for two rows.
-  static constexpr int kRoom = std::max(F::kWidth, (F::kRagged ? 2 : 1) * kSlabs);
+  static constexpr int kStorage = std::max(F::kWidth, (F::kUnaligned ? 2 : 1) * kSlabs);
 
   NE_INLINE void read() {
-    if (term_.affine == Affine::kByLane || term_.affine == Affine::kAnyhow) {
+    if (term_.pattern == ScaleBiasPattern::kByLane || term_.pattern == ScaleBiasPattern::kAnyhow) {
       return read_by_lane(scale_, term_.scale, 0), read_by_lane(bias_, term_.bias, 0);
     }
     read_by_slab();
-    if constexpr (F::kRagged) {
-      if (term_.affine != Affine::kByStep) return;
+    if constexpr (F::kUnaligned) {
+      if (term_.pattern != ScaleBiasPattern::kByStep) return;
       read_both<kSlabs>(
           [&](auto& to, const Source& source) { cursor_.read_last_value(to, source, mask_); });
     }
@@ -81,7 +83,7 @@ class Factors {
         [&](auto& to, const Source& source) { cursor_.read_one_value(to, source, mask_); });
   }
 
-  NE_INLINE void read_by_lane(Real (&to)[kRoom], const Source& source, int slab) const {
+  NE_INLINE void read_by_lane(Real (&to)[kStorage], const Source& source, int slab) const {
     typename OwnCursor::Vector values[1];
     cursor_.read(values, source, mask_, slab);
 #pragma unroll
@@ -91,7 +93,7 @@ class Factors {
   const OwnCursor& cursor_;
   const TermArgs<F>& term_;
   const uint32_t mask_;
-  Real scale_[kRoom] = {}, bias_[kRoom] = {};
+  Real scale_[kStorage] = {}, bias_[kStorage] = {};
 };
 
 }  // namespace ne::cuda

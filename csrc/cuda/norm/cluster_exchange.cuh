@@ -11,7 +11,7 @@
 
 namespace ne::cuda {
 
-class ClusterMail {
+class ClusterExchange {
  public:
 #if __CUDA_ARCH__ >= 900
   static NE_INLINE void open(uint32_t bytes_to_receive) {

@@ -23,7 +23,7 @@ struct NormalizeDims {
   int64_t strides[3][kMaxRank];  // of x, out and the weight, in elements
 };
 
-struct NormalizeArgs {
+struct RegisterTileArgs {
   const void* x;
   void* out;
   const void* weight;  // of x's type or the arithmetic's; null if it is a number

@@ -31,11 +31,11 @@ NE_INLINE Offsets offsets_of(const NormalizeDims& dims, uint64_t index) {
 // A vector lies along the summed dimension if kSums is 1, and across kSums sums otherwise. A
 // thread has its slot in each of the tile's kGroups groups.
 template <class T, int kWidth, int kSums, int kGroups, NormalizePath kPath>
-class NormalizeThread {
+class RegisterTileThread {
  public:
   using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-  NE_INLINE explicit NormalizeThread(const NormalizeArgs& args) : args_(args) {
+  NE_INLINE explicit RegisterTileThread(const RegisterTileArgs& args) : args_(args) {
     const int thread = threadIdx.x;
     const int lane = args.rows ? thread & (lanes() - 1) : thread >> args.slots_log2;
     slot_ = args.rows ? thread >> args.lanes_log2 : thread & (slots() - 1);
@@ -53,7 +53,7 @@ class NormalizeThread {
   }
 
   NE_INLINE void run() {
-    if (in_cluster()) ClusterMail::open(args_.splits * slots() * kOwnSums * sizeof(Real));
+    if (in_cluster()) ClusterExchange::open(args_.splits * slots() * kOwnSums * sizeof(Real));
     load();
     Real factors[kOwnSums] = {};
     if (args_.pass != NormalizePass::kApply) sum_in_warp(factors);
@@ -72,7 +72,7 @@ class NormalizeThread {
   using Index = std::conditional_t<kStrided, uint64_t, uint32_t>;
   using Vector = Real[kWidth];
   static constexpr int kBytes = kWidth * sizeof(T);
-  static constexpr int kItems = tuning::normalize_items(kBytes, kPath) / kGroups;
+  static constexpr int kItems = tuning::register_tile_items(kBytes, kPath) / kGroups;
   static constexpr int kOwnSums = kGroups * kSums;
   static constexpr int kAlong = kWidth / kSums;  // summed elements in a vector
   // Several items' weights are loaded at once, ahead of stores that might alias them.
@@ -171,17 +171,18 @@ class NormalizeThread {
       }
     }
     __syncthreads();
-    if (in_cluster()) ClusterMail::wait_until_open();
+    if (in_cluster()) ClusterExchange::wait_until_open();
     const auto block_total = [&](int j) {
       return column_total(warp_sums + j, blockDim.x / kWarp, tile_sums);
     };
     for (int j = threadIdx.x; in_cluster() && j < tile_sums; j += blockDim.x) {
-      ClusterMail::send_to_all(&block_sums[split_ * tile_sums + j], block_total(j), args_.splits);
+      ClusterExchange::send_to_all(&block_sums[split_ * tile_sums + j], block_total(j),
+                                   args_.splits);
     }
     for (int j = threadIdx.x; j < tile_sums; j += blockDim.x) {
       const int own = j >> args_.slots_log2;
       const int64_t kept = kept_in(own / kSums, j & (slots() - 1)) + own % kSums;
-      if (in_cluster()) ClusterMail::wait_for_delivery();
+      if (in_cluster()) ClusterExchange::wait_for_delivery();
       Real sum =
           in_cluster() ? column_total(block_sums + j, args_.splits, tile_sums) : block_total(j);
       if (args_.pass != NormalizePass::kWhole && kept < args_.kept.count) {
@@ -252,7 +253,7 @@ class NormalizeThread {
     });
   }
 
-  const NormalizeArgs& args_;
+  const RegisterTileArgs& args_;
   int slot_, items_[kGroups];
   uint32_t split_;
   int64_t first_kept_;  // of the tile
@@ -263,10 +264,10 @@ class NormalizeThread {
 
 template <class T, int kWidth, int kSums, int kGroups = 1,
           NormalizePath kPath = NormalizePath::kTuned>
-__global__ void __launch_bounds__(tuning::kNormalizeMaxThreads,
+__global__ void __launch_bounds__(tuning::kRegisterTileMaxThreads,
                                   kPath == NormalizePath::kTuned ? 2 : 1)
-    normalize_kernel(const __grid_constant__ NormalizeArgs args) {
-  NormalizeThread<T, kWidth, kSums, kGroups, kPath>(args).run();
+    register_tile_kernel(const __grid_constant__ RegisterTileArgs args) {
+  RegisterTileThread<T, kWidth, kSums, kGroups, kPath>(args).run();
 }
 
 }  // namespace ne::cuda

@@ -6,35 +6,35 @@
 namespace ne::cuda {
 namespace {
 
-using Kernel = void (*)(NormalizeArgs);
+using Kernel = void (*)(RegisterTileArgs);
 
 template <class T, int kWidth>
-Kernel vector_kernel(const NormalizeTiling& tiling) {
+Kernel vector_kernel(const RegisterTiling& tiling) {
   constexpr int kBytes = kWidth * sizeof(T);
-  if (!tiling.rows) return normalize_kernel<T, kWidth, kWidth, tuning::column_groups(kBytes)>;
+  if (!tiling.rows) return register_tile_kernel<T, kWidth, kWidth, tuning::column_groups(kBytes)>;
   if constexpr (kBytes == 16) {
-    if (tiling.groups > 1) return normalize_kernel<T, kWidth, 1, tuning::kShortRowGroups>;
+    if (tiling.groups > 1) return register_tile_kernel<T, kWidth, 1, tuning::kShortRowGroups>;
   }
-  return normalize_kernel<T, kWidth, 1>;
+  return register_tile_kernel<T, kWidth, 1>;
 }
 
 template <class T>
-Kernel kernel_for(const NormalizeTiling& tiling) {
+Kernel kernel_for(const RegisterTiling& tiling) {
   if constexpr (sizeof(T) == 2) {
     if (tiling.width == 8) return vector_kernel<T, 8>(tiling);
   }
   if constexpr (sizeof(T) <= 4) {
     if (tiling.width == 4) return vector_kernel<T, 4>(tiling);
     static_assert(tuning::column_groups(sizeof(float)) == tuning::kShortRowGroups);
-    if (tiling.groups > 1) return normalize_kernel<T, 1, 1, tuning::kShortRowGroups>;
+    if (tiling.groups > 1) return register_tile_kernel<T, 1, 1, tuning::kShortRowGroups>;
   }
-  if (tiling.path == NormalizePath::kTuned) return normalize_kernel<T, 1, 1>;
+  if (tiling.path == NormalizePath::kTuned) return register_tile_kernel<T, 1, 1>;
   if (tiling.path == NormalizePath::kAnyP)
-    return normalize_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
-  return normalize_kernel<T, 1, 1, 1, NormalizePath::kStrided>;
+    return register_tile_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
+  return register_tile_kernel<T, 1, 1, 1, NormalizePath::kStrided>;
 }
 
-Kernel kernel_for(DType dtype, const NormalizeTiling& tiling) {
+Kernel kernel_for(DType dtype, const RegisterTiling& tiling) {
   switch (dtype) {
     case DType::kFloat16:
       return kernel_for<__half>(tiling);
@@ -56,7 +56,7 @@ void pack_dims(NormalizeDims& dims, const Geometry& geometry) {
   }
 }
 
-void pack_weight(NormalizeArgs& args, const NormalizePlan& plan, int along) {
+void pack_weight(RegisterTileArgs& args, const NormalizePlan& plan, int along) {
   const Operand& weight = plan.summed.operands[NormalizePlan::kWeight];
   const int64_t row = plan.summed.sizes[0];
   args.weight = weight.data;
@@ -73,9 +73,9 @@ void pack_weight(NormalizeArgs& args, const NormalizePlan& plan, int along) {
 
 }  // namespace
 
-cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& tiling,
-                             NormalizePass pass, void* sums, cudaStream_t stream) {
-  NormalizeArgs args = {};
+cudaError_t launch_register_tile(const NormalizePlan& plan, const RegisterTiling& tiling,
+                                 NormalizePass pass, void* sums, cudaStream_t stream) {
+  RegisterTileArgs args = {};
   args.x = plan.kept.operands[NormalizePlan::kX].data;
   args.out = plan.kept.operands[NormalizePlan::kOut].data;
   args.sums = sums;
@@ -106,7 +106,7 @@ cudaError_t launch_normalize(const NormalizePlan& plan, const NormalizeTiling& t
 cudaError_t query_clusters(bool& has_clusters) {
   // The device alone does not tell: it may run PTX that was made for an older architecture.
   cudaFuncAttributes attributes = {};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, normalize_kernel<float, 4, 1>);
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, register_tile_kernel<float, 4, 1>);
   has_clusters = attributes.ptxVersion >= 90;
   return status;
 }

@@ -58,7 +58,7 @@ int vector_width(const NormalizePlan& plan, bool rows) {
 }
 
 // Groups widen a tile of narrow columns, and give a thread enough to load where rows are short.
-int groups_for(const NormalizePlan& plan, const NormalizeTiling& tiling, int64_t vectors) {
+int groups_for(const NormalizePlan& plan, const RegisterTiling& tiling, int64_t vectors) {
   const int bytes = tiling.width * size_of(plan.dtype());
   const bool is_single = tiling.width == 1;
   if (tiling.path != NormalizePath::kTuned || plan.dtype() == DType::kFloat64) return 1;
@@ -69,9 +69,9 @@ int groups_for(const NormalizePlan& plan, const NormalizeTiling& tiling, int64_t
 }
 
 // Up to a warp's worth of lanes, several rows share a block. Longer rows have blocks to themselves.
-void tile_rows(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t vectors) {
-  const bool fits = lanes_needed <= tuning::kNormalizeThreads * most_blocks;
-  const int threads = fits ? tuning::kNormalizeThreads : tuning::kNormalizeMaxThreads;
+void tile_rows(RegisterTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t vectors) {
+  const bool fits = lanes_needed <= tuning::kRegisterTileThreads * most_blocks;
+  const int threads = fits ? tuning::kRegisterTileThreads : tuning::kRegisterTileMaxThreads;
   tiling.lanes =
       std::max(power_of_two_for(lanes_needed, threads),
                power_of_two_for(vectors / 2,
@@ -80,15 +80,15 @@ void tile_rows(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks, i
 }
 
 // The widest tile that holds whole columns; if none does, the widest of all.
-void tile_columns(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t columns) {
-  int threads = tuning::kNormalizeThreads;
+void tile_columns(RegisterTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t columns) {
+  int threads = tuning::kRegisterTileThreads;
   if (lanes_needed == 1) {
     tiling.lanes = 1, tiling.slots = threads;
     return;
   }
   const int widest = power_of_two_for(columns, tuning::kColumnSlots);
   const auto fits = [&](int slots) { return lanes_needed <= threads / slots * most_blocks; };
-  if (!fits(widest)) threads = tuning::kNormalizeMaxThreads;
+  if (!fits(widest)) threads = tuning::kRegisterTileMaxThreads;
   tiling.slots = widest;
   while (!fits(tiling.slots) && tiling.slots > tuning::kFewestColumnSlots) tiling.slots /= 2;
   if (!fits(tiling.slots)) tiling.slots = widest;
@@ -98,8 +98,8 @@ void tile_columns(NormalizeTiling& tiling, int64_t lanes_needed, int most_blocks
 
 }  // namespace
 
-NormalizeTiling tile_normalize(const NormalizePlan& plan, bool has_clusters) {
-  NormalizeTiling tiling = {};
+RegisterTiling tile_in_registers(const NormalizePlan& plan, bool has_clusters) {
+  RegisterTiling tiling = {};
   tiling.path = path_for(plan);
   tiling.rows = plan.sums_rows();
   tiling.width = tiling.path == NormalizePath::kTuned ? vector_width(plan, tiling.rows) : 1;
@@ -107,7 +107,7 @@ NormalizeTiling tile_normalize(const NormalizePlan& plan, bool has_clusters) {
   const int64_t vectors = plan.summed.numel() / (tiling.rows ? tiling.width : 1);
   const int vector_bytes = tiling.width * size_of(plan.dtype());
   tiling.groups = groups_for(plan, tiling, vectors);
-  const int most_items = tuning::normalize_items(vector_bytes, tiling.path) / tiling.groups;
+  const int most_items = tuning::register_tile_items(vector_bytes, tiling.path) / tiling.groups;
   const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
   const int64_t lanes_needed = ceil_div(vectors, most_items);
   if (tiling.rows) {

@@ -14,7 +14,7 @@ namespace ne::cuda {
 // Sums up to this long stay in registers, and have a weight in shared memory for each channel.
 constexpr int kLongestShortSum = 16;
 
-struct StagedNormArgs {
+struct SharedTileArgs {
   DenseNorm norm;
   int32_t tile_samples, tile_channels;  // a tile of several samples has them whole
   uint32_t splits;                      // blocks that share the channels
@@ -32,13 +32,13 @@ struct StagedNormArgs {
 
   // Shared memory has the tile, and then in floats: the weights, [lanes][sums_pitch] sums, and a
   // cluster's [splits][sums_pitch].
-  int32_t weights_at, sums_at, mail_at, sums_pitch;
+  int32_t weights_at, sums_at, received_at, sums_pitch;
 };
 
-using StagedNormLaunch = DenseNormLaunch<StagedNormArgs>;
+using SharedTileLaunch = DenseNormLaunch<SharedTileArgs>;
 
 // Gives nothing unless the shape suits the kernel.
-std::optional<StagedNormLaunch> tile_staged(const DenseNorm& norm, bool has_clusters);
-cudaError_t launch_dense(const StagedNormLaunch& launch, cudaStream_t stream);
+std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, bool has_clusters);
+cudaError_t launch_dense(const SharedTileLaunch& launch, cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -12,9 +12,9 @@ namespace ne::cuda {
 namespace {
 
 template <class T>
-class StagedThread {
+class SharedTileThread {
  public:
-  NE_INLINE explicit StagedThread(const StagedNormArgs& args) : args_(args), norm_(args.norm) {
+  NE_INLINE explicit SharedTileThread(const SharedTileArgs& args) : args_(args), norm_(args.norm) {
     const uint32_t cluster = blockIdx.x / args.splits;
     const int64_t sample = int64_t{cluster / args.windows} * args.tile_samples;
     const int first_pixel = cluster % args.windows * args.window;
@@ -38,7 +38,7 @@ class StagedThread {
   }
 
   NE_INLINE void run() {
-    if (args_.splits > 1) ClusterMail::open(args_.splits * sums_ * sizeof(float));
+    if (args_.splits > 1) ClusterExchange::open(args_.splits * sums_ * sizeof(float));
     load();
     __syncthreads();
     visit_power_sum<float, false>(norm_.p, [&](auto add) {
@@ -58,13 +58,13 @@ class StagedThread {
   }
 
  private:
-  using Order = StagedNormArgs::Order;
+  using Order = SharedTileArgs::Order;
   static constexpr int kWidth = 16 / sizeof(T);
   static constexpr int kBatch = 4;
 
   static NE_INLINE float* floats(int at) {
-    extern __shared__ uint4 stage[];
-    return reinterpret_cast<float*>(stage) + at;
+    extern __shared__ uint4 shared[];
+    return reinterpret_cast<float*>(shared) + at;
   }
 
   // The tile is as misaligned in shared memory as it is in the tensor.
@@ -89,11 +89,11 @@ class StagedThread {
     const int threads = by_warp ? kWarp : blockDim.x;
 #pragma unroll 1
     for (int run = by_warp ? threadIdx.x / kWarp : 0; run < runs; run += by_warp ? warps : 1) {
-      T* const staged = tile() + run * args_.pitch + head_of(run);
+      T* const in_tile = tile() + run * args_.pitch + head_of(run);
       Element* const stored = tensor + start_ + run * norm_.pixels + head_of(run);
 #pragma unroll 4
       for (int at = thread * kWidth; at < body_of(run); at += threads * kWidth)
-        move_vector(staged + at, stored + at);
+        move_vector(in_tile + at, stored + at);
     }
     // A thread waits for a single element, so the ends of all runs are moved side by side.
 #pragma unroll 1
@@ -107,8 +107,8 @@ class StagedThread {
   NE_INLINE void load() const {
     each_piece(
         static_cast<const T*>(norm_.x),
-        [](T* staged, const T* x) { __pipeline_memcpy_async(staged, x, 16); },
-        [](T* staged, const T* x) { *staged = *x; });
+        [](T* in_tile, const T* x) { __pipeline_memcpy_async(in_tile, x, 16); },
+        [](T* in_tile, const T* x) { *in_tile = *x; });
     __pipeline_commit();
     copy_weights<T>(floats(args_.weights_at), norm_, first_channel(),
                     norm_.weight_step ? channels_ : kLongestShortSum);
@@ -118,10 +118,10 @@ class StagedThread {
   NE_INLINE void store() const {
     each_piece(
         static_cast<T*>(norm_.out),
-        [](T* staged, T* out) {
-          *reinterpret_cast<uint4*>(out) = *reinterpret_cast<uint4*>(staged);
+        [](T* in_tile, T* out) {
+          *reinterpret_cast<uint4*>(out) = *reinterpret_cast<uint4*>(in_tile);
         },
-        [](T* staged, T* out) { *out = *staged; });
+        [](T* in_tile, T* out) { *out = *in_tile; });
   }
 
   template <class Body>
@@ -193,27 +193,28 @@ class StagedThread {
 
   // The factors take the place of the first lane's sums.
   NE_INLINE void turn_sums_into_factors() const {
-    float *const sums = floats(args_.sums_at), *const mail = floats(args_.mail_at);
+    float *const sums = floats(args_.sums_at), *const received = floats(args_.received_at);
     const auto block_total = [&](int j) {
       return column_total(sums + j, args_.lanes, args_.sums_pitch);
     };
     __syncthreads();
     if (args_.splits > 1) {
-      ClusterMail::wait_until_open();
+      ClusterExchange::wait_until_open();
       for (int j = threadIdx.x; j < sums_; j += blockDim.x) {
-        ClusterMail::send_to_all(&mail[split_ * args_.sums_pitch + j], block_total(j),
-                                 args_.splits);
+        ClusterExchange::send_to_all(&received[split_ * args_.sums_pitch + j], block_total(j),
+                                     args_.splits);
       }
-      if (threadIdx.x < sums_) ClusterMail::wait_for_delivery();
+      if (threadIdx.x < sums_) ClusterExchange::wait_for_delivery();
     }
     for (int j = threadIdx.x; j < sums_; j += blockDim.x) {
-      sums[j] = inverse(args_.splits > 1 ? column_total(mail + j, args_.splits, args_.sums_pitch)
-                                         : block_total(j));
+      sums[j] =
+          inverse(args_.splits > 1 ? column_total(received + j, args_.splits, args_.sums_pitch)
+                                   : block_total(j));
     }
     __syncthreads();
   }
 
-  const StagedNormArgs& args_;
+  const SharedTileArgs& args_;
   const DenseNorm& norm_;
   int64_t start_;  // of the tile in the tensor
   int shift_, split_, channels_, sums_;
@@ -221,15 +222,15 @@ class StagedThread {
 };
 
 template <class T>
-__global__ void __launch_bounds__(tuning::kStagedMaxThreads, tuning::kStagedMinBlocks)
-    staged_norm_kernel(const __grid_constant__ StagedNormArgs args) {
-  StagedThread<T>(args).run();
+__global__ void __launch_bounds__(tuning::kSharedTileMaxThreads, tuning::kSharedTileMinBlocks)
+    shared_tile_kernel(const __grid_constant__ SharedTileArgs args) {
+  SharedTileThread<T>(args).run();
 }
 
 }  // namespace
 
-cudaError_t launch_dense(const StagedNormLaunch& launch, cudaStream_t stream) {
-  const auto kernel_of = [](auto tag) { return &staged_norm_kernel<typename decltype(tag)::Type>; };
+cudaError_t launch_dense(const SharedTileLaunch& launch, cudaStream_t stream) {
+  const auto kernel_of = [](auto tag) { return &shared_tile_kernel<typename decltype(tag)::Type>; };
   return launch_typed(launch, kernel_of, stream);
 }
 

@@ -9,41 +9,42 @@ namespace {
 
 // Each pixel of channels_last is a row. Threads on neighbouring rows of odd length meet no bank
 // conflicts, once those of a half type take every other row. Too few rows for that go by lanes.
-void share_rows(StagedNormArgs& args, int element_bytes) {
-  constexpr int kThreads = tuning::kStagedThreads;
+void share_rows(SharedTileArgs& args, int element_bytes) {
+  constexpr int kThreads = tuning::kSharedTileThreads;
   const int channels = args.tile_channels, slots_in_order = kWarp * 4 / element_bytes;
   args.lanes = 1;
   while (args.lanes < kThreads && kThreads / args.lanes > args.tile_samples) args.lanes *= 2;
   if (kThreads / args.lanes < slots_in_order) {
-    args.order = StagedNormArgs::Order::kLanesFirst;
+    args.order = SharedTileArgs::Order::kLanesFirst;
     args.lanes = std::max(args.lanes, kWarp);
   } else if (element_bytes == 2 && channels % 2 == 1) {
-    args.order = StagedNormArgs::Order::kEvenSlotsFirst;
+    args.order = SharedTileArgs::Order::kEvenSlotsFirst;
   }
   args.slots = kThreads / args.lanes;
   args.tile_samples -= args.tile_samples % args.slots;
 }
 
-void share_columns(StagedNormArgs& args) {
+void share_columns(SharedTileArgs& args) {
   const int sums = args.tile_samples * args.window;
-  args.slots = std::min(sums, std::clamp(sums * args.tile_channels / tuning::kStagedItems,
-                                         tuning::kStagedThreads, tuning::kStagedMaxThreads));
+  args.slots =
+      std::min(sums, std::clamp(sums * args.tile_channels / tuning::kSharedTileItems,
+                                tuning::kSharedTileThreads, tuning::kSharedTileMaxThreads));
   const int nearest =
-      (sums * args.tile_channels / tuning::kStagedItems + args.slots / 2) / args.slots;
-  args.lanes = std::clamp(nearest, 1, tuning::kStagedMaxThreads / args.slots);
+      (sums * args.tile_channels / tuning::kSharedTileItems + args.slots / 2) / args.slots;
+  args.lanes = std::clamp(nearest, 1, tuning::kSharedTileMaxThreads / args.slots);
 }
 
 }  // namespace
 
-std::optional<StagedNormLaunch> tile_staged(const DenseNorm& norm, bool has_clusters) {
+std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, bool has_clusters) {
   const int bytes = size_of(norm.dtype), width = 16 / bytes;
-  const int tile_elements = tuning::kStagedTileBytes / bytes;
+  const int tile_elements = tuning::kSharedTileBytes / bytes;
   const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
   const int sample_elements = norm.channels * norm.pixels;
   const uint32_t most_bytes = most_shared_bytes(has_clusters);
 
-  StagedNormArgs args = {norm};
-  const bool has_windows = norm.pixel_bytes() < tuning::kFewestPhasedPixelBytes;
+  SharedTileArgs args = {norm};
+  const bool has_windows = norm.pixel_bytes() < tuning::kFewestNchwPixelBytes;
   if (!has_windows && norm.sample_bytes() / most_blocks > most_bytes) return std::nullopt;
   args.window = has_windows ? equal_share(norm.pixels, tile_elements / norm.channels) : norm.pixels;
   args.windows = ceil_div(norm.pixels, args.window);
@@ -56,7 +57,7 @@ std::optional<StagedNormLaunch> tile_staged(const DenseNorm& norm, bool has_clus
   norm.pixels == 1 ? share_rows(args, bytes) : share_columns(args);
   args.by_pixels = Divider::by(norm.pixels);
   args.by_first =
-      Divider::by(args.order == StagedNormArgs::Order::kLanesFirst ? args.lanes : args.slots);
+      Divider::by(args.order == SharedTileArgs::Order::kLanesFirst ? args.lanes : args.slots);
 
   const bool shares_sums = args.lanes > 1 || args.splits > 1;
   const int sums = args.tile_samples * args.window;
@@ -64,12 +65,12 @@ std::optional<StagedNormLaunch> tile_staged(const DenseNorm& norm, bool has_clus
   args.weights_at =
       ceil_div((args.tile_samples * args.tile_channels * args.pitch + width) * bytes, 4);
   args.sums_at = args.weights_at + (norm.weight_step ? args.tile_channels : kLongestShortSum);
-  args.mail_at = args.sums_at + args.lanes * args.sums_pitch;
+  args.received_at = args.sums_at + args.lanes * args.sums_pitch;
   const uint32_t shared_bytes =
-      4 * (args.mail_at + (args.splits > 1 ? args.splits * args.sums_pitch : 0));
+      4 * (args.received_at + (args.splits > 1 ? args.splits * args.sums_pitch : 0));
   const int64_t blocks = ceil_div(norm.samples, args.tile_samples) * args.windows * args.splits;
   if (shared_bytes > most_bytes || blocks > INT32_MAX) return std::nullopt;
-  return StagedNormLaunch{args, static_cast<uint32_t>(blocks),
+  return SharedTileLaunch{args, static_cast<uint32_t>(blocks),
                           static_cast<uint32_t>(round_up(args.lanes * args.slots, kWarp)),
                           shared_bytes};
 }

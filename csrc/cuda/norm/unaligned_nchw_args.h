@@ -13,7 +13,7 @@
 
 namespace ne::cuda {
 
-struct PhasedNormArgs {
+struct UnalignedNchwArgs {
   DenseNorm norm;
   int32_t window;  // pixels in a tile
   int32_t rows;    // channels that the threads of a block cover with one vector each
@@ -25,14 +25,14 @@ struct PhasedNormArgs {
 
   // Shared memory has the shelves, and then in floats: a sum for each element of a thread's vector,
   // the block's weights, and a cluster's [splits][window] sums.
-  int32_t sums_at, weights_at, mail_at;
+  int32_t sums_at, weights_at, received_at;
 };
 
-using PhasedNormLaunch = DenseNormLaunch<PhasedNormArgs>;
+using UnalignedNchwLaunch = DenseNormLaunch<UnalignedNchwArgs>;
 
 // Each gives nothing unless the shape suits it.
-std::optional<PhasedNormLaunch> tile_joined_rows(const DenseNorm& norm, bool has_clusters);
-std::optional<PhasedNormLaunch> tile_windows(const DenseNorm& norm, bool has_clusters);
-cudaError_t launch_dense(const PhasedNormLaunch& launch, cudaStream_t stream);
+std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, bool has_clusters);
+std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, bool has_clusters);
+cudaError_t launch_dense(const UnalignedNchwLaunch& launch, cudaStream_t stream);
 
 }  // namespace ne::cuda

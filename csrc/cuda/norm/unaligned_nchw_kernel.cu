@@ -11,10 +11,10 @@ namespace ne::cuda {
 namespace {
 
 template <class T>
-class PhasedThread {
+class UnalignedNchwThread {
  public:
-  NE_INLINE explicit PhasedThread(const PhasedNormArgs& args)
-      : args_(args), norm_(args.norm), shelf_(args.items) {
+  NE_INLINE explicit UnalignedNchwThread(const UnalignedNchwArgs& args)
+      : args_(args), norm_(args.norm), buffer_(args.items) {
     const uint32_t cluster = args.by_splits.divide(blockIdx.x);
     const uint32_t sample = args.by_windows.divide(cluster);
     const int first_pixel = (cluster - sample * args.windows) * args.window;
@@ -33,7 +33,7 @@ class PhasedThread {
   }
 
   NE_INLINE void run() {
-    if (args_.splits > 1) ClusterMail::open(args_.splits * pixels_ * sizeof(float));
+    if (args_.splits > 1) ClusterExchange::open(args_.splits * pixels_ * sizeof(float));
     load();
     copy_weights<T>(floats(args_.weights_at), norm_, first_channel(), channels());
     sum();
@@ -86,22 +86,22 @@ class PhasedThread {
     const int whole_items = items_ - (items_ > 0 && left < kWidth);
 #pragma unroll 4
     for (int item = 0; item < whole_items; ++item, x += item_step())
-      shelf_.from(item).template order<16>(reinterpret_cast<const char*>(x));
-    Shelf::end_batch();
+      buffer_.from(item).template start_copy<16>(reinterpret_cast<const char*>(x));
+    SharedBuffer::end_batch();
     if (whole_items < items_) {
 #pragma unroll 1
-      for (int k = 0; k < left; ++k) shelf_.from(whole_items).template as<T>()[k] = x[k];
+      for (int k = 0; k < left; ++k) buffer_.from(whole_items).template as<T>()[k] = x[k];
     }
   }
 
   NE_INLINE void sum() const {
     Vector sums = {};
-    Shelf::await_all_but(0);
+    SharedBuffer::await_all_but(0);
     visit_power_sum<float, false>(norm_.p, [&](auto add) {
 #pragma unroll 4
       for (int item = 0; item < items_; ++item) {
         Vector values;
-        unpack<T>(values, shelf_.from(item).packet());
+        unpack<T>(values, buffer_.from(item).packet());
 #pragma unroll
         for (int k = 0; k < kWidth; ++k) sums[k] = add(sums[k], values[k]);
       }
@@ -119,18 +119,19 @@ class PhasedThread {
       for (int row = 0; row < args_.rows; ++row) total += sums()[start_of(row) + pixel];
       return total;
     };
-    float* const mail = floats(args_.mail_at);
+    float* const received = floats(args_.received_at);
     if (args_.splits > 1) {
-      ClusterMail::wait_until_open();
+      ClusterExchange::wait_until_open();
 #pragma unroll 1
       for (int pixel = threadIdx.x; pixel < pixels_; pixel += blockDim.x)
-        ClusterMail::send_to_all(&mail[split_ * pixels_ + pixel], block_total(pixel), args_.splits);
-      if (threadIdx.x < pixels_) ClusterMail::wait_for_delivery();
+        ClusterExchange::send_to_all(&received[split_ * pixels_ + pixel], block_total(pixel),
+                                     args_.splits);
+      if (threadIdx.x < pixels_) ClusterExchange::wait_for_delivery();
     }
 #pragma unroll 1
     for (int pixel = threadIdx.x; pixel < pixels_; pixel += blockDim.x) {
-      const float total =
-          args_.splits > 1 ? column_total(mail + pixel, args_.splits, pixels_) : block_total(pixel);
+      const float total = args_.splits > 1 ? column_total(received + pixel, args_.splits, pixels_)
+                                           : block_total(pixel);
       const float factor = inverse_norm<float, false>(total, norm_.p, norm_.eps);
 #pragma unroll 8
       for (int row = 0; row < args_.rows; ++row) sums()[start_of(row) + pixel] = factor;
@@ -153,14 +154,14 @@ class PhasedThread {
 #pragma unroll 2
     for (int item = 0; item < items_; ++item, weights += args_.rows, out += item_step()) {
       Vector values;
-      unpack<T>(values, shelf_.from(item).packet());
+      unpack<T>(values, buffer_.from(item).packet());
       const float weight = weights[0], next_weight = weights[1];
 #pragma unroll
       for (int k = 0; k < kWidth; ++k)
         values[k] = values[k] * factors[k] * (k == 0 || k < left_in_row ? weight : next_weight);
       const Packet<16> result = pack<T>(values);
       store_packet<16>(reinterpret_cast<char*>(out), result, is_whole);
-      if (!is_whole) shelf_.from(item).put(result);
+      if (!is_whole) buffer_.from(item).put(result);
     }
     if (!is_whole) store_halves<kWidth>(own, 0);
   }
@@ -180,15 +181,15 @@ class PhasedThread {
 #pragma unroll 4
       for (int item = 0; item < items_; ++item, out += item_step())
         *reinterpret_cast<Piece*>(out) =
-            *reinterpret_cast<Piece*>(shelf_.from(item).template as<T>() + at);
+            *reinterpret_cast<Piece*>(buffer_.from(item).template as<T>() + at);
     }
     if constexpr (kHalf > 1)
       store_halves<kHalf>(own, first + (low == 0 || low == kAll ? kHalf : 0));
   }
 
-  const PhasedNormArgs& args_;
+  const UnalignedNchwArgs& args_;
   const DenseNorm& norm_;
-  const Shelf shelf_;
+  const SharedBuffer buffer_;
   int split_, pixels_, phase_;  // of the block
   int row_, items_;
   int pixel_;      // of the vector's first element, in the window; it may lie before it
@@ -196,15 +197,17 @@ class PhasedThread {
 };
 
 template <class T>
-__global__ void __launch_bounds__(tuning::kPhasedMaxThreads, tuning::kPhasedMinBlocks)
-    phased_norm_kernel(const __grid_constant__ PhasedNormArgs args) {
-  PhasedThread<T>(args).run();
+__global__ void __launch_bounds__(tuning::kNchwMaxThreads, tuning::kNchwMinBlocks)
+    unaligned_nchw_kernel(const __grid_constant__ UnalignedNchwArgs args) {
+  UnalignedNchwThread<T>(args).run();
 }
 
 }  // namespace
 
-cudaError_t launch_dense(const PhasedNormLaunch& launch, cudaStream_t stream) {
-  const auto kernel_of = [](auto tag) { return &phased_norm_kernel<typename decltype(tag)::Type>; };
+cudaError_t launch_dense(const UnalignedNchwLaunch& launch, cudaStream_t stream) {
+  const auto kernel_of = [](auto tag) {
+    return &unaligned_nchw_kernel<typename decltype(tag)::Type>;
+  };
   return launch_typed(launch, kernel_of, stream);
 }
 

@@ -16,44 +16,45 @@ int period_of(const DenseNorm& norm) {
 }
 
 // Blocks grow beyond the best size only if a cluster cannot hold the channels otherwise.
-void share_channels(PhasedNormArgs& args, int most_items, int most_blocks) {
+void share_channels(UnalignedNchwArgs& args, int most_items, int most_blocks) {
   const int channels = args.norm.channels, period = period_of(args.norm);
   const auto rows_for = [&](int blocks) -> int {
     return round_up(ceil_div(channels, most_items * blocks), period);
   };
-  const int best_rows = tuning::kPhasedThreads * width_of(args.norm) / args.pitch / period * period;
+  const int best_rows = tuning::kNchwThreads * width_of(args.norm) / args.pitch / period * period;
   const int blocks = ceil_div(channels, std::max(best_rows, rows_for(most_blocks)) * most_items);
   args.rows = rows_for(blocks);
   args.items = ceil_div(channels, blocks * args.rows);
   args.splits = ceil_div(channels, args.rows * args.items);
 }
 
-std::optional<PhasedNormLaunch> tile_with(PhasedNormArgs args, int most_items, bool has_clusters) {
+std::optional<UnalignedNchwLaunch> tile_with(UnalignedNchwArgs args, int most_items,
+                                             bool has_clusters) {
   const int width = width_of(args.norm);
   share_channels(args, most_items, has_clusters ? tuning::kMaxClusterBlocks : 1);
   const int64_t vectors_across = int64_t{args.rows} * args.pitch / width;
-  if (vectors_across > tuning::kPhasedMaxThreads) return std::nullopt;
+  if (vectors_across > tuning::kNchwMaxThreads) return std::nullopt;
   const uint32_t threads = round_up(vectors_across, kWarp);
 
   args.windows = ceil_div(args.norm.pixels, args.window);
   args.by_pitch = Divider::by(args.pitch), args.by_rows = Divider::by(args.rows);
   args.by_windows = Divider::by(args.windows), args.by_splits = Divider::by(args.splits);
-  args.sums_at = threads * args.items * kPlaceBytes / 4;
+  args.sums_at = threads * args.items * kCellBytes / 4;
   args.weights_at = args.sums_at + threads * width;
-  args.mail_at = args.weights_at + args.rows * args.items + /*the last row's next weight*/ 1;
+  args.received_at = args.weights_at + args.rows * args.items + /*the last row's next weight*/ 1;
   const uint32_t shared_bytes =
-      4 * (args.mail_at + (args.splits > 1 ? args.splits * args.window : 0));
+      4 * (args.received_at + (args.splits > 1 ? args.splits * args.window : 0));
   const int64_t blocks = args.norm.samples * args.windows * args.splits;
   const int last_window = args.norm.pixels - (args.windows - 1) * args.window;
   // In a shorter window, a row's only vector could be cut at both ends.
   if (last_window < width || shared_bytes > most_shared_bytes(has_clusters) || blocks > INT32_MAX)
     return std::nullopt;
-  return PhasedNormLaunch{args, static_cast<uint32_t>(blocks), threads, shared_bytes};
+  return UnalignedNchwLaunch{args, static_cast<uint32_t>(blocks), threads, shared_bytes};
 }
 
-std::optional<PhasedNormLaunch> tile_with_fewest_items(const PhasedNormArgs& args, int best_items,
-                                                       bool has_clusters) {
-  for (int items = best_items; items <= tuning::kPhasedMaxItems; ++items) {
+std::optional<UnalignedNchwLaunch> tile_with_fewest_items(const UnalignedNchwArgs& args,
+                                                          int best_items, bool has_clusters) {
+  for (int items = best_items; items <= tuning::kNchwMaxItems; ++items) {
     if (const auto launch = tile_with(args, items, has_clusters)) return launch;
   }
   return std::nullopt;
@@ -61,28 +62,28 @@ std::optional<PhasedNormLaunch> tile_with_fewest_items(const PhasedNormArgs& arg
 
 }  // namespace
 
-std::optional<PhasedNormLaunch> tile_joined_rows(const DenseNorm& norm, bool has_clusters) {
+std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, bool has_clusters) {
   if (norm.channels % period_of(norm) != 0 || norm.channels < tuning::kFewestJoinedChannels ||
       norm.pixels < width_of(norm) || norm.pixels > tuning::kMostJoinedPixels ||
       norm.sample_bytes() < tuning::kFewestJoinedSampleBytes) {
     return std::nullopt;
   }
-  PhasedNormArgs args = {norm};
+  UnalignedNchwArgs args = {norm};
   args.rows_join = true;
   args.window = args.pitch = norm.pixels;
   return tile_with_fewest_items(args, tuning::kJoinedItems, has_clusters);
 }
 
-std::optional<PhasedNormLaunch> tile_windows(const DenseNorm& norm, bool has_clusters) {
-  if (norm.pixel_bytes() < tuning::kFewestPhasedPixelBytes ||
+std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, bool has_clusters) {
+  if (norm.pixel_bytes() < tuning::kFewestNchwPixelBytes ||
       norm.row_bytes() < tuning::kFewestWindowedRowBytes ||
-      norm.sample_bytes() <= tuning::kStagedTileBytes) {
+      norm.sample_bytes() <= tuning::kSharedTileBytes) {
     return std::nullopt;
   }
   const int width = width_of(norm), largest_phase = width - width / period_of(norm);
-  PhasedNormArgs args = {norm};
+  UnalignedNchwArgs args = {norm};
   args.window =
-      equal_share(norm.pixels, tuning::phased_slots(norm.channels) * width - largest_phase);
+      equal_share(norm.pixels, tuning::window_vectors(norm.channels) * width - largest_phase);
   args.pitch = round_up(args.window + largest_phase, width);
   const int items = tuning::window_items(norm.channels, size_of(norm.dtype));
   return tile_with_fewest_items(args, items, has_clusters);
