@@ -1,5 +1,5 @@
-// What a call's backward kernel is asked for. Lists here have an entry for each of the call's
-// slots, in the order of each_slot.
+// What autograd asks of a call's backward kernel. Each list here has an entry for every tensor
+// argument of the call, defined or not, in the order of each_tensor_arg.
 #pragma once
 
 #include "dispatch/layout.h"
@@ -14,7 +14,8 @@ struct BackwardRequest {
   at::Tensor result;       // only if the call saves_result
   Layout<int64_t> layout;  // of the result
   ArgFlags wanted;
-  // Of the tensors as they were given: one that was not saved has a stand-in of its shape.
+  // The arguments' original types. An argument that was not saved is replaced by a stand-in that
+  // has its shape, but grad's type.
   c10::ArrayRef<at::ScalarType> dtypes;
 };
 

@@ -23,10 +23,12 @@ class GradientPass {
   Plan plan;
   OperandList operands;
 
+  // Makes `tensor` receive a gradient. Its dimension 0 matches the result's first_dim.
   GradOutputId add_grad_output(const at::Tensor& tensor, int64_t first_dim,
                                int64_t width = TermPlan::kFullWidth) {
     const int operand = operands.add(tensor, first_dim).operand;
-    // A single channel is not broadcast, so nothing is summed along the channels.
+    // A term with one channel is narrow, not broadcast. A stride of 0 would ask for a sum along the
+    // channels.
     if (width == 1) plan.geometry.operands[operand].strides[plan.geometry.channel_dim] = 1;
     prefer_huge_pages(tensor);
     plan.outputs.push_back({operand, width});
@@ -34,7 +36,7 @@ class GradientPass {
     return static_cast<GradOutputId>(tensors_.size()) - 1;
   }
 
-  // False if the device has no kernel for a plan of this size.
+  // Fills the gradient outputs. Returns false if the device has no kernel for a plan of this size.
   bool run() {
     if (plan.outputs.empty()) return true;
     plan.geometry.simplify();
@@ -47,6 +49,7 @@ class GradientPass {
   }
 
  private:
+  // Adds up a kernel's partial sums into the gradient `tensor`.
   void finish_sum(const GradOutput& output, at::Tensor partials, const at::Tensor& tensor) const {
     const Geometry& geometry = plan.geometry;
     at::DimVector summed = {0}, sizes, strides;

@@ -16,7 +16,8 @@ inline bool needs_derivative(const at::Tensor& tensor) {
   return (tensor.requires_grad() && c10::GradMode::is_enabled()) || has_tangent(tensor);
 }
 
-// Under torch.func a tensor shows only its innermost transform.
+// Under torch.func a tensor shows only its innermost transform, so assume that an outer one
+// differentiates it.
 inline bool may_be_differentiated(const at::Tensor& tensor) {
   return needs_derivative(tensor) ||
          c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);

@@ -28,8 +28,8 @@ c10::SmallVector<at::Tensor*, 16> tensor_args_of(Call& call) {
   return args;
 }
 
-// A call without its tensors. Those that are needed go through autograd's saved variables, so
-// that version checks, hooks and checkpointing see them.
+// What the backward node remembers: the call without its tensors. The tensors that are needed go
+// through autograd's saved variables, so that version checks, hooks and checkpointing see them.
 template <class Call>
 struct Memory : torch::CustomClassHolder {
   explicit Memory(const Call& recorded) : call(recorded) {
@@ -45,7 +45,7 @@ struct Memory : torch::CustomClassHolder {
 
   bool is_filled(size_t arg) const { return dtypes[arg] != at::ScalarType::Undefined; }
 
-  // The call again, with make(slot) in each place that had a tensor.
+  // Rebuilds the call, with make(index) for each tensor argument that was defined.
   template <class Make>
   Call restore(Make&& make) const {
     Call restored = call;
@@ -73,7 +73,8 @@ Dims<int64_t> concrete(const Dims<c10::SymInt>& values) {
   return {ints.begin(), ints.end()};
 }
 
-// `saved` has a tensor, defined or not, for each slot, and then the result.
+// Returns the gradients, or nothing if the kernels cannot compute them. `saved` has an entry,
+// defined or not, for each tensor argument, and then one for the result.
 template <class Call>
 std::optional<ArgTensors> by_kernel(const Memory<Call>& memory, const variable_list& saved,
                                     const at::Tensor& grad, const ArgFlags& wanted) {
@@ -89,7 +90,7 @@ std::optional<ArgTensors> by_kernel(const Memory<Call>& memory, const variable_l
       memory.dtypes};
   const Call call = memory.restore([&](size_t arg) {
     if (saved[arg].defined()) return saved[arg].resolve_neg();
-    // No wanted gradient depends on this one's values.
+    // No wanted gradient depends on this argument's values, so any tensor of its shape will do.
     return request.grad.as_strided(concrete(memory.shapes[arg]),
                                    Dims<int64_t>(memory.shapes[arg].size(), 0));
   });
@@ -110,7 +111,7 @@ ArgTensors by_formula(const Memory<Call>& memory, const variable_list& saved, at
           at::zeros({}, grad.options().dtype(memory.dtypes[arg])).expand_symint(memory.shapes[arg]);
     }
     if (!wanted[arg]) return tensor;
-    // A node of its own, since one tensor may fill several slots.
+    // One tensor may be passed as several arguments, so each gets an autograd node of its own.
     tensor = tensor.requires_grad() ? tensor.alias() : tensor.detach().requires_grad_();
     return inputs.emplace_back(tensor);
   });

@@ -1,4 +1,5 @@
-// Runs plans with the instruction set that ATen uses, which ATEN_CPU_CAPABILITY can lower.
+// Runs plans on the CPU with the same instruction set as ATen. The environment variable
+// ATEN_CPU_CAPABILITY can lower it.
 #pragma once
 
 #include <ATen/Version.h>

@@ -1,4 +1,4 @@
-// On the CPU, page faults can cost a large fresh tensor several times its kernel's time.
+// On the CPU, the page faults of a large new tensor can take several times as long as its kernel.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,7 +11,8 @@
 
 namespace ne {
 
-// For a dense tensor that is about to be written in full. It is only advice, so it may fail.
+// Asks Linux for huge pages behind a dense tensor that is about to be written in full. It is only
+// advice, so a failure is ignored.
 inline void prefer_huge_pages(const at::Tensor& fresh) {
 #ifdef __linux__
   constexpr uintptr_t kHugePage = 2 << 20;

@@ -1,4 +1,4 @@
-// From tensors to a plan's operands, and from a plan to the back end of its device.
+// Turns tensors into a plan's operands, and hands the plan to the back end of its device.
 #pragma once
 
 #include "backends/cpu.h"
@@ -7,7 +7,7 @@
 
 namespace ne {
 
-// Without strides.
+// Returns the tensor's address and type. The caller fills in the strides.
 inline Operand operand_at(const at::Tensor& tensor) {
   return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
           *kernel_dtype(tensor.scalar_type())};
@@ -18,7 +18,7 @@ inline bool is_host_number(const at::Tensor& tensor, at::Device device) {
   return tensor.is_cpu() && !device.is_cpu();
 }
 
-// Fills a geometry that has the result's shape.
+// Gives a geometry the result's shape, and adds tensors to it as operands that broadcast to it.
 class OperandList {
  public:
   OperandList(Geometry& geometry, at::IntArrayRef sizes, at::IntArrayRef strides, Operand first,
@@ -33,7 +33,7 @@ class OperandList {
 
   Geometry& geometry() const { return geometry_; }
 
-  // The tensor's first dimension lies along the result's first_dim.
+  // Adds a tensor whose dimension 0 matches the result's first_dim.
   Source add(const at::Tensor& tensor, int64_t first_dim) {
     if (is_host_number(tensor, device_)) return {tensor.item<double>()};
     Operand& operand = geometry_.operands.emplace_back(operand_at(tensor));

@@ -7,8 +7,9 @@
 
 namespace ne {
 
-// One for each sink, undefined unless it is summed. A tensor has a leading dimension, then the
-// geometry's from the outermost. The leading one and those that are summed may have any size.
+// Holds a tensor for each gradient output, undefined unless that gradient is summed. Its shape is
+// one leading dimension and then the geometry's, outermost first. The leading and the summed
+// dimensions may have any size, since the caller adds them up.
 using PartialSums = std::vector<at::Tensor>;
 
 inline at::DimVector partial_shape(const PerDim& sizes, int rank, int64_t leading = 1) {

@@ -1,4 +1,4 @@
-// Argument checks that all families share. Each message starts with the op's name.
+// Argument checks that all ops share. Each message starts with the op's name.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -60,12 +60,12 @@ class TensorChecker {
   ArgumentName first_on_device_ = {};
 };
 
-// The dimension counted from 0.
+// Checks the range of a dimension that may be negative, and returns it counted from 0.
 int64_t checked_dim(const char* op, const char* argument, int64_t dim, int64_t rank);
 
 bool equal_ignoring_case(std::string_view given, std::string_view lower_case);
 
-// The row of the table with this `name` or `alias`.
+// Returns the table's row with this `name` or `alias`, or throws an error that lists them all.
 template <class Table>
 const auto& find_by_name(const Table& table, std::string_view name, const char* op,
                          const char* argument) {

@@ -1,4 +1,5 @@
-// The steps between a described call and its result. A Call is an Expression or a Normalization.
+// Takes a described call to its result: checks the tensors, infers the layout, allocates, and runs
+// the kernel or the ATen formula. A Call is an Expression or a Normalization.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -35,7 +36,7 @@ at::Tensor allocate(const Result<Int>& result) {
                                         result.options());
 }
 
-// Past the dispatcher, which would add a twentieth to the cost of a call.
+// This bypasses the dispatcher, which would add a twentieth to the cost of a call.
 inline at::Tensor allocate_for_kernel(const Result<int64_t>& result) {
   const auto& [sizes, strides] = result.layout;
   if (result.device.is_cuda()) return cuda::allocate(sizes, strides, result.dtype, result.device);
@@ -89,6 +90,7 @@ void check_out(const char* op, const char* name, const at::Tensor& out, const Re
               ", but the result is on ", result.device);
 }
 
+// Writes the result into `out`, through a temporary if the kernel cannot safely write there.
 template <class Call>
 void evaluate_into(Call& call, const at::Tensor& out, const char* name) {
   const Result<int64_t> result = infer<int64_t>(call);
@@ -105,7 +107,8 @@ void evaluate_into(Call& call, const at::Tensor& out, const char* name) {
       writes_directly &= overlap == Overlap::kNone || (overlap == Overlap::kSame && may_be_out);
     });
   }
-  // Autograd must learn of the write, and an inference tensor refuses it here.
+  // The new version tells autograd of the write. For an inference tensor outside inference mode it
+  // throws, before anything is written.
   out.unsafeGetTensorImpl()->bump_version();
   if (!writes_directly) return void(out.copy_(evaluate(call, result)));
   out.mutable_data_ptr();  // ends any copy-on-write sharing

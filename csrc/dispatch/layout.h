@@ -80,8 +80,9 @@ Dims<Int> broadcast_strides(const Layout<Int>& operand, const Dims<Int>& sizes) 
   return strides;
 }
 
-// Two dimensions are ordered by the first operand that is broadcast along neither. That is no
-// total order, so the outcome depends on the sort: PyTorch's is an insertion sort.
+// Orders the result's dimensions as PyTorch does. Two dimensions are compared by their strides in
+// the first operand that is broadcast along neither. That is not a total order, so this must use
+// PyTorch's insertion sort to reach the same outcome.
 template <class Int>
 Dims<int> memory_order(const Dims<Int>& sizes, const Dims<Int>& first, const Dims<Int>& second) {
   enum class Verdict { kInside, kOutside, kUnknown };

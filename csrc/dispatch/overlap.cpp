@@ -5,8 +5,8 @@
 namespace ne {
 namespace {
 
-// A tensor's bytes. Addresses rather than storages are compared, because two storages can share
-// memory, as those from NumPy or DLPack may.
+// The memory that a tensor covers, in bytes. Addresses rather than storages are compared, because
+// two storages can share memory, as those from NumPy or DLPack may.
 struct Footprint {
   struct Dim {
     int64_t step, size;
@@ -20,7 +20,8 @@ struct Footprint {
     }
   }
 
-  // The length of the span that is left when steps of whole periods are ignored.
+  // The number of bytes from the first element to the end of the last. With a period, every step
+  // counts modulo that period.
   int64_t extent(int64_t period = 0) const {
     int64_t bytes = item;
     for (const Dim& dim : dims) bytes += (dim.size - 1) * (period ? dim.step % period : dim.step);
@@ -31,7 +32,8 @@ struct Footprint {
   Dims<Dim> dims;
 };
 
-// Two channel slices of one buffer interleave, but take different places in every sample or pixel.
+// Whether a and b occupy separate parts of every `period` bytes. Two channel slices of one buffer
+// do: they interleave, but take different places in every sample or pixel.
 bool apart_in_every_period(const Footprint& a, const Footprint& b, int64_t period) {
   const int64_t gap = ((b.start - a.start) % period + period) % period;
   return a.extent(period) <= gap && gap + b.extent(period) <= period;

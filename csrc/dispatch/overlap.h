@@ -7,8 +7,8 @@ namespace ne {
 
 enum class Overlap : uint8_t {
   kNone,
-  kSame,     // element for element
-  kCertain,  // in some other way
+  kSame,     // the same view, element for element
+  kCertain,  // they overlap, but are not the same view
   kUnknown,
 };
 

@@ -1,10 +1,17 @@
-// Registers a family's default and out= overloads, with all of their kernels. The family supplies
-// one function, which checks the schema's arguments and describes the call:
+// This folder connects the ops to PyTorch's dispatcher. A family is an op with its out= overload.
+// It supplies one function, which checks the schema's arguments and describes the call:
 //
 //   Expression describe(at::TensorList inputs, std::string_view op);
 //   TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
 //     Family<describe>::define(m, "name", "Tensor[] inputs, *, str op");
 //   }
+//
+// Family makes four kernels from that function. For a sum of x (8,64,7,7) and y (64,1,1):
+//
+//   real      allocates the (8,64,7,7) result and runs the CPU or CUDA kernel
+//   meta      returns an empty tensor with the same sizes and strides
+//   autograd  redispatches, and records a backward node if x or y requires grad
+//   formula   computes x + y with ATen's ops
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -23,8 +30,8 @@ inline void refuse_tracing(const c10::OperatorHandle& op, torch::jit::Stack*) {
               "is traced as PyTorch's own ops.");
 }
 
-// Defines an op, and beside it `_formula_<op>`, which is the same in ATen's ops. The wrappers give
-// that one to Inductor and to the ONNX exporter.
+// Defines an op and its twin `_formula_<op>`, which computes the same with ATen's ops. The Python
+// wrappers give the twin to Inductor and to the ONNX exporter.
 template <class Real, class Meta, class Autograd, class Formula>
 void define_op(torch::Library& library, const std::string& name, const std::string& signature,
                Real real, Meta meta, Autograd autograd, Formula formula) {
@@ -32,7 +39,7 @@ void define_op(torch::Library& library, const std::string& name, const std::stri
   const auto implement = [&](const std::string& op, Key key, auto kernel) {
     library.impl(op.c_str(), torch::dispatch(key, std::move(kernel)));
   };
-  // Dynamo refuses a strided view for any argument that is named out.
+  // Dynamo refuses a strided view for any argument named `out`, so the twin calls it `into`.
   std::string formula_signature = signature;
   if (const size_t place = signature.rfind(" out)"); place != std::string::npos) {
     formula_signature.replace(place + 1, 3, "into");
@@ -42,11 +49,12 @@ void define_op(torch::Library& library, const std::string& name, const std::stri
                 {at::Tag::pt2_compliant_tag});
     // A C++ autograd function cannot run under torch.func.
     implement(op, Key::FuncTorchDynamicLayerFrontMode, formula);
-    // ATen's handlers of these views expect a mutating op to return its output.
+    // ATen's fallbacks for negated and conjugated views expect a mutating op to return its output.
+    // These ops return nothing, so they skip the fallbacks.
     implement(op, Key::Negative, torch::CppFunction::makeFallthrough());
     implement(op, Key::Conjugate, torch::CppFunction::makeFallthrough());
   }
-  // Nested tensors get there to be refused by name.
+  // Nested tensors reach the real kernel only so that its error can name the argument.
   for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd, Key::NestedTensorCPU,
                         Key::NestedTensorCUDA})
     implement(name, key, real);
@@ -60,8 +68,8 @@ void define_op(torch::Library& library, const std::string& name, const std::stri
   implement("_formula_" + name, Key::Tracer, formula);
 }
 
-// Lazy and XLA tensors can take views only above the level of a back end's kernels, so other
-// devices get the formula as early as possible.
+// Whether the device uses this package's kernels. Any other gets the formula already at the
+// autograd key, because lazy and XLA tensors cannot take views inside a back end's kernel.
 inline bool has_own_kernels(c10::DispatchKeySet keys) {
   using Backend = c10::BackendComponent;
   const Backend backend = keys.highestBackendKey();

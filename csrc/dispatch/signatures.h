@@ -1,4 +1,4 @@
-// Typed dispatcher handles of the ops. Each family's file has the schema that names the arguments.
+// Typed dispatcher handles of the ops. The schemas in ops/ name the arguments.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -8,7 +8,8 @@
 namespace ne {
 namespace {
 
-// A term's slots, from its first.
+// The positions of a term's three tensor arguments, in the order of each_tensor_arg. The coeffs
+// follow all terms, so back() of a list refers to them.
 constexpr size_t kX = 0, kScale = 1, kBias = 2, kArgsPerTerm = 3;
 
 class Backward {
@@ -36,13 +37,13 @@ class Backward {
       const bool* needs = &needed[t * kArgsPerTerm];
       const size_t operand_count = plan.geometry.operands.size();
       const auto term = planner_.plan(t, needs[kX], needs[kScale], needs[kBias]);
-      // A CUDA kernel loads every operand of the plan.
+      // A CUDA kernel loads every operand of the plan, so drop those of an unused term.
       if (term && !add_term(t, *term)) plan.geometry.operands.resize(operand_count);
     }
     if (!e_.saves_result()) hoist_activation(plan.terms, plan.post_scale, plan.activation);
     if (!pass_.run()) return std::nullopt;
     for (size_t arg = 0; arg < gradients_.size(); ++arg) {
-      // What is left belongs to terms without channels.
+      // The gradients that are still missing belong to terms with zero channels.
       if (request_.wanted[arg] && !gradients_[arg].defined()) {
         gradients_[arg] = at::zeros(tensor_in(arg).sizes(), options(arg));
       }
@@ -57,13 +58,15 @@ class Backward {
     return (part == kX ? term.x : part == kScale ? term.scale : term.bias).tensor;
   }
 
-  // Autograd converts a float64 parameter's gradient, and moves that of a number on the CPU.
+  // A float64 argument's gradient is made in the arithmetic's type, and every gradient on grad's
+  // device. Autograd then converts it, and moves it for a 0-D CPU tensor.
   at::TensorOptions options(size_t arg) const {
     const at::ScalarType own = request_.dtypes[arg];
     return request_.grad.options().dtype(own == at::kDouble ? e_.arithmetic() : own);
   }
 
-  // False if the kernel has no use for the term.
+  // Adds the term and its gradient outputs to the plan. Returns false if the kernel does not need
+  // the term.
   bool add_term(size_t t, const TermPlan& term) {
     const size_t first = t * kArgsPerTerm;
     TermGradOutputs outputs;
@@ -84,7 +87,9 @@ class Backward {
     return true;
   }
 
-  // The plain inputs of a sum have one gradient, which without an activation is the result's.
+  // Inputs that are added as they are all have the same gradient, of_sum_. It is the incoming
+  // gradient if nothing follows the sum, and is otherwise computed once, for sum_arg_. Returns true
+  // if `arg` could share it.
   bool reuse_gradient(size_t arg, const TermPlan& term) {
     const at::Tensor& x = tensor_in(arg);
     const bool is_plain = e_.fold == Fold::kSum && !term.is_weighted() && term.scale.is_number() &&
@@ -109,7 +114,7 @@ class Backward {
         arg % kArgsPerTerm == kX ? rank - tensor.dim() : planner_.first_dim_of(tensor);
     at::Tensor& gradient = gradients_[arg] = allocate_like(tensor, first_dim, options(arg));
     if (e_.channels != Channels::kBroadcast) {
-      // Channels that were cut off had no effect.
+      // Channels beyond the result's width had no effect, so their gradient is 0.
       const int64_t dim = planner_.channel_dim() - first_dim;
       const int64_t width = request_.layout.sizes[planner_.channel_dim()];
       if (dim >= 0 && dim < tensor.dim() && tensor.size(dim) > width)
@@ -119,7 +124,7 @@ class Backward {
     return pass_.add_grad_output(gradient, first_dim, term.width);
   }
 
-  // In the result's memory order, which the kernel follows.
+  // Allocates a gradient in the result's memory order, which is the order that the kernel walks.
   at::Tensor allocate_like(const at::Tensor& tensor, int64_t first_dim,
                            at::TensorOptions options) const {
     const Dims<int> order =

@@ -7,8 +7,9 @@
 namespace ne {
 namespace {
 
-// Filled on the device, since copying a number there would wait for the stream. It goes by way
-// of its own type, so that it wraps around or overflows as a Python number does in PyTorch.
+// Makes a value a tensor on the device. A number is filled in there, since a copy would wait for
+// the stream. It starts in its own type and is then converted, so that it wraps around or overflows
+// as a Python number does in PyTorch.
 at::Tensor as_tensor(const Value& value, at::ScalarType type, at::Device device) {
   if (value.tensor.defined() && value.tensor.device() == device) return value.tensor.to(type);
   if (value.tensor.defined() && value.tensor.requires_grad()) return value.tensor.to(device, type);

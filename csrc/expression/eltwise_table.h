@@ -1,4 +1,5 @@
-// The ops of eltwise, and the calls that go to ATen's own kernels.
+// The table of the names that eltwise's `op` takes, and the path of the calls that have no kernel
+// here and go to ATen's.
 #pragma once
 
 #include "expression/expression.h"
@@ -14,7 +15,7 @@ struct EltwiseRow {
   std::string_view name, alias;
   Group group;
   size_t inputs;
-  std::optional<Fold> fold;  // if there is a kernel
+  std::optional<Fold> fold;  // unset if only ATen computes the op
   BinaryOp aten_op;
 };
 

@@ -1,6 +1,13 @@
-// A call of eltwise, shortcut, activation_sum or fused_sum. They are one computation:
+// An Expression describes one call of eltwise, shortcut, activation_sum or fused_sum. They are all
+// one computation, in which a fold (such as a sum or a maximum) combines terms from the left:
 //
 //   activation(post_scale * fold over terms of coeff * activation(x * scale + bias))
+//
+// For example, fused_sum([Term(x, scale, bias), y], activation="relu"), with x and y (8,64,7,7) and
+// scale and bias (64), has the terms x * scale + bias and y, the fold kSum and a final ReLU. The
+// two vectors lie along dim 1, and the result is (8,64,7,7).
+//
+// This folder derives the result's layout, the kernels' plans and the ATen formula from that.
 #pragma once
 
 #include "autograd/backward_request.h"
@@ -26,9 +33,9 @@ struct Term {
 };
 
 enum class Channels : uint8_t {
-  kBroadcast,
-  kFirst,  // the inputs differ in width along dim, and the result has the first one's
-  kMax,    // the result has the widest one's
+  kBroadcast,  // the inputs broadcast as usual
+  kFirst,      // the inputs differ in width along dim, and the result has the first one's
+  kMax,        // the result has the widest one's
 };
 
 struct Expression {
@@ -45,7 +52,7 @@ struct Expression {
   at::ScalarType promoted = at::kFloat;         // of the inputs
   at::ScalarType dtype = at::kFloat;            // of the result
   const EltwiseRow* in_aten = nullptr;          // set if ATen's own kernels compute the call
-  std::array<const char*, 2> input_names = {};  // unless they come as the list `inputs`
+  std::array<const char*, 2> input_names = {};  // for errors; unset for the list `inputs`
 
   ArgumentName name_of(size_t term) const {
     if (input_names[0] != nullptr) return {input_names[term]};
@@ -55,8 +62,8 @@ struct Expression {
   at::ScalarType arithmetic() const { return promoted == at::kDouble ? at::kDouble : at::kFloat; }
   bool has_kernel() const { return in_aten == nullptr; }
 
-  // Calls body(tensor, its name, whether the output may be that very tensor) for every place that
-  // can hold a tensor, defined or not.
+  // Calls body(tensor, its name, whether `out` may be that same tensor) for every tensor argument,
+  // defined or not: each term's x, scale and bias, and then coeffs.
   template <class Body>
   void each_tensor_arg(Body&& body) {
     for (size_t t = 0; t < terms.size(); ++t) {
@@ -67,25 +74,27 @@ struct Expression {
     body(coeffs, ArgumentName{"coeffs"}, false);
   }
 
-  // Sets both types to PyTorch's promotion over all inputs at once.
+  // Sets `promoted` and `dtype` to PyTorch's type promotion over all inputs at once.
   void promote();
   void promote_to_floating_point();
 
-  // Checks the shapes. (layout.cpp)
+  // Checks the shapes, and returns the result's sizes and strides. (layout.cpp)
   template <class Int>
   Layout<Int> layout() const;
 
-  // The dimension along which vectors and channels lie; only if there are any.
+  // Returns `dim` counted from 0. It throws if `dim` is out of range, so call it only when a 1-D
+  // parameter or the channel widths need it.
   int64_t channel_dim(int64_t rank) const { return checked_dim(op, "dim", dim, rank); }
 
   // Launches the kernel. (forward.cpp)
   void run(const at::Tensor& out) const;
 
-  // The same value from ATen's ops, on any device and differentiable. (reference.cpp)
+  // Computes the same value with ATen's ops, differentiably and on any device. (reference.cpp)
   at::Tensor reference(const Result<c10::SymInt>& result) const;
 
-  // For the backward pass: which slots and whether the result must be kept, and the kernel, if
-  // there is one for the call. (backward.cpp)
+  // needed_for tells which tensor arguments must be saved to compute the wanted gradients, and
+  // saves_result whether the result must be. run_backward returns the gradients, or nothing if no
+  // kernel covers the call. (backward.cpp)
   ArgFlags needed_for(const ArgFlags& wanted) const;
   bool saves_result() const;
   std::optional<ArgTensors> run_backward(const BackwardRequest& request) const;

@@ -18,7 +18,7 @@ class LayoutRule {
     }
   }
 
-  // Folds from the left, like the chain of PyTorch ops that the call replaces.
+  // Combines the terms' layouts from the left, as the equivalent chain of PyTorch ops would.
   Layout<Int> apply() const {
     const bool has_widths = e_.channels != Channels::kBroadcast;
     const Int width = has_widths ? checked_width() : Int(0);

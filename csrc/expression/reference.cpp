@@ -1,4 +1,4 @@
-// An Expression in ATen's ops.
+// Computes an Expression with ATen's ops: the formula that serves wherever the kernels cannot.
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
@@ -86,8 +86,9 @@ class Reference {
                                                          : value;
   }
 
-  // The extreme with the derivative of the mean of its ties: a chain of binary maxima would favour
-  // the last. Stacking the terms for amax would be simpler, but Inductor does not fuse it away.
+  // Returns `extreme` (the max or min) with a gradient that tied terms share evenly; a chain of
+  // binary maxima would favour the last. Stacking the terms for amax would be simpler, but Inductor
+  // does not fuse the stack away.
   static at::Tensor share_evenly(const at::Tensor& extreme, const std::vector<at::Tensor>& terms) {
     at::Tensor ties = at::zeros_like(extreme), mean = ties;
     for (const at::Tensor& term : terms) ties = ties.add(term.eq(extreme));

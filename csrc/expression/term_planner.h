@@ -1,4 +1,4 @@
-// Turns an Expression's terms into a plan's.
+// Turns an Expression's terms into TermPlans, and adds their tensors to the plan's operands.
 #pragma once
 
 #include "backends/operands.h"
@@ -13,12 +13,13 @@ class TermPlanner {
 
   int64_t channel_dim() const { return e_.channel_dim(geometry_.rank); }
 
-  // The result's dimension along which the first of a scale, bias or weight lies.
+  // The result's dimension that matches dimension 0 of a scale, bias or weight.
   int64_t first_dim_of(const at::Tensor& parameter) const {
     return parameter.dim() == 1 ? channel_dim() : geometry_.rank - parameter.dim();
   }
 
-  // Nothing for a term without channels. A tensor that is not needed leaves a neutral number.
+  // Plans term t, or returns nothing if it has zero channels. A part that is not needed keeps
+  // TermPlan's default number, so the kernel does not read its tensor.
   std::optional<TermPlan> plan(size_t t, bool needs_x = true, bool needs_scale = true,
                                bool needs_bias = true) {
     const Term& term = e_.terms[t];
@@ -59,7 +60,7 @@ class TermPlanner {
     return {e_.promoted == at::kHalf ? double(c10::Half(number)) : double(c10::BFloat16(number))};
   }
 
-  // Row t of the coeffs, without the cost of a view.
+  // Adds row t of the coeffs by offsetting the address, which is cheaper than making a view.
   Source add_weight(size_t t) {
     Operand& operand = geometry_.operands.emplace_back(operand_at(e_.coeffs));
     operand.data += t * e_.coeffs.stride(0) * size_of(operand.dtype);

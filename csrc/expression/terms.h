@@ -5,7 +5,8 @@
 
 namespace ne {
 
-// Every part but `inputs` may be empty, which gives plain terms.
+// A schema cannot hold Term objects, so they arrive as parallel lists. Every list but `inputs` may
+// be empty, which gives the defaults.
 //
 //   [Term(x, scale=s, bias=0.5, activation=LeakyReLU(0.1)), y]  is
 //   inputs [x, s, y], roles "xsx", numbers [1, 0.5, 1,  1, 0, 1],
@@ -14,7 +15,7 @@ struct FlatTerms {
   at::TensorList inputs;
   std::string_view roles;            // x starts a term; s and b are that term's scale and bias
   c10::ArrayRef<double> numbers;     // each term's scale, bias and coeff; a tensor replaces one
-  std::string_view activations;      // each term's, with commas between
+  std::string_view activations;      // one name for each term, separated by commas
   c10::ArrayRef<double> parameters;  // all of those activations' parameters, in order
 };
 

@@ -1,4 +1,4 @@
-// The activations. A kernel switches once and then loops:
+// The activations' formulas. A kernel switches on the kind once, outside its loop:
 //
 //   visit_activation<V>(activation, [&](auto f) { for (V& x : values) x = f(x); });
 #pragma once
@@ -63,7 +63,8 @@ NE_INLINE V tanh(V x) {
   if constexpr (kIsDouble<V>) {
     return L::tanh(x);
   } else {
-    // The exponential form cancels near zero, so a minimax fit (4e-8 relative) takes over there.
+    // The exponential form loses digits near zero, so a minimax fit (4e-8 relative error) takes
+    // over there.
     const V square = x * x;
     const V fit = polynomial(square, 0.0164375805f, -0.0526718133f, 0.133207251f, -0.333329466f);
     const V near_zero = L::fma(x * square, fit, x);
@@ -116,7 +117,7 @@ NE_INLINE V hardsigmoid(V x) {
 
 template <class V>
 NE_INLINE V hardswish(V x) {
-  // The float64 nearest to 1/6 is below it, and would leave a trace at -3.
+  // The double nearest to 1/6 is below it, so the fma form would not give exactly 0 at -3.
   if constexpr (kIsDouble<V>) {
     return x * hardsigmoid(x);
   } else {
@@ -129,7 +130,8 @@ NE_INLINE V prelu(V x, V slope) {
   return Lanes<V>::select(x > V(0), x, x * slope);
 }
 
-// Like torch.pow, this takes roots for +-0.5, which differ from pow at -inf.
+// Calls visitor with x -> (x * scale + shift)^exponent. Like torch.pow, it uses square roots for
+// the exponents +-0.5, which differ from pow at -inf.
 template <class V, class Real, class Visitor>
 NE_INLINE void visit_power(Real exponent, V scale, V shift, Visitor&& visitor) {
   using L = Lanes<V>;

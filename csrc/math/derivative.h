@@ -1,4 +1,4 @@
-// The derivatives of math/activation.h's functions. At a kink they are PyTorch's.
+// The derivatives of the functions in math/activation.h. At a kink they take PyTorch's value.
 #pragma once
 
 #include "math/activation.h"
@@ -6,7 +6,7 @@
 namespace ne {
 namespace math {
 
-// sigmoid(x) * sigmoid(-x), from the side on which nothing cancels.
+// Computes sigmoid(x) * sigmoid(-x) from the smaller factor, so that the subtraction loses nothing.
 template <class V>
 NE_INLINE V sigmoid_slope(V x) {
   const V small = logistic2(Lanes<V>::abs(x) * V(kLog2e));
@@ -39,7 +39,7 @@ template <class V>
 NE_INLINE V gelu_tanh_slope(V unclamped) {
   using L = Lanes<V>;
   constexpr double kLinear = 2 * 0.7978845608028654, kCubic = kLinear * 0.044715;
-  const V x = clamp(unclamped, V(-30), V(30));  // the slope is 0 or 1 there, and x^3 stays finite
+  const V x = clamp(unclamped, V(-30), V(30));  // keeps x^3 finite; beyond, the slope is 0 or 1
   const V u = x * L::fma(x * x, V(kCubic), V(kLinear));
   return L::fma(x * sigmoid_slope(u), L::fma(x * x, V(3 * kCubic), V(kLinear)), sigmoid(u));
 }
@@ -104,7 +104,8 @@ NE_INLINE void visit_derivative(const ActivationOf<Real>& activation, Visitor&& 
   }
 }
 
-// Whether an input of max or min gets a share of the gradient. As in torch.maximum, all do at NaN.
+// Gives `share` to an input of max or min that equals the result, and 0 to the others. If the
+// result is NaN every input gets it, as in torch.maximum.
 template <class V>
 NE_INLINE V if_extreme(V x, V extreme, V share) {
   using L = Lanes<V>;

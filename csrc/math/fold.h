@@ -5,7 +5,8 @@
 
 namespace ne {
 
-// Those of any number of terms come first. The comparisons come last, and give 1 or 0.
+// The order matters to is_nary and is_comparison: folds of any number of terms come first, and the
+// comparisons, which give 1 or 0, come last.
 enum class Fold {
   kSum,
   kProd,
@@ -29,7 +30,7 @@ constexpr bool is_comparison(Fold fold) { return fold >= Fold::kEqual; }
 
 namespace math {
 
-// The remainder with the divisor's sign. Built on fmod, which is exact for any quotient.
+// The remainder with the divisor's sign. It uses fmod, which is exact for any quotient.
 template <class V>
 NE_INLINE V mod(V a, V b) {
   using L = Lanes<V>;

@@ -15,14 +15,16 @@
 
 namespace ne {
 
-// Real                      the type of one lane, float or double
-// select(mask, a, b)        mask is the result of a comparison
-// fma, abs, sqrt, rsqrt, pow, fmod
-// min, max                  propagate NaN
-// at_most, at_least         the same for a bound that is no NaN, which can be cheaper
-// saturate                  clamps to [0, 1], and may turn NaN into 0; for float only
-// exp2, reciprocal          may be two units in the last place off, and flush subnormals
-// tanh, erfc                needed for double only
+// A specialisation provides:
+//
+//   Real                      the type of one lane, float or double
+//   select(mask, a, b)        mask ? a : b in each lane; mask is the result of a comparison
+//   fma, abs, sqrt, rsqrt, pow, fmod
+//   min, max                  propagate NaN
+//   at_most, at_least         min and max with a bound that is never NaN, which can be cheaper
+//   saturate                  clamps to [0, 1], and may turn NaN into 0; for float only
+//   exp2, reciprocal          may be two units in the last place off, and flush subnormals
+//   tanh, erfc                needed for double only
 template <class V>
 struct Lanes;
 

@@ -38,7 +38,8 @@ NE_INLINE void visit_power_slope(Real p, Visitor&& visitor) {
   }
 }
 
-// (sum + eps)^(-1/p). Other powers need double, since the root magnifies the rounding of 1/p.
+// Returns (sum + eps)^(-1/p). A p other than 1 or 2 needs double, since the root magnifies the
+// rounding error of 1/p.
 template <class Real, bool kAnyP = true>
 NE_INLINE Real inverse_norm(std::conditional_t<kAnyP, double, Real> sum, decltype(sum) p,
                             decltype(sum) eps) {

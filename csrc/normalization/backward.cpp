@@ -36,7 +36,8 @@ std::optional<ArgTensors> Normalization::run_backward(const BackwardRequest& req
   if (wants_x) sums.plan.dot = sums.add_grad_output(pull, 0);
   if (!sums.run()) return std::nullopt;
 
-  // In double and with the clamp for the same reasons as math/norm.h's inverse_norm.
+  // As in inverse_norm (math/norm.h), double keeps the root accurate, and the clamp keeps zeros
+  // from becoming NaN.
   const at::Tensor base = total.to(at::kDouble).add_(eps);
   at::Tensor inverse = base.pow(-1 / p).to(real);
   if (eps > 0) inverse.clamp_max_(arithmetic() == at::kFloat ? FLT_MAX : DBL_MAX);

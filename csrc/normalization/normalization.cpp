@@ -9,7 +9,7 @@
 namespace ne {
 namespace {
 
-// The dimensions of x and out that are summed, or those that are not.
+// Builds the geometry of x and out over the summed dimensions, or over the others.
 Geometry geometry_of(const Normalization& n, const at::Tensor& out, bool summed) {
   Geometry geometry;
   geometry.operands.reserve(3);
@@ -31,7 +31,7 @@ void add_weight(Geometry& summed, const at::Tensor& dense_weight, const Dims<int
   }
 }
 
-// With the derivative at zero taken as 0.
+// Computes |x|^p such that its derivative at zero is 0, where pow's would be infinite for p < 1.
 at::Tensor magnitude_to_the(double p, const at::Tensor& x) {
   if (p == 2) return x.square();
   if (p == 1) return x.abs();

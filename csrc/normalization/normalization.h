@@ -1,4 +1,12 @@
-// A call of normalize_bbox. It has the members that evaluate.h asks of an Expression.
+// A Normalization describes one call of normalize_bbox, which divides x by its p-norm over the
+// dimensions from start_dim to end_dim:
+//
+//   weight * x / (sum of |x|^p + eps)^(1/p)
+//
+// For example, x (8,512,38,38) with start_dim = end_dim = 1 has 8*38*38 norms of 512 channels each,
+// and a weight (512) scales each channel. Dimension 1 is "summed", and the others are "kept".
+//
+// dispatch/ and autograd/ use it like an Expression; expression/expression.h explains the methods.
 #pragma once
 
 #include "autograd/backward_request.h"
@@ -26,7 +34,8 @@ struct Normalization {
   template <class Int>
   Layout<Int> layout() const;
 
-  // The weight's shape over the summed dimensions, by its number of elements.
+  // Returns the weight's shape over the summed dimensions, chosen by its number of elements. For
+  // summed sizes (C,H,W) that is (1,1,1), (C,1,1) or (C,H,W).
   template <class Int>
   Dims<Int> weight_shape() const;
 

@@ -1,3 +1,5 @@
+// Defines the op activation_sum, activation(x) + residual, and activation_sum_, which writes that
+// into x.
 #include "dispatch/registration.h"
 #include "expression/activations.h"
 #include "expression/expression.h"

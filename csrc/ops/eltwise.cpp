@@ -1,3 +1,4 @@
+// Defines the op eltwise, which combines tensors and numbers with a named operation such as "sum".
 #include <cmath>
 
 #include "dispatch/registration.h"
@@ -9,7 +10,8 @@ namespace {
 
 using Group = EltwiseRow::Group;
 
-// numbers[i] is the input at positions[i], and the tensors fill the other places.
+// Merges tensors and numbers into one list of terms: numbers[i] goes to positions[i], and the
+// tensors fill the other places.
 void read_inputs(Expression& e, at::TensorList tensors, c10::ArrayRef<at::Scalar> numbers,
                  at::IntArrayRef positions) {
   read_terms(e, {tensors});
@@ -45,8 +47,8 @@ void check_integer_call(const Expression& e, const EltwiseRow& row) {
                    ", which cannot hold these coeffs; make an input floating-point");
 }
 
-// PyTorch's arithmetic wraps a number around to fit an integer type. These ops would then choose
-// the wrong input, so they refuse such a number, as torch.clamp does.
+// PyTorch's arithmetic wraps a number around to fit an integer type. Max, min, prelu and the
+// logical ops would then choose wrongly, so they refuse such a number, as torch.clamp does.
 void check_numbers_fit(const Expression& e, const EltwiseRow& row) {
   const bool chooses = row.fold == Fold::kMax || row.fold == Fold::kMin ||
                        row.fold == Fold::kPrelu || row.group == Group::kLogical;
@@ -79,7 +81,8 @@ void describe_kernel_call(Expression& e, const EltwiseRow& row) {
   if (row.name == "sub") {
     for (size_t t = 1; t < e.terms.size(); ++t) e.terms[t].coeff = -1;
   }
-  // As in torch.pow, common exponents then cost no logarithm.
+  // A number as exponent becomes the power activation, which, like torch.pow, has cheap forms for
+  // common exponents.
   if (e.fold == Fold::kPow && !e.terms[1].x.tensor.defined()) {
     e.activation = {ActivationKind::kPower, {e.terms[1].x.number.toDouble(), 1, -0.0}};
     e.terms.pop_back();

@@ -1,3 +1,5 @@
+// Defines the op fused_sum: the activation of a sum whose terms may each have a scale, a bias and
+// an activation.
 #include "dispatch/registration.h"
 #include "expression/activations.h"
 #include "expression/terms.h"

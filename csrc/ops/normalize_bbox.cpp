@@ -1,3 +1,4 @@
+// Defines the op normalize_bbox, which divides x by its p-norm over a range of dimensions.
 #include <cmath>
 
 #include "dispatch/registration.h"

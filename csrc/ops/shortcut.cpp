@@ -1,3 +1,4 @@
+// Defines the op shortcut, Darknet's residual sum, whose inputs may differ in their channel counts.
 #include "dispatch/registration.h"
 #include "expression/activations.h"
 #include "expression/terms.h"

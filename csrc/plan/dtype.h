@@ -1,4 +1,4 @@
-// The element types that the kernels read, free of torch's headers.
+// The element types that the kernels read, named without torch's headers.
 #pragma once
 
 #include "math/lanes.h"
@@ -23,7 +23,7 @@ constexpr int size_of(DType dtype) {
   return kSizes[static_cast<int>(dtype)];
 }
 
-// float16, bfloat16 or float32.
+// The fast kernels exist for float16, bfloat16 and float32.
 NE_HOST_DEVICE constexpr bool is_tuned(DType dtype) { return dtype <= DType::kFloat32; }
 
 }  // namespace ne

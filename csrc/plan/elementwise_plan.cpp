@@ -14,7 +14,7 @@ void hoist_activation(std::vector<TermPlan>& terms, double post_scale, Activatio
 
 void ElementwisePlan::simplify() {
   geometry.simplify();
-  // The kernels' fastest loops have scales but no weights.
+  // The fastest loops have scales but no weights, so a weight becomes the scale where it can.
   for (TermPlan& term : terms) {
     if (!term.is_affine() && term.activation.is_identity()) std::swap(term.weight, term.scale);
   }

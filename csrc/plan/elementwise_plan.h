@@ -12,7 +12,7 @@
 
 namespace ne {
 
-// One of the geometry's operands, or a number.
+// A value that a kernel reads: a number, or the geometry's operand with this index.
 struct Source {
   double number = 0;
   int operand = Geometry::kNone;
@@ -41,10 +41,10 @@ struct TermPlan {
   }
 };
 
-// Makes a lone term's activation the sum's, where that is the same.
+// Moves the activation of a single term to the result, if that gives the same value.
 void hoist_activation(std::vector<TermPlan>& terms, double post_scale, Activation& activation);
 
-// Only the terms of a sum may be weighted or narrow.
+// Only the terms of a sum may be weighted, or narrow (have fewer channels than the result).
 struct ElementwisePlan {
   Geometry geometry;  // the first operand is the output
   std::vector<TermPlan> terms;
@@ -62,7 +62,8 @@ struct ElementwisePlan {
   }
 
   void simplify();
-  // x + b[C] and x * gate become one term with a bias or a scale, which is read less often.
+  // Rewrites x + b[C] or x * gate as one term with a bias or a scale, which a kernel loads less
+  // often than a second term.
   void absorb_broadcast_term();
 };
 

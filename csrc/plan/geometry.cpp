@@ -10,12 +10,12 @@ void Geometry::simplify() {
   for (int dim = rank - 1; dim >= 0; --dim) {
     if (sizes[dim] != 1) order[long_dims++] = dim;
   }
-  // An expanded dimension says nothing of the memory order, and goes last.
+  // A stride of 0 says nothing of the memory order, so it wraps around and sorts last.
   const auto key = [&](int dim) { return static_cast<uint64_t>(operands[0].strides[dim] - 1); };
   std::sort(order.begin(), order.begin() + long_dims,
             [&](int a, int b) { return key(a) != key(b) ? key(a) < key(b) : a > b; });
 
-  std::array<int, kMaxRank> innermost;  // of each merged dimension, in the old numbering
+  std::array<int, kMaxRank> innermost;  // each merged dimension's innermost original one
   PerDim merged_sizes = {1};
   int merged = 0;
   int merged_channel_dim = kNone;

@@ -5,14 +5,14 @@
 
 namespace ne {
 
-// Where one gradient goes. If its operand is broadcast, the gradient is summed over those
-// dimensions: a back end then leaves the operand alone, and returns partial sums.
+// Names the operand that receives one gradient. If that operand is broadcast, the gradient must be
+// summed over those dimensions: a back end then leaves it alone, and returns partial sums.
 struct GradOutput {
   int operand;
   int64_t width = TermPlan::kFullWidth;  // of the channel dimension
 };
 
-// An index into a plan's sinks.
+// An index into GradientPlan::outputs.
 using GradOutputId = int;
 constexpr GradOutputId kUnwanted = -1;
 
@@ -49,12 +49,13 @@ struct ElementwiseGradientPlan : GradientPlan {
   Fold fold = Fold::kSum;
   double post_scale = 1;
   Activation activation;
-  // The result, if its activation is a ReLU. The sum is then not computed again.
+  // The forward result, if its activation is a ReLU. Its sign saves computing the sum again.
   Source relu_result;
 };
 
-// Run twice. First for each norm's power_sum of |x|^p and dot of grad * weight * x. Then, with
-// inverse = (power_sum + eps)^(-1/p) and pull = dot / (power_sum + eps), for
+// This plan runs twice. The first pass computes, for each norm, power_sum = sum of |x|^p and
+// dot = sum of grad * weight * x. With inverse = (power_sum + eps)^(-1/p) and
+// pull = dot / (power_sum + eps), the second pass computes
 //
 //   dx = inverse * (grad * weight - pull * sign(x) |x|^(p - 1))
 //   dweight = sum of grad * x * inverse

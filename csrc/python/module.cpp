@@ -1,5 +1,6 @@
-// The wrappers' eager entry into the dispatcher, which costs a few microseconds less than
-// torch.ops. Each function returns None if the call needs torch.ops after all.
+// The extension module _C. The Python wrappers call the dispatcher through it in eager mode, which
+// costs a few microseconds less than torch.ops. An op's function returns None if the call needs
+// torch.ops after all.
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
@@ -130,7 +131,7 @@ py::object broadcast_layout(const SizesAndStrides& a, const SizesAndStrides& b) 
   return py::make_tuple(write(both->sizes), write(both->strides));
 }
 
-// Python's own fast calling convention, since pybind11's costs a tenth of a call.
+// The ops use Python's METH_FASTCALL convention, since pybind11's would cost a tenth of a call.
 template <auto function, size_t... I>
 PyObject* call_fast(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS

@@ -1,5 +1,6 @@
-// A fused model runs these comparisons before every call. In Python they would take a fifth of the
-// call's time at batch 1. _fusion/capture/snapshot.py fills the lists.
+// A snapshot records the Python state that a traced graph depends on, and a fused model checks it
+// before every call. In Python that would take a fifth of the call's time at batch 1.
+// _fusion/capture/snapshot.py makes the records: tuples, which the holds_* functions below test.
 #include "python/snapshot.h"
 
 #include <ATen/ThreadLocalState.h>
@@ -13,7 +14,7 @@ namespace {
 
 namespace py = pybind11;
 
-// Code cannot tell two equal numbers or strings apart, and callers do assign them again.
+// Compares by identity, but numbers and strings by value, since callers do reassign equal ones.
 bool is_same(PyObject* found, PyObject* expected) {
   if (found == expected) return true;
   if (found == nullptr || Py_TYPE(found) != Py_TYPE(expected)) return false;
@@ -27,7 +28,7 @@ bool is_same(PyObject* found, PyObject* expected) {
 
 PyObject* field(PyObject* record, int index) { return PyTuple_GET_ITEM(record, index); }
 
-// (dict, its keys, its values)
+// The record is (dict, its keys, its values).
 bool holds_mapping(PyObject* record) {
   PyObject *const keys = field(record, 1), *const values = field(record, 2), *key, *value;
   if (PyDict_GET_SIZE(field(record, 0)) != PyTuple_GET_SIZE(keys)) return false;
@@ -39,7 +40,7 @@ bool holds_mapping(PyObject* record) {
   return true;
 }
 
-// (iterable, its items)
+// The record is (iterable, its items).
 bool holds_sequence(PyObject* record) {
   const py::tuple found(py::reinterpret_borrow<py::object>(field(record, 0)));
   PyObject* const expected = field(record, 1);
@@ -50,19 +51,19 @@ bool holds_sequence(PyObject* record) {
   return holds;
 }
 
-// (dict, key, value), or (dict, key) for a key that it lacks
+// The record is (dict, key, value), or (dict, key) if the key must be absent.
 bool holds_entry(PyObject* record) {
   PyObject* const found = PyDict_GetItem(field(record, 0), field(record, 1));
   return PyTuple_GET_SIZE(record) == 2 ? found == nullptr : is_same(found, field(record, 2));
 }
 
-// (object, name, value), or (object, name) for an attribute that it lacks
+// The record is (object, name, value), or (object, name) if the attribute must be absent.
 bool holds_attribute(PyObject* record) {
   const py::object found = py::getattr(field(record, 0), field(record, 1), py::handle());
   return PyTuple_GET_SIZE(record) == 2 ? !found : is_same(found.ptr(), field(record, 2));
 }
 
-// What tells that a tensor was written, converted or given other memory.
+// Remembers enough of a tensor to tell whether it was written, converted or given other memory.
 class TensorState {
  public:
   explicit TensorState(const at::Tensor& tensor)
@@ -102,14 +103,15 @@ py::capsule tensor_state(py::handle tensor) {
                      [](void* state) { delete static_cast<TensorState*>(state); });
 }
 
-// (tensor, its tensor_state)
+// The record is (tensor, its tensor_state).
 bool holds_tensor(PyObject* record) {
   const auto* state = static_cast<TensorState*>(PyCapsule_GetPointer(field(record, 1), nullptr));
   return state->describes(THPVariable_Unpack(field(record, 0)));
 }
 
-// A large model's records outgrow the cache, and each is three pointers away from its data. So each
-// of those steps is fetched a few records ahead of the next.
+// A large model's records outgrow the cache, and reaching one's data follows three pointers. So
+// this prefetches in stages: a record far ahead, the fields of a nearer one, and the dict table of
+// the nearest.
 void prefetch_after(PyObject* records, Py_ssize_t current) {
   constexpr int kStep = 8, kLine = 64;
   const auto fetch = [](const void* start, int lines) {

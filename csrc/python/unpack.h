@@ -40,7 +40,7 @@ struct EltwiseInputs {
   c10::SmallVector<int64_t, 2> positions;
 };
 
-// The parts of expression/terms.h's FlatTerms.
+// Owns the lists that a FlatTerms (expression/terms.h) refers to.
 struct Terms {
   TensorVector tensors;
   std::string roles, activations;
@@ -106,7 +106,7 @@ class Unpacker {
 
   Terms terms(py::handle object) {
     Terms terms;
-    // Reading an activation can run Python code, which could change a list.
+    // Reading an activation can run Python code that changes the list, so hold on to its items.
     const c10::ArrayRef<PyObject*> borrowed = items(object);
     c10::SmallVector<py::object, 8> owned;
     for (PyObject* item : borrowed) owned.push_back(py::reinterpret_borrow<py::object>(item));
