@@ -4,7 +4,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "backends/cuda.h"
-#include "cuda/kernels.h"
+#include "cuda/backward/backward.h"
 
 namespace ne::cuda {
 namespace {

@@ -5,10 +5,11 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <atomic>
+
 #include "backends/cuda.h"
-#include "cuda/kernels.h"
-#include "cuda/norm/shared_tile_args.h"
-#include "cuda/norm/unaligned_nchw_args.h"
+#include "cuda/elementwise/elementwise.h"
+#include "cuda/norm/norm.h"
 
 namespace ne::cuda {
 namespace {
@@ -53,18 +54,15 @@ void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, cudaStr
   }
 }
 
-// `width` is that of the vectors which the usual kernel would read.
-bool launch_if_dense(const NormalizePlan& plan, int width, bool has_clusters, cudaStream_t stream) {
-  const auto launches = [&](const auto& launch) {
-    if (launch) C10_CUDA_CHECK(launch_dense(*launch, stream));
-    return launch.has_value();
-  };
-  if (width * size_of(plan.dtype()) == 16) return false;
-  const std::optional<DenseNorm> norm = as_dense(plan);
-  if (!norm) return false;
-  if (launches(tile_joined_rows(*norm, has_clusters))) return true;
-  return width == 1 && (launches(tile_windows(*norm, has_clusters)) ||
-                        launches(tile_in_shared_memory(*norm, has_clusters)));
+// The device must be the current one. It is asked only once.
+int cluster_blocks_of(c10::DeviceIndex device) {
+  static std::atomic<int> answers[C10_COMPILE_TIME_MAX_GPUS];
+  if (answers[device] == 0) {
+    int most_blocks = 1;
+    C10_CUDA_CHECK(query_cluster_blocks(most_blocks));
+    answers[device] = most_blocks;
+  }
+  return answers[device];
 }
 
 }  // namespace
@@ -85,12 +83,12 @@ void run(ElementwisePlan plan, const at::Tensor& out) {
 void run(const NormalizePlan& plan, const at::Tensor& out) {
   const c10::cuda::CUDAGuard guard(out.device());
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(out.get_device());
-  bool has_clusters = false;
-  C10_CUDA_CHECK(query_clusters(has_clusters));
-  const RegisterTiling tiling = tile_in_registers(plan, has_clusters);
-  if (tiling.path == NormalizePath::kTuned &&
-      launch_if_dense(plan, tiling.width, has_clusters, stream))
+  const int most_blocks = cluster_blocks_of(out.get_device());
+  const RegisterTiling tiling = tile_in_registers(plan, most_blocks);
+  if (const auto status = launch_if_dense(plan, tiling, most_blocks, stream)) {
+    C10_CUDA_CHECK(*status);
     return;
+  }
   const auto launch = [&](NormalizePass pass, void* sums) {
     C10_CUDA_CHECK(launch_register_tile(plan, tiling, pass, sums, stream));
   };

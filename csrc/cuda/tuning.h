@@ -1,17 +1,17 @@
-// The CUDA kernels' tuning constants. The figures compare the choices as shares of the memory
-// ceiling, on an H200 in float16 with about 280 MB moved.
+// The CUDA kernels' tuning constants, each with the measurement that chose it.
+//
+// A percentage is a share of the memory ceiling, which is the speed of a plain copy. Unless a
+// comment says otherwise, it was measured on an H200, in float16, with about 280 MB moved.
 #pragma once
 
 #include <algorithm>
 
-#include "cuda/elementwise/elementwise.h"
-#include "cuda/kernels.h"
+#include "cuda/common/launch.h"
+#include "cuda/common/operand_args.h"
 
 namespace ne::cuda::tuning {
 
-constexpr int kElementwiseThreads = 128;
-
-// Launch bounds may ask for no more threads than a multiprocessor holds.
+// Launch bounds may not ask for more threads than a multiprocessor of this architecture holds.
 constexpr int resident_blocks(int threads, int wanted) {
 #if __CUDA_ARCH__ == 750
   return std::min(wanted, 1024 / threads);
@@ -20,118 +20,162 @@ constexpr int resident_blocks(int threads, int wanted) {
 #endif
 }
 
-struct AffineSchedules {
-  // hardswish(bn(x)) on 14x14 maps: 99.5%; 97% with one slab in 16 blocks, 98.5% with four in 8,
-  // and 96% from the shelf. silu(bn(x)): 99.7%; 98% with 10 blocks.
-  using LoneTerm = Schedule<1, 2, 1, 12>;
-  // relu(bn(x) + y): 99%; 95% with three slabs or four. Loads that bypass L1 cost 6 points.
-  using TwoTerms = Schedule<2, 2, 2, 8>;
-  // A third slab shares a gather's index arithmetic. In bn(x) + y[27 of 38 channels] the sixth
-  // block is worth 4 points; four slabs in four blocks, 2.
-  using TwoUnalignedTerms = Schedule<2, 3, 2, 6>;
-  // Three batch norms in channels_last: 99%. Groups of four, which spill registers, or a seventh
-  // block cost up to 20 points with odd channel counts.
-  using ManyTerms = Schedule<3, 2, round_up(kMaxTermsPerLaunch, 3), 6>;
+// ---- The elementwise kernels ----
+
+constexpr int kElementwiseThreads = 128;
+
+// A schedule says how much work a thread has under way at once.
+template <int InFlight, int Slabs, int Capacity, int MinBlocks>
+struct Schedule {
+  static constexpr int kInFlight = InFlight;  // terms whose inputs are being loaded together
+  static constexpr int kSlabs = Slabs;        // vectors that a thread takes from each input
+  static constexpr int kCapacity = Capacity;  // the most terms that a plan may have
+  // The blocks that are to be resident on a multiprocessor. More blocks leave fewer registers.
+  static constexpr int kMinBlocks = MinBlocks;
 };
 
-// With more blocks than these the kernel spills registers.
-template <class F>
-struct GenericSchedules {
-  // gelu(bn(x)): 93%; 89% with 7 blocks.
-  using LoneTerm = Schedule<1, 4, 1, 8>;
-  // mish(x) + y: 98%; 93% with two slabs or four, and 77% if each slab takes the switches anew.
-  using TwoTerms = Schedule<2, 3, 2, F::kUnaligned ? 5 : 6>;
-  // Six batch norms: 92%; 86% with four inputs in flight, and 83% with one, in registers.
-  using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, F::kUnaligned ? 4 : 5>;
-};
+namespace affine {
 
-// 32 bytes of each input in flight; a float64 sum reaches the ceiling.
+// hardswish(bn(x)) on 14x14 maps reaches 99.5%. One slab with 16 resident blocks reaches 97%, four
+// slabs with 8 blocks 98.5%, and the generic kernel 96%. silu(bn(x)) reaches 99.7%, and 98% with 10
+// blocks.
+using LoneTerm = Schedule<1, 2, 1, 12>;
+// relu(bn(x) + y) reaches 99%, and 95% with three or four slabs. Loads that bypass the L1 cache
+// reach 93%. ManyTerms would take up to 8% longer for two terms.
+using TwoTerms = Schedule<2, 2, 2, 8>;
+// A third slab shares the index arithmetic of a gather. For bn(x) + y, where y has 27 of 38
+// channels, five resident blocks are 4 percentage points slower than six, and four slabs with four
+// blocks are 2 points slower.
+using TwoUnalignedTerms = Schedule<2, 3, 2, 6>;
+// Three batch norms in channels_last reach 99%. With odd channel counts, a fourth input in flight
+// (which spills registers) or a seventh block loses up to 20 percentage points. In float32, this
+// schedule is within 1% of the others for one and two terms as well.
+using ManyTerms = Schedule<3, 2, round_up(kMaxTermsPerLaunch, 3), 6>;
+
+}  // namespace affine
+
+// With more resident blocks than these, the generic kernel spills registers.
+namespace generic {
+
+// gelu(bn(x)) reaches 93%, and 89% with seven blocks. A gate on 14x14 maps in NCHW takes 1.5 times
+// as long with TwoTerms.
+using LoneTerm = Schedule<1, 4, 1, 8>;
+// mish(x) + y reaches 98%, and 93% with two or four slabs. ManyTerms would take up to 22% longer
+// for two terms of float32 that are misaligned or in different layouts.
+using TwoTerms = Schedule<2, 3, 2, 5>;
+// Six batch norms reach 92%. Four inputs in flight reach 86%, and one, held in registers, 83%.
+using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, 4>;
+// The aligned format needs fewer registers. It is within 2% of a schedule for two terms.
+using ManyAlignedTerms = Schedule<3, 4, kMaxTermsPerLaunch, 5>;
+// Without vectors, a thread keeps 32 bytes of an input in flight.
 template <class Real>
-struct GenericSchedules<Format<Real, 1, false>> {
-  static constexpr int kSlabs = 32 / sizeof(Real);
-  using TwoTerms = Schedule<2, kSlabs, 2, 8>;
-  using LoneTerm = TwoTerms;
-  using ManyTerms = Schedule<1, kSlabs, kMaxTermsPerLaunch, 8>;
-};
+using Scalars = Schedule<1, 32 / sizeof(Real), kMaxTermsPerLaunch, 8>;
 
-// Channels of (N,512,38,38): 84% for 256 threads in clusters, 82% for 512, 75% for 1024.
+}  // namespace generic
+
+// ---- The register tile norm ----
+
+// Over the channels of (N,512,38,38), clusters of blocks with 256 threads reach 84%. Blocks of 512
+// reach 82%, and blocks of 1024 reach 75%.
 constexpr int kRegisterTileThreads = 256;
-// For sums that a full cluster of smaller blocks cannot hold.
+// Larger blocks take the sums that a full cluster of the usual ones cannot hold.
 constexpr int kRegisterTileMaxThreads = 512;
-constexpr int kMaxClusterBlocks = 8;  // the portable size
-// The same case: 84% for tiles of 32 vectors across, 62% for 16 and 49% for 8.
+// On the same shape, a tile that is 32 vectors wide reaches 84%, 16 wide 62%, and 8 wide 49%.
 constexpr int kColumnSlots = 32;
 constexpr int kFewestColumnSlots = 4;
-// 64 channels_last channels: 73% with four lanes to a row, 28% with one. 21 of float32: 61% with
-// eight lanes, 43% with four.
-constexpr int fewest_row_lanes(bool grouped_singles) { return grouped_singles ? 8 : 4; }
-// Channels of (N,512,19,19) in float32: 79% with groups, 57% without. Single halves lose 5 points.
+// With 64 channels in channels_last, four threads to a row reach 73%, and one thread 28%.
+constexpr int kFewestRowLanes = 4;
+// Where vectors are narrow, a thread takes several columns of them, 16 bytes in all.
 constexpr int column_groups(int vector_bytes) { return 16 / vector_bytes; }
-// 64 channels_last channels: 91% with groups, 73% without.
+// With 64 channels in channels_last, a thread that takes four rows reaches 91%, and one row 73%.
 constexpr int kShortRowGroups = 4;
 constexpr int kLongestGroupedRowBytes = 256;
-// Channels of (N,3,161,161): 32% with groups, 20% without.
-constexpr int kLongestGroupedHalfSum = 32;
 
-// The vectors that a thread holds between the sum and the scaling: 32 registers.
-constexpr int register_tile_items(int vector_bytes, NormalizePath path) {
-  return path == NormalizePath::kStrided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
+// A thread holds this many vectors between the sum and the scaling, which take 32 registers.
+constexpr int register_tile_items(int vector_bytes, bool is_strided) {
+  return is_strided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
 }
 
-// The staged norm. 255 channels_last channels: 87%; 55% with 24 KB and 80% with 64. Windows of
-// (N,21,75,75): 72%; 67% with 24 KB and 65% with 40.
+// ---- The shared tile norm ----
+
+// With 255 channels in channels_last, tiles of 24, 32 and 64 KB reach 55%, 87% and 80%. On
+// (N,21,75,75), tiles of 24, 32 and 40 KB reach 67%, 72% and 65%.
 constexpr int kSharedTileBytes = 32 << 10;
-// 255 channels_last channels: 80% with 128 threads.
+// With 255 channels in channels_last, 256 threads reach 87%, and 128 reach 80%.
 constexpr int kSharedTileThreads = 256;
-// Elements for each thread. Channels of (N,2048,7,7): 73%; 55% with 32 and 62% with 128.
+// On (N,2048,7,7), threads with 32, 64 and 128 elements each reach 55%, 73% and 62%.
 constexpr int kSharedTileItems = 64;
 constexpr int kSharedTileMaxThreads = 768;
-constexpr int kSharedTileMinBlocks =
-    resident_blocks(kSharedTileMaxThreads, 2);  // leaves 40 registers
+// Two of the largest blocks leave each thread 40 registers.
+constexpr int kSharedTileMinBlocks = resident_blocks(kSharedTileMaxThreads, 2);
 
-// Which kernel takes the channels of odd maps. Windows of 75x75 maps, staged and phased: 72% and
-// 68% with 21 channels, 71% and 82% with 32; in float32, 90% and 74% with 8, 88% and 92% with 12.
-constexpr int kFewestNchwPixelBytes = 48;
-// Joined rows and staged: 34% and 75% for samples of 32x3x3, 84% and 87% for 32x5x5, 73% and 49%
-// for 128x3x3, 92% and 78% for 64x5x5.
-constexpr int kFewestJoinedSampleBytes = 2 << 10, kFewestJoinedChannels = 32;
-// Joined rows and the usual kernel: 83% and 76% for 1024x14x14, 66% and 94% for 64x38x38.
-constexpr int kMostJoinedPixels = 512;
-// Phased windows and staged: 72% and 78% for 255x13x13, 75% and 66% for 255x19x19.
-constexpr int kFewestWindowedRowBytes = 512;
+// ---- The unaligned NCHW norm ----
 
-// The phased norm. Joined rows, the mean of 68 shapes: 89%; 87% with 128 threads, 88% with 384,
-// and 88% with 16 vectors in a thread.
+// As a mean over 68 shapes with joined rows, blocks of 128, 256 and 384 threads reach 87%, 89% and
+// 88%.
 constexpr int kNchwThreads = 256;
+// On the same shapes, 8 vectors in a thread reach 89%, and 16 reach 88%.
 constexpr int kJoinedItems = 8;
-// Vectors in a window's thread. With 8 and 12 of them, 85 channels give 72% and 77%, 512 give 72%
-// and 67%, and 672 give 64% and 69%. In float32, 8 are up to 3 points ahead.
+// The vectors that a thread holds of a window. In float32, 8 are up to 3 percentage points ahead.
+//
+//   channels     85   512   672
+//   8 vectors   72%   72%   64%
+//   12 vectors  77%   67%   69%
 constexpr int window_items(int channels, int element_bytes) {
   return element_bytes == 2 && (channels <= 192 || channels > 512) ? 12 : 8;
 }
-// For channels that a cluster cannot hold otherwise.
+// Blocks and threads grow up to these limits if a cluster cannot hold the channels otherwise.
 constexpr int kNchwMaxThreads = 512, kNchwMaxItems = 16;
-constexpr int kNchwMinBlocks = resident_blocks(kNchwMaxThreads, 3);  // leaves 40 registers
-// Vectors across a window; means over maps of 19 to 161. With 16, 32 and 48 of them, 128 channels
-// give 60%, 74% and 81%, and 512 give 60%, 72% and 67%. 2048 fit only 16.
+// Three of the largest blocks leave each thread 40 registers.
+constexpr int kNchwMinBlocks = resident_blocks(kNchwMaxThreads, 3);
+// The width of a window, in vectors. The figures are means over maps from 19x19 to 161x161. With
+// 2048 channels, only 16 vectors fit.
+//
+//   vectors        16    32    48
+//   128 channels  60%   74%   81%
+//   512 channels  60%   72%   67%
 constexpr int window_vectors(int channels) {
   return channels <= 256 ? 48 : channels <= 1024 ? 32 : 16;
 }
 
-// The backward kernels' figures are for forward plus backward.
+// ---- Which norm kernel takes the channels of NCHW maps of odd size ----
+
+// Few channels go to the shared tile, and many to the unaligned NCHW kernel. On 75x75 maps:
+//
+//   channels        21    32   8 (float32)  12 (float32)
+//   shared tile     72%   71%  90%          88%
+//   unaligned NCHW  68%   82%  74%          92%
+constexpr int kFewestNchwPixelBytes = 48;
+// Tiny samples go to the shared tile rather than into joined rows.
+//
+//   sample       32x3x3  32x5x5  128x3x3  64x5x5
+//   shared tile  75%     87%     49%      78%
+//   joined rows  34%     84%     73%      92%
+constexpr int kFewestJoinedSampleBytes = 2 << 10, kFewestJoinedChannels = 32;
+// On 1024x14x14, joined rows reach 83% and the register tile 76%. On 64x38x38 they reach 66% and
+// 94%.
+constexpr int kMostJoinedPixels = 512;
+// On 255x13x13, windows reach 72% and the shared tile 78%. On 255x19x19 they reach 75% and 66%.
+constexpr int kFewestWindowedRowBytes = 512;
+
+// ---- The backward kernels. Their times are for the forward and the backward pass together. ----
+
 constexpr int kGradientThreads = 128;
-// The most blocks with which each kernel spills no registers.
+// These are the most resident blocks with which each kernel spills no registers.
 constexpr int kLinearGradientMinBlocks = 4;
 constexpr int kSumGradientMinBlocks = 5;
 constexpr int kFoldGradientMinBlocks = 4;
 constexpr int kNormalizeGradientMinBlocks = 6;
-// relu(x * gate + y) in the kernel for any sum: 254 us; 309 with twice the slabs in 3 blocks. In
-// the linear one: 228 us; 241 with half the slabs in 5 blocks.
+// The vectors that a thread takes in one step. relu(x * gate + y) takes 254 us in the sum kernel,
+// and 309 us with twice the vectors in three blocks. In the linear kernel it takes 228 us, and 241
+// us with half the vectors in five blocks.
 constexpr int gradient_slabs(int width) { return width == 1 ? 8 : 16 / width; }
-// Channels of (64,512,38,38) in float32: 373 us; 465 with its streams on the shelf.
+// The norm over the channels of (64,512,38,38) in float32 takes 373 us with its inputs in
+// registers, and 465 us with them in shared memory.
 constexpr int normalize_gradient_slabs(int width) { return width == 1 ? 4 : 8 / width; }
-// Longer stripes leave fewer partial sums, and shorter ones give more threads, which a kernel that
-// does not load ahead needs. Three learned coeffs: 210 us for 2^16 threads, 222 for 2^18.
+// The number of threads to aim for. Fewer threads leave fewer partial sums, but a kernel that does
+// not load ahead needs more of them to hide the memory's latency. A sum with three learned
+// coefficients takes 210 us with 2^16 threads, and 222 us with 2^18.
 constexpr int gradient_threads(bool loads_ahead) { return loads_ahead ? 1 << 16 : 1 << 18; }
 constexpr int kFewestStripeSteps = 16;
 constexpr int kMostStripeSteps = 256;

@@ -1,89 +1,57 @@
-// The backward kernels' arguments.
+// The backward kernels write the gradients of full-sized operands, and sum those of broadcast ones,
+// in one pass and without atomics.
 //
 // The elements are seen as [outer, along, inner], where `along` is the dimension that most
-// gradients are summed over. A thread has one stripe of it, and sums as it walks:
+// gradients are summed over. A thread walks one stripe of it, which is every n-th vector, and adds
+// up as it goes. For the gradient of a bias of x (N,C,H,W):
 //
-//   bias of (N,C,H,W) in channels_last, [1, NHW, C]: stripe 5 of 100 has pixels 5, 105, 205...
-//   of 8 channels, and leaves 8 partial sums
-//   the same in NCHW, [NC, HW, 1]: a stripe has every 32nd vector of a map, and a warp leaves one
+//   channels_last, [1, NHW, C]: stripe 5 of 100 has 8 channels of the pixels 5, 105, 205...,
+//                               and leaves 8 partial sums
+//   NCHW, [NC, HW, 1]:          a stripe has every 32nd vector of a map, and a warp leaves one sum
 //
-// With vectors, the elementwise ops find their operands on the thread's shelf: streams are ordered
-// there one step ahead, and an operand that is fixed along the stripe is put there once.
+// The caller adds up the partial sums. In the vector formats, a thread copies the next step's
+// inputs to its SharedBuffer while it works on this step's, and keeps its sums there too.
 #pragma once
 
-#include "cuda/elementwise/elementwise.h"
-#include "cuda/kernels.h"
+#include <optional>
+
+#include "cuda/common/launch.h"
+#include "plan/gradient_plan.h"
 
 namespace ne::cuda {
 
-template <class F>
-struct GradOutputArgs {
-  SourceArgs<F> target;  // its data is null if the gradient is not wanted
-  int32_t cell;          // of its sum on the shelf, or -1 if it is written element by element
+// How a backward kernel's threads walk a plan.
+struct Walk {
+  int dim;
+  int width;
+  int slabs;   // vectors in a step
+  int bundle;  // indices of `dim` that count as one, so that they make whole vectors
+  int64_t stripes;
+  int lanes;  // stripes that leave one partial sum together, if dim is 0
+  int block_threads;
+  int accumulator_count;
+  std::vector<int> accumulators;  // of each sink among the partial sums, or -1
+
+  // A thread's shelf has its sums, then the fixed operands, then the streams of two steps.
+  std::vector<int> fixed, streams;
+  int vector_cells;  // of a sum or a fixed operand
+  int step_cells;    // of all streams together
+
+  int first_fixed_cell() const { return accumulator_count * vector_cells; }
+  int first_stream_cell() const { return first_fixed_cell() + fixed.size() * vector_cells; }
+  int cells() const { return first_stream_cell() + 2 * step_cells; }
+
+  // The size that `dim` has in the partial sums.
+  int64_t partials() const { return dim == 0 ? stripes / lanes : stripes * bundle; }
 };
 
-constexpr int kMaxBuffered = 24;
-constexpr int kMaxLinearTerms = 3;
-constexpr int kMaxLinearStreams = kMaxLinearTerms + 2;  // with the gradient and a ReLU's result
-
-template <class F>
-struct BufferedArgs {
-  struct Entry {
-    SourceArgs<F> source;
-    ChannelRange channels;
-  };
-
-  int32_t first_cell, count;
-  Entry entries[F::kScalar ? 1 : kMaxBuffered];
-};
-
-template <class F>
-struct WalkArgs {
-  GridArgs<F> grid;
-  SourceArgs<F> grad;
-  typename F::Real* partial_sums;  // [slots][partials]
-  uint32_t threads, partials;
-  int32_t accumulators;
-  int32_t lanes;  // threads that add up their sums, if vectors lie along the stripes; else 0
-  uint32_t inner, along, stripes;  // the first two count vectors
-  Divider by_inner, by_stripes;
-  int32_t cells, vector_cells, step_cells;
-  BufferedArgs<F> fixed, streams;
-};
-
-template <class F>
-struct TermGradientArgs {
-  TermArgs<F> term;
-  GradOutputArgs<F> x, scale, bias, weight;
-};
-
-template <class F>
-struct ElementwiseGradientArgs {
-  WalkArgs<F> walk;
-  SourceArgs<F> relu_result;
-  ActivationOf<typename F::Real> activation;
-  typename F::Real post_scale;
-  int32_t term_count;
-  Fold fold;
-  TermGradientArgs<F> terms[kMaxTermsPerLaunch];
-};
-
-template <class F>
-struct NormalizeGradientArgs {
-  WalkArgs<F> walk;
-  SourceArgs<F> x, weight, inverse, pull;
-  GradOutputArgs<F> power_sum, dot, dx, dweight;
-  typename F::Real p;
-};
-
-// Whether linear_gradient.cuh's kernel can take the plan.
-bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk);
-
-// Instantiated in gradient_*.cu.
-template <class F>
-struct GradientLauncher {
-  static cudaError_t launch(const ElementwiseGradientPlan&, const Walk&, void*, cudaStream_t);
-  static cudaError_t launch(const NormalizeGradientPlan&, const Walk&, void*, cudaStream_t);
-};
+// The dimension that most sinks are summed along. For plan_walk, all summed ones must be.
+int dim_to_walk(const GradientPlan& plan);
+std::optional<Walk> plan_walk(const ElementwiseGradientPlan& plan, int dim);
+std::optional<Walk> plan_walk(const NormalizeGradientPlan& plan, int dim);
+cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,
+                            cudaStream_t stream);
+cudaError_t launch_gradient(const NormalizeGradientPlan& plan, const Walk& walk, void* sums,
+                            cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -3,7 +3,8 @@
 #include <numeric>
 #include <tuple>
 
-#include "cuda/backward/backward.h"
+#include "cuda/backward/args.h"
+#include "cuda/common/operand_access.h"
 #include "cuda/tuning.h"
 
 namespace ne::cuda {
@@ -111,16 +112,6 @@ std::optional<Walk> checked_walk(const GradientPlan& plan, int dim,
   return walk;
 }
 
-template <class Plan>
-cudaError_t launch_in_format(const Plan& plan, const Walk& walk, void* sums, cudaStream_t stream) {
-  const auto launch = [&](auto format) {
-    return GradientLauncher<decltype(format)>::launch(plan, walk, sums, stream);
-  };
-  if (plan.in_double) return launch(Format<double, 1, false>{});
-  if (walk.width == 8) return launch(Format<float, 8, false>{});
-  return walk.width == 4 ? launch(Format<float, 4, false>{}) : launch(Format<float, 1, false>{});
-}
-
 }  // namespace
 
 int dim_to_walk(const GradientPlan& plan) {
@@ -158,8 +149,8 @@ bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk) {
     return (source.is_number() || is_among(source, walk.fixed)) &&
            (output == kUnwanted || walk.accumulators[output] >= 0);
   };
-  bool linear = plan.fold == Fold::kSum && plan.terms.size() <= kMaxLinearTerms &&
-                walk.streams.size() <= kMaxLinearStreams;
+  bool linear = walk.width == kLinearWidth && plan.fold == Fold::kSum &&
+                plan.terms.size() <= kMaxLinearTerms && walk.streams.size() <= kMaxLinearStreams;
   for (size_t t = 0; linear && t < plan.terms.size(); ++t) {
     const TermPlan& term = plan.terms[t];
     const TermGradOutputs& outputs = plan.term_outputs[t];
@@ -172,16 +163,6 @@ bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk) {
              is_fixed(term.weight, outputs.weight);
   }
   return linear;
-}
-
-cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,
-                            cudaStream_t stream) {
-  return launch_in_format(plan, walk, sums, stream);
-}
-
-cudaError_t launch_gradient(const NormalizeGradientPlan& plan, const Walk& walk, void* sums,
-                            cudaStream_t stream) {
-  return launch_in_format(plan, walk, sums, stream);
 }
 
 }  // namespace ne::cuda

@@ -2,7 +2,7 @@
 // cursor takes for slabs.
 #pragma once
 
-#include "cuda/backward/backward.h"
+#include "cuda/backward/args.h"
 #include "cuda/common/buffered_cursor.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/tuning.h"

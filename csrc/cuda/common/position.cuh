@@ -1,8 +1,8 @@
 // A thread's place in the output: which of its elements exist, and where they are in each operand.
 #pragma once
 
+#include "cuda/common/operand_args.h"
 #include "cuda/common/packet.cuh"
-#include "cuda/elementwise/elementwise.h"
 #include "cuda/tuning.h"
 
 namespace ne::cuda {

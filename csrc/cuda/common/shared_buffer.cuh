@@ -4,8 +4,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "cuda/common/launch.h"
 #include "cuda/common/packet.cuh"
-#include "cuda/kernels.h"
 
 namespace ne::cuda {
 

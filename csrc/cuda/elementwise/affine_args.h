@@ -2,8 +2,6 @@
 // inputs of the output's type, whose scales and biases all have one type and the same strides.
 #pragma once
 
-#include <optional>
-
 #include "cuda/elementwise/elementwise.h"
 
 namespace ne::cuda {
@@ -30,8 +28,14 @@ struct AffineArgs {
   AffineTermArgs<F> terms[kCapacity];
 };
 
-// Launches nothing, and gives nothing, unless the plan suits the kernel. Instantiated in lean_*.cu.
-template <class F>
-std::optional<cudaError_t> launch_affine(const ElementwisePlan& plan, cudaStream_t stream);
+// The cells of shared memory that a thread needs to write a misaligned output.
+template <class F, class S>
+constexpr int kAffineCells = F::kUnaligned ? S::kSlabs : 0;
+
+// instances/ lists the formats and schedules that are compiled.
+template <class F, class S>
+struct AffineVariant {
+  static Kernel<AffineArgs<F, S::kCapacity>> kernel();
+};
 
 }  // namespace ne::cuda

@@ -13,7 +13,7 @@ class AffineThread {
  public:
   using Args = AffineArgs<F, S::kCapacity>;
 
-  static constexpr int kCells = F::kUnaligned ? S::kSlabs : 0;
+  static constexpr int kCells = kAffineCells<F, S>;
 
   NE_INLINE AffineThread(const Args& args, uint32_t index)
       : args_(args), cursor_(args.grid, index) {}
@@ -167,6 +167,11 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads,
   static_assert(S::kCapacity % S::kInFlight == 0);
   if (const uint32_t index = first_index<F>(); has_work(args.grid, index))
     AffineThread<F, S>(args, index).run();
+}
+
+template <class F, class S>
+Kernel<AffineArgs<F, S::kCapacity>> AffineVariant<F, S>::kernel() {
+  return handle_of(affine_kernel<F, S>);
 }
 
 }  // namespace ne::cuda

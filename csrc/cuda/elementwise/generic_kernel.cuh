@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/common/buffered_cursor.cuh"
+#include "cuda/elementwise/generic_args.h"
 #include "cuda/elementwise/generic_scale_bias.cuh"
 
 namespace ne::cuda {
@@ -13,7 +14,7 @@ class GenericThread {
   using Real = typename F::Real;
   using Args = GenericArgs<F, S::kCapacity>;
 
-  static constexpr int kCells = F::kScalar ? 0 : S::kSlabs * S::kInFlight;
+  static constexpr int kCells = kGenericCells<F, S>;
 
   NE_INLINE GenericThread(const Args& args, uint32_t index)
       : args_(args), cursor_(args.grid, index), buffer_(kCells) {}
@@ -186,6 +187,11 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads, S::kMinBlocks)
     generic_kernel(const __grid_constant__ GenericArgs<F, S::kCapacity> args) {
   if (const uint32_t index = first_index<F>(); has_work(args.grid, index))
     GenericThread<F, S>(args, index).run();
+}
+
+template <class F, class S>
+Kernel<GenericArgs<F, S::kCapacity>> GenericVariant<F, S>::kernel() {
+  return handle_of(generic_kernel<F, S>);
 }
 
 }  // namespace ne::cuda

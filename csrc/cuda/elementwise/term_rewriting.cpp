@@ -1,7 +1,7 @@
 // Rewrites a plan's terms into the forms that the CUDA kernels read fastest.
 #include <utility>
 
-#include "cuda/kernels.h"
+#include "cuda/elementwise/elementwise.h"
 
 namespace ne::cuda {
 namespace {

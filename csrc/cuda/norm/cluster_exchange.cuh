@@ -84,17 +84,4 @@ class ClusterExchange {
 #endif
 };
 
-// With one block to a cluster, this suits any GPU.
-template <class Args>
-cudaError_t launch_in_clusters(void (*kernel)(Args), const Args& args, uint32_t blocks,
-                               uint32_t threads, size_t shared_bytes, uint32_t cluster_blocks,
-                               cudaStream_t stream) {
-  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {cluster_blocks, 1, 1};
-  const cudaLaunchConfig_t config = {blocks, threads,  shared_bytes,
-                                     stream, &cluster, cluster_blocks > 1};
-  cudaLaunchKernelEx(&config, kernel, args);
-  return cudaGetLastError();
-}
-
 }  // namespace ne::cuda

@@ -3,13 +3,15 @@
 #pragma once
 
 #include "cuda/common/divider.h"
-#include "cuda/kernels.h"
+#include "cuda/norm/norm.h"
 
 namespace ne::cuda {
 
-// What a block can have, less the cluster's barrier.
-constexpr uint32_t most_shared_bytes(bool has_clusters) {
-  return (has_clusters ? 99 << 10 : kMaxSharedBytes) - 16;
+// The shared memory that a block can have, less the 16 bytes for the cluster's barrier. Every GPU
+// with clusters allows 99 KB.
+constexpr uint32_t kMaxClusterSharedBytes = (99 << 10) - 16;
+constexpr uint32_t most_shared_bytes(int most_blocks) {
+  return most_blocks > 1 ? kMaxClusterSharedBytes : kMaxSharedBytes - 16;
 }
 
 struct DenseNorm {
@@ -31,11 +33,8 @@ struct DenseNorm {
 template <class Args>
 struct DenseNormLaunch {
   Args args;
-  uint32_t blocks, threads, shared_bytes;
+  LaunchShape shape;
 };
-
-// For a plan on the tuned path.
-std::optional<DenseNorm> as_dense(const NormalizePlan& plan);
 
 // As few equal parts as keep each within `most`.
 inline int32_t equal_share(int64_t size, int64_t most) {

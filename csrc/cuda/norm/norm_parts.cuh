@@ -27,20 +27,9 @@ NE_INLINE void copy_weights(float* to, const DenseNorm& norm, int first_channel,
   }
 }
 
-// `kernel_of` takes the element type's tag.
-template <class Args, class KernelOf>
-cudaError_t launch_typed(const DenseNormLaunch<Args>& launch, KernelOf kernel_of,
-                         cudaStream_t stream) {
-  const DType dtype = launch.args.norm.dtype;
-  const auto kernel = dtype == DType::kFloat32   ? kernel_of(TypeTag<float>{})
-                      : dtype == DType::kFloat16 ? kernel_of(TypeTag<__half>{})
-                                                 : kernel_of(TypeTag<__nv_bfloat16>{});
-  if (launch.shared_bytes > most_shared_bytes(/*has_clusters=*/false)) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                         most_shared_bytes(/*has_clusters=*/true));
-  }
-  return launch_in_clusters(kernel, launch.args, launch.blocks, launch.threads, launch.shared_bytes,
-                            launch.args.splits, stream);
+NE_INLINE float* shared_floats(int at) {
+  extern __shared__ float4 shared_vectors[];
+  return reinterpret_cast<float*>(shared_vectors) + at;
 }
 
 }  // namespace ne::cuda

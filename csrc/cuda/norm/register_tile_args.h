@@ -12,7 +12,7 @@
 #pragma once
 
 #include "cuda/common/divider.h"
-#include "cuda/kernels.h"
+#include "cuda/norm/norm.h"
 
 namespace ne::cuda {
 
@@ -45,5 +45,7 @@ struct RegisterTileArgs {
 
   NormalizeDims kept, summed;
 };
+
+Kernel<RegisterTileArgs> register_tile_kernel_for(DType dtype, const RegisterTiling& tiling);
 
 }  // namespace ne::cuda

@@ -72,7 +72,8 @@ class RegisterTileThread {
   using Index = std::conditional_t<kStrided, uint64_t, uint32_t>;
   using Vector = Real[kWidth];
   static constexpr int kBytes = kWidth * sizeof(T);
-  static constexpr int kItems = tuning::register_tile_items(kBytes, kPath) / kGroups;
+  static constexpr int kItems =
+      tuning::register_tile_items(kBytes, kPath == NormalizePath::kStrided) / kGroups;
   static constexpr int kOwnSums = kGroups * kSums;
   static constexpr int kAlong = kWidth / kSums;  // summed elements in a vector
   // Several items' weights are loaded at once, ahead of stores that might alias them.
@@ -160,8 +161,8 @@ class RegisterTileThread {
     extern __shared__ double shared[];
     const int tile_sums = slots() * kOwnSums;
     Real* const factors = reinterpret_cast<Real*>(shared);
-    Real* const block_sums = factors + tile_sums;  // [blocks of the cluster][tile_sums]
-    Real* const warp_sums = block_sums + tuning::kMaxClusterBlocks * tile_sums;
+    Real* const warp_sums = factors + tile_sums;                          // [warps][tile_sums]
+    Real* const block_sums = warp_sums + blockDim.x / kWarp * tile_sums;  // [blocks][tile_sums]
     Real* const totals = static_cast<Real*>(args_.sums);
 
     if (threadIdx.x % kWarp < slots()) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/norm/norm.h"
 #include "cuda/tuning.h"
 
 namespace ne::cuda {
@@ -60,22 +61,18 @@ int vector_width(const NormalizePlan& plan, bool rows) {
 // Groups widen a tile of narrow columns, and give a thread enough to load where rows are short.
 int groups_for(const NormalizePlan& plan, const RegisterTiling& tiling, int64_t vectors) {
   const int bytes = tiling.width * size_of(plan.dtype());
-  const bool is_single = tiling.width == 1;
-  if (tiling.path != NormalizePath::kTuned || plan.dtype() == DType::kFloat64) return 1;
-  if (bytes == 2) return vectors <= tuning::kLongestGroupedHalfSum ? tuning::kShortRowGroups : 1;
+  if (tiling.width == 1) return 1;
   if (!tiling.rows) return tuning::column_groups(bytes);
   const bool is_short = vectors * bytes <= tuning::kLongestGroupedRowBytes;
-  return is_short && (is_single || bytes == 16) ? tuning::kShortRowGroups : 1;
+  return is_short && bytes == 16 ? tuning::kShortRowGroups : 1;
 }
 
 // Up to a warp's worth of lanes, several rows share a block. Longer rows have blocks to themselves.
 void tile_rows(RegisterTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t vectors) {
   const bool fits = lanes_needed <= tuning::kRegisterTileThreads * most_blocks;
   const int threads = fits ? tuning::kRegisterTileThreads : tuning::kRegisterTileMaxThreads;
-  tiling.lanes =
-      std::max(power_of_two_for(lanes_needed, threads),
-               power_of_two_for(vectors / 2,
-                                tuning::fewest_row_lanes(tiling.width == 1 && tiling.groups > 1)));
+  tiling.lanes = std::max(power_of_two_for(lanes_needed, threads),
+                          power_of_two_for(vectors / 2, tuning::kFewestRowLanes));
   tiling.slots = tiling.lanes <= kWarp ? threads / tiling.lanes : 1;
 }
 
@@ -98,7 +95,7 @@ void tile_columns(RegisterTiling& tiling, int64_t lanes_needed, int most_blocks,
 
 }  // namespace
 
-RegisterTiling tile_in_registers(const NormalizePlan& plan, bool has_clusters) {
+RegisterTiling tile_in_registers(const NormalizePlan& plan, int most_blocks) {
   RegisterTiling tiling = {};
   tiling.path = path_for(plan);
   tiling.rows = plan.sums_rows();
@@ -107,8 +104,9 @@ RegisterTiling tile_in_registers(const NormalizePlan& plan, bool has_clusters) {
   const int64_t vectors = plan.summed.numel() / (tiling.rows ? tiling.width : 1);
   const int vector_bytes = tiling.width * size_of(plan.dtype());
   tiling.groups = groups_for(plan, tiling, vectors);
-  const int most_items = tuning::register_tile_items(vector_bytes, tiling.path) / tiling.groups;
-  const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
+  const int most_items =
+      tuning::register_tile_items(vector_bytes, tiling.path == NormalizePath::kStrided) /
+      tiling.groups;
   const int64_t lanes_needed = ceil_div(vectors, most_items);
   if (tiling.rows) {
     tile_rows(tiling, lanes_needed, most_blocks, vectors);

@@ -38,7 +38,7 @@ struct SharedTileArgs {
 using SharedTileLaunch = DenseNormLaunch<SharedTileArgs>;
 
 // Gives nothing unless the shape suits the kernel.
-std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, bool has_clusters);
-cudaError_t launch_dense(const SharedTileLaunch& launch, cudaStream_t stream);
+std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, int most_blocks);
+Kernel<SharedTileArgs> shared_tile_kernel_for(DType dtype);
 
 }  // namespace ne::cuda

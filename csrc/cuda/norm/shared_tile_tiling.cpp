@@ -36,12 +36,11 @@ void share_columns(SharedTileArgs& args) {
 
 }  // namespace
 
-std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, bool has_clusters) {
+std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, int most_blocks) {
   const int bytes = size_of(norm.dtype), width = 16 / bytes;
   const int tile_elements = tuning::kSharedTileBytes / bytes;
-  const int most_blocks = has_clusters ? tuning::kMaxClusterBlocks : 1;
   const int sample_elements = norm.channels * norm.pixels;
-  const uint32_t most_bytes = most_shared_bytes(has_clusters);
+  const uint32_t most_bytes = most_shared_bytes(most_blocks);
 
   SharedTileArgs args = {norm};
   const bool has_windows = norm.pixel_bytes() < tuning::kFewestNchwPixelBytes;
@@ -70,9 +69,9 @@ std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, boo
       4 * (args.received_at + (args.splits > 1 ? args.splits * args.sums_pitch : 0));
   const int64_t blocks = ceil_div(norm.samples, args.tile_samples) * args.windows * args.splits;
   if (shared_bytes > most_bytes || blocks > INT32_MAX) return std::nullopt;
-  return SharedTileLaunch{args, static_cast<uint32_t>(blocks),
-                          static_cast<uint32_t>(round_up(args.lanes * args.slots, kWarp)),
-                          shared_bytes};
+  const uint32_t threads = round_up(args.lanes * args.slots, kWarp);
+  return SharedTileLaunch{args,
+                          {static_cast<uint32_t>(blocks), threads, shared_bytes, args.splits}};
 }
 
 }  // namespace ne::cuda

@@ -31,8 +31,8 @@ struct UnalignedNchwArgs {
 using UnalignedNchwLaunch = DenseNormLaunch<UnalignedNchwArgs>;
 
 // Each gives nothing unless the shape suits it.
-std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, bool has_clusters);
-std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, bool has_clusters);
-cudaError_t launch_dense(const UnalignedNchwLaunch& launch, cudaStream_t stream);
+std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, int most_blocks);
+std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, int most_blocks);
+Kernel<UnalignedNchwArgs> unaligned_nchw_kernel_for(DType dtype);
 
 }  // namespace ne::cuda

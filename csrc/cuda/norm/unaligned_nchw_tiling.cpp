@@ -29,9 +29,9 @@ void share_channels(UnalignedNchwArgs& args, int most_items, int most_blocks) {
 }
 
 std::optional<UnalignedNchwLaunch> tile_with(UnalignedNchwArgs args, int most_items,
-                                             bool has_clusters) {
+                                             int most_blocks) {
   const int width = width_of(args.norm);
-  share_channels(args, most_items, has_clusters ? tuning::kMaxClusterBlocks : 1);
+  share_channels(args, most_items, most_blocks);
   const int64_t vectors_across = int64_t{args.rows} * args.pitch / width;
   if (vectors_across > tuning::kNchwMaxThreads) return std::nullopt;
   const uint32_t threads = round_up(vectors_across, kWarp);
@@ -47,22 +47,23 @@ std::optional<UnalignedNchwLaunch> tile_with(UnalignedNchwArgs args, int most_it
   const int64_t blocks = args.norm.samples * args.windows * args.splits;
   const int last_window = args.norm.pixels - (args.windows - 1) * args.window;
   // In a shorter window, a row's only vector could be cut at both ends.
-  if (last_window < width || shared_bytes > most_shared_bytes(has_clusters) || blocks > INT32_MAX)
+  if (last_window < width || shared_bytes > most_shared_bytes(most_blocks) || blocks > INT32_MAX)
     return std::nullopt;
-  return UnalignedNchwLaunch{args, static_cast<uint32_t>(blocks), threads, shared_bytes};
+  return UnalignedNchwLaunch{args,
+                             {static_cast<uint32_t>(blocks), threads, shared_bytes, args.splits}};
 }
 
 std::optional<UnalignedNchwLaunch> tile_with_fewest_items(const UnalignedNchwArgs& args,
-                                                          int best_items, bool has_clusters) {
+                                                          int best_items, int most_blocks) {
   for (int items = best_items; items <= tuning::kNchwMaxItems; ++items) {
-    if (const auto launch = tile_with(args, items, has_clusters)) return launch;
+    if (const auto launch = tile_with(args, items, most_blocks)) return launch;
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, bool has_clusters) {
+std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, int most_blocks) {
   if (norm.channels % period_of(norm) != 0 || norm.channels < tuning::kFewestJoinedChannels ||
       norm.pixels < width_of(norm) || norm.pixels > tuning::kMostJoinedPixels ||
       norm.sample_bytes() < tuning::kFewestJoinedSampleBytes) {
@@ -71,10 +72,10 @@ std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, bool 
   UnalignedNchwArgs args = {norm};
   args.rows_join = true;
   args.window = args.pitch = norm.pixels;
-  return tile_with_fewest_items(args, tuning::kJoinedItems, has_clusters);
+  return tile_with_fewest_items(args, tuning::kJoinedItems, most_blocks);
 }
 
-std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, bool has_clusters) {
+std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, int most_blocks) {
   if (norm.pixel_bytes() < tuning::kFewestNchwPixelBytes ||
       norm.row_bytes() < tuning::kFewestWindowedRowBytes ||
       norm.sample_bytes() <= tuning::kSharedTileBytes) {
@@ -86,7 +87,7 @@ std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, bool has_
       equal_share(norm.pixels, tuning::window_vectors(norm.channels) * width - largest_phase);
   args.pitch = round_up(args.window + largest_phase, width);
   const int items = tuning::window_items(norm.channels, size_of(norm.dtype));
-  return tile_with_fewest_items(args, items, has_clusters);
+  return tile_with_fewest_items(args, items, most_blocks);
 }
 
 }  // namespace ne::cuda

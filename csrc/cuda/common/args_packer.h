@@ -3,9 +3,7 @@
 
 #include <cmath>
 
-#include "cuda/common/packet.cuh"
-#include "cuda/elementwise/elementwise.h"
-#include "cuda/tuning.h"
+#include "cuda/common/operand_access.h"
 
 namespace ne::cuda {
 
@@ -92,9 +90,9 @@ class ArgsPacker {
  private:
   // A missing channel must come to -0, the identity of the sum.
   static uint32_t fill_bits_of(const TermPlan& term, DType dtype) {
-    if (term.x.is_number()) return kOnes<__half>;
+    if (term.x.is_number()) return 0x3c003c00;  // two ones in float16
     if (std::signbit(term.coeff)) return 0;
-    return size_of(dtype) == 2 ? kNegativeZeros<__half> : kNegativeZeros<float>;
+    return size_of(dtype) == 2 ? 0x80008000 : 0x80000000;
   }
 
   static ScaleBiasPattern pattern_of(const SourceArgs<F>& scale, const SourceArgs<F>& bias) {
@@ -110,14 +108,5 @@ class ArgsPacker {
   const SlabCut cut_;
   const PerDim sizes_;
 };
-
-template <class F, class Args>
-cudaError_t launch_over_slab(void (*kernel)(Args), const Args& args, int cells,
-                             cudaStream_t stream) {
-  constexpr int kThreads = tuning::kElementwiseThreads;
-  const unsigned blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
-  kernel<<<blocks, kThreads, cells * kCellBytes * kThreads, stream>>>(args);
-  return cudaGetLastError();
-}
 
 }  // namespace ne::cuda

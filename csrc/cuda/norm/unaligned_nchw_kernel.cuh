@@ -1,4 +1,6 @@
 // The phased normalisation kernel; unaligned_nchw_args.h shows its tiles.
+#pragma once
+
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/common/shared_buffer.cuh"
 #include "cuda/norm/cluster_exchange.cuh"
@@ -8,7 +10,6 @@
 #include "math/norm.h"
 
 namespace ne::cuda {
-namespace {
 
 template <class T>
 class UnalignedNchwThread {
@@ -35,7 +36,7 @@ class UnalignedNchwThread {
   NE_INLINE void run() {
     if (args_.splits > 1) ClusterExchange::open(args_.splits * pixels_ * sizeof(float));
     load();
-    copy_weights<T>(floats(args_.weights_at), norm_, first_channel(), channels());
+    copy_weights<T>(shared_floats(args_.weights_at), norm_, first_channel(), channels());
     sum();
     __syncthreads();
     turn_sums_into_factors();
@@ -48,12 +49,7 @@ class UnalignedNchwThread {
   static constexpr uint32_t kWholeVector = (1u << kWidth) - 1;
   using Vector = float[kWidth];
 
-  static NE_INLINE float* floats(int at) {
-    extern __shared__ float4 shared[];
-    return reinterpret_cast<float*>(shared) + at;
-  }
-
-  NE_INLINE float* sums() const { return floats(args_.sums_at); }
+  NE_INLINE float* sums() const { return shared_floats(args_.sums_at); }
   NE_INLINE float4* own_floats() const {
     return reinterpret_cast<float4*>(sums() + threadIdx.x * kWidth);
   }
@@ -119,7 +115,7 @@ class UnalignedNchwThread {
       for (int row = 0; row < args_.rows; ++row) total += sums()[start_of(row) + pixel];
       return total;
     };
-    float* const received = floats(args_.received_at);
+    float* const received = shared_floats(args_.received_at);
     if (args_.splits > 1) {
       ClusterExchange::wait_until_open();
 #pragma unroll 1
@@ -149,7 +145,7 @@ class UnalignedNchwThread {
     const int left_in_row = pixels_ - pixel_;
     const uint32_t own = own_elements();
     const bool is_whole = own == kWholeVector;
-    const float* weights = floats(args_.weights_at + row_);
+    const float* weights = shared_floats(args_.weights_at + row_);
     T* out = static_cast<T*>(norm_.out) + first_;
 #pragma unroll 2
     for (int item = 0; item < items_; ++item, weights += args_.rows, out += item_step()) {
@@ -200,15 +196,6 @@ template <class T>
 __global__ void __launch_bounds__(tuning::kNchwMaxThreads, tuning::kNchwMinBlocks)
     unaligned_nchw_kernel(const __grid_constant__ UnalignedNchwArgs args) {
   UnalignedNchwThread<T>(args).run();
-}
-
-}  // namespace
-
-cudaError_t launch_dense(const UnalignedNchwLaunch& launch, cudaStream_t stream) {
-  const auto kernel_of = [](auto tag) {
-    return &unaligned_nchw_kernel<typename decltype(tag)::Type>;
-  };
-  return launch_typed(launch, kernel_of, stream);
 }
 
 }  // namespace ne::cuda

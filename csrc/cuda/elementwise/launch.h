@@ -1,13 +1,33 @@
-// From a plan to the lean kernel's arguments and launch, if it suits that kernel.
+// Packs a plan into the arguments of either elementwise kernel, and launches it.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
-#include "cuda/common/args_packer.cuh"
-#include "cuda/elementwise/affine_kernel.cuh"
+#include "cuda/common/args_packer.h"
+#include "cuda/elementwise/affine_args.h"
+#include "cuda/elementwise/generic_args.h"
+#include "cuda/tuning.h"
 
 namespace ne::cuda {
+
+template <class F, class Args>
+cudaError_t launch_over_slab(Kernel<Args> kernel, const Args& args, uint32_t cells,
+                             cudaStream_t stream) {
+  constexpr uint32_t kThreads = tuning::kElementwiseThreads;
+  const uint32_t blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
+  return launch(kernel, args, {blocks, kThreads, cells * kCellBytes * kThreads}, stream);
+}
+
+template <class F, class S>
+cudaError_t launch_generic(const ElementwisePlan& plan, cudaStream_t stream) {
+  const ArgsPacker<F> packer = ArgsPacker<F>::for_slabs(plan.geometry, S::kSlabs);
+  GenericArgs<F, S::kCapacity> args;
+  packer.pack_header(args, plan);
+  for (int t = 0; t < args.term_count; ++t) packer.pack(args.terms[t], plan.terms[t], plan.fold);
+  return launch_over_slab<F>(GenericVariant<F, S>::kernel(), args, kGenericCells<F, S>, stream);
+}
 
 // Notes a scale's or a bias's data. False unless it is neutral, or read just like the others.
 template <class F>
@@ -22,9 +42,9 @@ bool pack_scale_or_bias(const char*& data, SourceArgs<F>& others, SourceArgs<F> 
          std::equal(source.jumps, source.jumps + F::kRank, others.jumps);
 }
 
+// Launches nothing, and returns nothing, unless the plan suits the affine kernel.
 template <class F, class S>
-std::optional<cudaError_t> launch_affine_schedule(const ElementwisePlan& plan,
-                                                  cudaStream_t stream) {
+std::optional<cudaError_t> launch_affine(const ElementwisePlan& plan, cudaStream_t stream) {
   const ArgsPacker<F> packer = ArgsPacker<F>::for_slabs(plan.geometry, S::kSlabs);
   AffineArgs<F, S::kCapacity> args = {};
   packer.pack_header(args, plan);
@@ -55,20 +75,7 @@ std::optional<cudaError_t> launch_affine_schedule(const ElementwisePlan& plan,
                   : plan.fold == Fold::kProd ? 1
                   : plan.fold == Fold::kMax  ? -INFINITY
                                              : INFINITY;
-  return launch_over_slab<F>(affine_kernel<F, S>, args, AffineThread<F, S>::kCells, stream);
-}
-
-template <class F>
-std::optional<cudaError_t> launch_affine(const ElementwisePlan& plan, cudaStream_t stream) {
-  using Schedules = tuning::AffineSchedules;
-  if constexpr (F::kUnaligned) {
-    if (plan.terms.size() > 2) return std::nullopt;
-    return launch_affine_schedule<F, Schedules::TwoUnalignedTerms>(plan, stream);
-  } else {
-    if (plan.is_lone_term()) return launch_affine_schedule<F, Schedules::LoneTerm>(plan, stream);
-    if (plan.terms.size() <= 2) return launch_affine_schedule<F, Schedules::TwoTerms>(plan, stream);
-    return launch_affine_schedule<F, Schedules::ManyTerms>(plan, stream);
-  }
+  return launch_over_slab<F>(AffineVariant<F, S>::kernel(), args, kAffineCells<F, S>, stream);
 }
 
 }  // namespace ne::cuda

@@ -1,15 +1,11 @@
 // From a plan and its walk to a backward kernel's arguments and launch.
-#pragma once
-
 #include <algorithm>
 
-#include "cuda/backward/fold_gradient.cuh"
-#include "cuda/backward/linear_gradient.cuh"
-#include "cuda/backward/normalize_gradient.cuh"
-#include "cuda/backward/sum_gradient.cuh"
-#include "cuda/common/args_packer.cuh"
+#include "cuda/backward/args.h"
+#include "cuda/common/args_packer.h"
 
 namespace ne::cuda {
+namespace {
 
 template <class F>
 class GradientPacker {
@@ -45,7 +41,7 @@ class GradientPacker {
   }
 
   template <class Args>
-  cudaError_t launch(void (*kernel)(Args), const Args& all, void* partial_sums,
+  cudaError_t launch(Kernel<Args> kernel, const Args& all, void* partial_sums,
                      cudaStream_t stream) const {
     const Geometry& geometry = plan_.geometry;
     packer_.pack(args_.grid);
@@ -62,10 +58,9 @@ class GradientPacker {
     args_.cells = walk_.cells();
     args_.vector_cells = walk_.vector_cells;
     args_.step_cells = walk_.step_cells;
-    const unsigned blocks = ceil_div(args_.threads, walk_.block_threads);
-    const int shared_bytes = walk_.block_threads * walk_.cells() * kCellBytes;
-    kernel<<<blocks, walk_.block_threads, shared_bytes, stream>>>(all);
-    return cudaGetLastError();
+    const uint32_t threads = walk_.block_threads, blocks = ceil_div(args_.threads, threads);
+    return cuda::launch(kernel, all, {blocks, threads, threads * walk_.cells() * kCellBytes},
+                        stream);
   }
 
  private:
@@ -92,8 +87,8 @@ class GradientPacker {
 };
 
 template <class F>
-cudaError_t GradientLauncher<F>::launch(const ElementwiseGradientPlan& plan, const Walk& walk,
-                                        void* partial_sums, cudaStream_t stream) {
+cudaError_t pack_and_launch(const ElementwiseGradientPlan& plan, const Walk& walk,
+                            void* partial_sums, cudaStream_t stream) {
   ElementwiseGradientArgs<F> args;
   const GradientPacker<F> packer(plan, walk, args.walk);
   packer.pack(args.relu_result, plan.relu_result);
@@ -108,16 +103,13 @@ cudaError_t GradientLauncher<F>::launch(const ElementwiseGradientPlan& plan, con
     packer.pack(args.terms[t].bias, plan.term_outputs[t].bias);
     packer.pack(args.terms[t].weight, plan.term_outputs[t].weight);
   }
-  auto kernel = plan.fold == Fold::kSum ? sum_gradient_kernel<F> : fold_gradient_kernel<F>;
-  if constexpr (!F::kScalar) {
-    if (is_linear(plan, walk)) kernel = linear_gradient_kernel<F>;
-  }
+  const auto kernel = GradientKernels<F>::elementwise(plan.fold, is_linear(plan, walk));
   return packer.launch(kernel, args, partial_sums, stream);
 }
 
 template <class F>
-cudaError_t GradientLauncher<F>::launch(const NormalizeGradientPlan& plan, const Walk& walk,
-                                        void* partial_sums, cudaStream_t stream) {
+cudaError_t pack_and_launch(const NormalizeGradientPlan& plan, const Walk& walk, void* partial_sums,
+                            cudaStream_t stream) {
   NormalizeGradientArgs<F> args;
   const GradientPacker<F> packer(plan, walk, args.walk);
   packer.pack(args.x, plan.x);
@@ -129,7 +121,27 @@ cudaError_t GradientLauncher<F>::launch(const NormalizeGradientPlan& plan, const
   packer.pack(args.dx, plan.dx);
   packer.pack(args.dweight, plan.dweight);
   args.p = plan.p;
-  return packer.launch(normalize_gradient_kernel<F>, args, partial_sums, stream);
+  return packer.launch(GradientKernels<F>::normalize(), args, partial_sums, stream);
+}
+
+template <class Plan>
+cudaError_t launch_in_format(const Plan& plan, const Walk& walk, void* sums, cudaStream_t stream) {
+  if (plan.in_double) return pack_and_launch<ScalarDouble>(plan, walk, sums, stream);
+  if (walk.width == 8) return pack_and_launch<Aligned8>(plan, walk, sums, stream);
+  if (walk.width == 4) return pack_and_launch<Aligned4>(plan, walk, sums, stream);
+  return pack_and_launch<ScalarFloat>(plan, walk, sums, stream);
+}
+
+}  // namespace
+
+cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,
+                            cudaStream_t stream) {
+  return launch_in_format(plan, walk, sums, stream);
+}
+
+cudaError_t launch_gradient(const NormalizeGradientPlan& plan, const Walk& walk, void* sums,
+                            cudaStream_t stream) {
+  return launch_in_format(plan, walk, sums, stream);
 }
 
 }  // namespace ne::cuda

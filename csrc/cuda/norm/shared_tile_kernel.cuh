@@ -1,4 +1,6 @@
 // The staged normalisation kernel; shared_tile_args.h shows its tiles.
+#pragma once
+
 #include <cuda_pipeline_primitives.h>
 
 #include "cuda/common/scalar_lanes.cuh"
@@ -9,7 +11,6 @@
 #include "math/norm.h"
 
 namespace ne::cuda {
-namespace {
 
 template <class T>
 class SharedTileThread {
@@ -48,10 +49,10 @@ class SharedTileThread {
         if (channels_ <= kLongestShortSum) return normalize_short_sums<kLongestShortSum>(add);
         return each_sum([&](int j) { scale(j, inverse(sum(j, add))); });
       }
-      float* const own_sums = floats(args_.sums_at) + lane_ * args_.sums_pitch;
+      float* const own_sums = shared_floats(args_.sums_at) + lane_ * args_.sums_pitch;
       each_sum([&](int j) { own_sums[j] = sum(j, add); });
       turn_sums_into_factors();
-      each_sum([&](int j) { scale(j, floats(args_.sums_at)[j]); });
+      each_sum([&](int j) { scale(j, shared_floats(args_.sums_at)[j]); });
     });
     __syncthreads();
     store();
@@ -62,13 +63,8 @@ class SharedTileThread {
   static constexpr int kWidth = 16 / sizeof(T);
   static constexpr int kBatch = 4;
 
-  static NE_INLINE float* floats(int at) {
-    extern __shared__ uint4 shared[];
-    return reinterpret_cast<float*>(shared) + at;
-  }
-
   // The tile is as misaligned in shared memory as it is in the tensor.
-  NE_INLINE T* tile() const { return reinterpret_cast<T*>(floats(0)) + shift_; }
+  NE_INLINE T* tile() const { return reinterpret_cast<T*>(shared_floats(0)) + shift_; }
   NE_INLINE int first_channel() const { return split_ * args_.tile_channels; }
   NE_INLINE float inverse(float sum) const {
     return inverse_norm<float, false>(sum, norm_.p, norm_.eps);
@@ -110,7 +106,7 @@ class SharedTileThread {
         [](T* in_tile, const T* x) { __pipeline_memcpy_async(in_tile, x, 16); },
         [](T* in_tile, const T* x) { *in_tile = *x; });
     __pipeline_commit();
-    copy_weights<T>(floats(args_.weights_at), norm_, first_channel(),
+    copy_weights<T>(shared_floats(args_.weights_at), norm_, first_channel(),
                     norm_.weight_step ? channels_ : kLongestShortSum);
     __pipeline_wait_prior(0);
   }
@@ -137,7 +133,7 @@ class SharedTileThread {
   // Such as three colours, for which loops would cost more than the arithmetic.
   template <int kMost, class Add>
   NE_INLINE void normalize_short_sums(Add add) const {
-    const float* const weights = floats(args_.weights_at);
+    const float* const weights = shared_floats(args_.weights_at);
     each_sum([&](int j) {
       T* const first = first_of_sum(j);
       float values[kMost] = {}, total = 0;
@@ -184,7 +180,7 @@ class SharedTileThread {
   }
 
   NE_INLINE void scale(int j, float factor) const {
-    const float* weight = floats(args_.weights_at) + lane_ * norm_.weight_step;
+    const float* weight = shared_floats(args_.weights_at) + lane_ * norm_.weight_step;
     each_item(j, [&](float x, T* place) {
       *place = round_to<T>(x * factor * *weight);
       weight += args_.lanes * norm_.weight_step;
@@ -193,7 +189,8 @@ class SharedTileThread {
 
   // The factors take the place of the first lane's sums.
   NE_INLINE void turn_sums_into_factors() const {
-    float *const sums = floats(args_.sums_at), *const received = floats(args_.received_at);
+    float *const sums = shared_floats(args_.sums_at), *const received =
+                                                          shared_floats(args_.received_at);
     const auto block_total = [&](int j) {
       return column_total(sums + j, args_.lanes, args_.sums_pitch);
     };
@@ -225,13 +222,6 @@ template <class T>
 __global__ void __launch_bounds__(tuning::kSharedTileMaxThreads, tuning::kSharedTileMinBlocks)
     shared_tile_kernel(const __grid_constant__ SharedTileArgs args) {
   SharedTileThread<T>(args).run();
-}
-
-}  // namespace
-
-cudaError_t launch_dense(const SharedTileLaunch& launch, cudaStream_t stream) {
-  const auto kernel_of = [](auto tag) { return &shared_tile_kernel<typename decltype(tag)::Type>; };
-  return launch_typed(launch, kernel_of, stream);
 }
 
 }  // namespace ne::cuda

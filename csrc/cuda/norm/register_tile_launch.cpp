@@ -1,51 +1,10 @@
 // From a plan and its tiling to the normalisation kernel's arguments and launch.
 #include <algorithm>
 
-#include "cuda/norm/register_tile_kernel.cuh"
+#include "cuda/norm/register_tile_args.h"
 
 namespace ne::cuda {
 namespace {
-
-using Kernel = void (*)(RegisterTileArgs);
-
-template <class T, int kWidth>
-Kernel vector_kernel(const RegisterTiling& tiling) {
-  constexpr int kBytes = kWidth * sizeof(T);
-  if (!tiling.rows) return register_tile_kernel<T, kWidth, kWidth, tuning::column_groups(kBytes)>;
-  if constexpr (kBytes == 16) {
-    if (tiling.groups > 1) return register_tile_kernel<T, kWidth, 1, tuning::kShortRowGroups>;
-  }
-  return register_tile_kernel<T, kWidth, 1>;
-}
-
-template <class T>
-Kernel kernel_for(const RegisterTiling& tiling) {
-  if constexpr (sizeof(T) == 2) {
-    if (tiling.width == 8) return vector_kernel<T, 8>(tiling);
-  }
-  if constexpr (sizeof(T) <= 4) {
-    if (tiling.width == 4) return vector_kernel<T, 4>(tiling);
-    static_assert(tuning::column_groups(sizeof(float)) == tuning::kShortRowGroups);
-    if (tiling.groups > 1) return register_tile_kernel<T, 1, 1, tuning::kShortRowGroups>;
-  }
-  if (tiling.path == NormalizePath::kTuned) return register_tile_kernel<T, 1, 1>;
-  if (tiling.path == NormalizePath::kAnyP)
-    return register_tile_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
-  return register_tile_kernel<T, 1, 1, 1, NormalizePath::kStrided>;
-}
-
-Kernel kernel_for(DType dtype, const RegisterTiling& tiling) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return kernel_for<__half>(tiling);
-    case DType::kBFloat16:
-      return kernel_for<__nv_bfloat16>(tiling);
-    case DType::kFloat32:
-      return kernel_for<float>(tiling);
-    default:
-      return kernel_for<double>(tiling);
-  }
-}
 
 void pack_dims(NormalizeDims& dims, const Geometry& geometry) {
   dims.rank = geometry.rank;
@@ -96,19 +55,13 @@ cudaError_t launch_register_tile(const NormalizePlan& plan, const RegisterTiling
   const int64_t sums_in_tile = tiling.slots * tiling.groups * (tiling.rows ? 1 : tiling.width);
   const int64_t blocks = ceil_div(args.kept.count, sums_in_tile) * tiling.splits;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  const int threads = tiling.lanes * tiling.slots, sum_bytes = std::max(size_of(plan.dtype()), 4);
-  const int shared_rows = args.spans_warps ? 1 + tuning::kMaxClusterBlocks + threads / kWarp : 0;
-  return launch_in_clusters(kernel_for(plan.dtype(), tiling), args, blocks, threads,
-                            shared_rows * sums_in_tile * sum_bytes,
-                            pass == NormalizePass::kWhole ? args.splits : 1, stream);
-}
-
-cudaError_t query_clusters(bool& has_clusters) {
-  // The device alone does not tell: it may run PTX that was made for an older architecture.
-  cudaFuncAttributes attributes = {};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, register_tile_kernel<float, 4, 1>);
-  has_clusters = attributes.ptxVersion >= 90;
-  return status;
+  const uint32_t threads = tiling.lanes * tiling.slots;
+  const uint32_t cluster_blocks = pass == NormalizePass::kWhole ? args.splits : 1;
+  // Shared memory has a row of factors, and a row of sums for each warp and for each block.
+  const uint32_t shared_rows = args.spans_warps ? 1 + threads / kWarp + cluster_blocks : 0;
+  const uint32_t shared_bytes = shared_rows * sums_in_tile * std::max(size_of(plan.dtype()), 4);
+  return launch(register_tile_kernel_for(plan.dtype(), tiling), args,
+                {static_cast<uint32_t>(blocks), threads, shared_bytes, cluster_blocks}, stream);
 }
 
 }  // namespace ne::cuda

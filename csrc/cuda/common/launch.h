@@ -1,0 +1,46 @@
+// What every GPU offers, and how host code launches a kernel.
+//
+// The .cu files only hand out kernels. All that decides and packs a launch is plain C++, which is
+// why tests/native can run it without a GPU.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace ne::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kSectorBytes = 32;           // the smallest unit that the memory writes
+constexpr int kMaxSharedBytes = 48 << 10;  // that a block can have on every GPU
+constexpr int kCellBytes = 16;             // the unit of a thread's SharedBuffer
+
+// A kernel that takes one argument, of type Args.
+template <class Args>
+struct Kernel {
+  const void* address;
+};
+
+template <class Args>
+Kernel<Args> handle_of(void (*kernel)(Args)) {
+  return {reinterpret_cast<const void*>(kernel)};
+}
+
+struct LaunchShape {
+  uint32_t blocks, threads, shared_bytes;
+  uint32_t cluster_blocks = 1;  // more than one needs sm_90
+};
+
+template <class Args>
+cudaError_t launch(Kernel<Args> kernel, const Args& args, const LaunchShape& shape,
+                   cudaStream_t stream) {
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {shape.cluster_blocks, 1, 1};
+  const cudaLaunchConfig_t config = {shape.blocks, shape.threads, shape.shared_bytes,
+                                     stream,       &cluster,      shape.cluster_blocks > 1};
+  void* arguments[] = {const_cast<Args*>(&args)};
+  cudaLaunchKernelExC(&config, kernel.address, arguments);
+  return cudaGetLastError();
+}
+
+}  // namespace ne::cuda

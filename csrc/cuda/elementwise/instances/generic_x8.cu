@@ -1,4 +1,0 @@
-#include "cuda/elementwise/generic_launch.cuh"
-
-template cudaError_t ne::cuda::launch_generic<ne::cuda::Format<float, 8, false>>(
-    const ElementwisePlan&, cudaStream_t);
