@@ -14,7 +14,7 @@ at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarTy
 void run(ElementwisePlan plan, const at::Tensor& out);
 void run(const NormalizePlan& plan, const at::Tensor& out);
 
-// These give nothing, and do nothing, for a plan beyond one launch's terms or 32-bit indices.
+// These compute nothing and return nullopt if the plan is too large for one launch.
 std::optional<PartialSums> run(const ElementwiseGradientPlan& plan, const at::Tensor& grad);
 std::optional<PartialSums> run(const NormalizeGradientPlan& plan, const at::Tensor& grad);
 

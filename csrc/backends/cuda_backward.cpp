@@ -17,7 +17,8 @@ std::optional<PartialSums> run_gradient(Plan plan, const at::Tensor& grad) {
   const int dim = dim_to_walk(plan);
   PartialSums partials(plan.outputs.size());
 
-  // A gradient that is summed only over other dimensions is written out in full.
+  // The kernel sums only along `dim`. A gradient that is summed only over other dimensions is
+  // written out in full, for the caller to add up.
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
     const GradOutput& output = plan.outputs[i];
     if (!plan.is_summed(output) || plan.sums_along(output, dim)) continue;

@@ -14,7 +14,7 @@
 namespace ne::cuda {
 namespace {
 
-// The plan's terms [first, end), after those of `part`, with only the operands that they use.
+// Appends the plan's terms [first, end) to `part`, along with the operands that they use.
 void append_terms(ElementwisePlan& part, const ElementwisePlan& plan, size_t first, size_t end) {
   for (size_t t = first; t < end; ++t) {
     TermPlan& term = part.terms.emplace_back(plan.terms[t]);
@@ -26,7 +26,8 @@ void append_terms(ElementwisePlan& part, const ElementwisePlan& plan, size_t fir
   }
 }
 
-// The running fold stays in the arithmetic's type, so the result is still rounded once.
+// Runs a plan that has too many terms for one launch. Each launch passes its result to the next in
+// float or double, so the output is still rounded only once.
 void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, cudaStream_t stream) {
   const Geometry& geometry = plan.geometry;
   const at::Tensor buffer =

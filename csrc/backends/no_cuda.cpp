@@ -1,4 +1,4 @@
-// Takes the place of this folder's other sources in a build without CUDA.
+// A build without CUDA compiles this file instead of the CUDA back end.
 #include "backends/cuda.h"
 
 namespace ne::cuda {

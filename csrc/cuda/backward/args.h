@@ -1,4 +1,4 @@
-// The backward kernels' arguments; backward.h has the picture.
+// The backward kernels' arguments; backward.h explains stripes, steps and accumulators.
 #pragma once
 
 #include "cuda/backward/backward.h"
@@ -9,7 +9,7 @@ namespace ne::cuda {
 template <class F>
 struct GradOutputArgs {
   SourceArgs<F> target;  // its data is null if the gradient is not wanted
-  int32_t cell;          // of its sum on the shelf, or -1 if it is written element by element
+  int32_t cell;          // its accumulator's first cell, or -1 if it is not summed
 };
 
 constexpr int kMaxBuffered = 24;
@@ -18,6 +18,7 @@ constexpr int kLinearWidth = 8;
 constexpr int kMaxLinearTerms = 3;
 constexpr int kMaxLinearStreams = kMaxLinearTerms + 2;  // with the gradient and a ReLU's result
 
+// Lists the operands that a thread loads into its SharedBuffer, from first_cell on.
 template <class F>
 struct BufferedArgs {
   struct Entry {
@@ -33,11 +34,11 @@ template <class F>
 struct WalkArgs {
   GridArgs<F> grid;
   SourceArgs<F> grad;
-  typename F::Real* partial_sums;  // [slots][partials]
+  typename F::Real* partial_sums;  // [accumulators][partials]
   uint32_t threads, partials;
   int32_t accumulators;
-  int32_t lanes;  // threads that add up their sums, if vectors lie along the stripes; else 0
-  uint32_t inner, along, stripes;  // the first two count vectors
+  int32_t lanes;                   // as in Walk
+  uint32_t inner, along, stripes;  // `inner` and `along` count vectors.
   Divider by_inner, by_stripes;
   int32_t cells, vector_cells, step_cells;
   BufferedArgs<F> fixed, streams;
@@ -68,7 +69,7 @@ struct NormalizeGradientArgs {
   typename F::Real p;
 };
 
-// Whether linear_gradient.cuh's kernel can take the plan.
+// Says whether the kernel in linear_gradient.cuh can take the plan.
 bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk);
 
 // instances/ lists the formats that are compiled.

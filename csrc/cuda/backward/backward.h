@@ -20,33 +20,36 @@
 
 namespace ne::cuda {
 
-// How a backward kernel's threads walk a plan.
+// Says how a backward kernel's threads walk a plan. A step is the few vectors of its stripe that a
+// thread handles at once. An accumulator is a thread's running sum for one gradient output.
 struct Walk {
-  int dim;
-  int width;
+  int dim;     // the dimension that the stripes run along
+  int width;   // elements in a vector
   int slabs;   // vectors in a step
   int bundle;  // indices of `dim` that count as one, so that they make whole vectors
   int64_t stripes;
-  int lanes;  // stripes that leave one partial sum together, if dim is 0
+  int lanes;  // threads of a warp that leave one partial sum together; 0 unless dim is 0
   int block_threads;
   int accumulator_count;
-  std::vector<int> accumulators;  // of each sink among the partial sums, or -1
+  std::vector<int> accumulators;  // each gradient output's accumulator, or -1 if it is not summed
 
-  // A thread's shelf has its sums, then the fixed operands, then the streams of two steps.
+  // A thread's SharedBuffer holds its accumulators, then the fixed operands, which are constant
+  // along a stripe, and then the streams of two steps. These lists index the geometry's operands.
   std::vector<int> fixed, streams;
-  int vector_cells;  // of a sum or a fixed operand
-  int step_cells;    // of all streams together
+  int vector_cells;  // cells for one accumulator or fixed operand
+  int step_cells;    // cells for one step of all streams
 
   int first_fixed_cell() const { return accumulator_count * vector_cells; }
   int first_stream_cell() const { return first_fixed_cell() + fixed.size() * vector_cells; }
   int cells() const { return first_stream_cell() + 2 * step_cells; }
 
-  // The size that `dim` has in the partial sums.
+  // Returns the size that `dim` has in the partial sums.
   int64_t partials() const { return dim == 0 ? stripes / lanes : stripes * bundle; }
 };
 
-// The dimension that most sinks are summed along. For plan_walk, all summed ones must be.
+// Picks a dimension, preferring the one that most gradient outputs are summed along.
 int dim_to_walk(const GradientPlan& plan);
+// Every summed output must be summed along `dim`. Returns nullopt if one launch cannot do the plan.
 std::optional<Walk> plan_walk(const ElementwiseGradientPlan& plan, int dim);
 std::optional<Walk> plan_walk(const NormalizeGradientPlan& plan, int dim);
 cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,

@@ -10,7 +10,7 @@
 namespace ne::cuda {
 namespace {
 
-// How a kernel reads its operands.
+// Says how many vectors a kernel takes in a step, and whether it reads through the SharedBuffer.
 struct Reading {
   int (*slabs_for)(int width);
   bool from_buffer;
@@ -18,7 +18,7 @@ struct Reading {
 
 bool is_fixed_along(const Operand& operand, int dim) { return operand.strides[dim] == 0; }
 
-// A vector must lie within the walk's rows, and within the channels that a term covers.
+// A vector must not cross the end of the walked dimension, nor the end of a term's channel range.
 bool has_whole_vectors(const Geometry& geometry, const Walk& walk,
                        const std::vector<TermPlan>& terms) {
   const auto covers_whole = [&](const TermPlan& term) {
@@ -30,7 +30,8 @@ bool has_whole_vectors(const Geometry& geometry, const Walk& walk,
          std::all_of(terms.begin(), terms.end(), covers_whole);
 }
 
-// Lists what goes on the shelf. False if an operand cannot be read or written in vectors.
+// Lists the operands that go into the SharedBuffer. Returns false if they do not fit, or if an
+// operand cannot be read or written in vectors.
 bool list_buffered_operands(const GradientPlan& plan, const Reading& reading, Walk& walk) {
   const Geometry& geometry = plan.geometry;
   std::vector<const GradOutput*> output_of(geometry.operands.size());
@@ -89,7 +90,7 @@ int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
       std::clamp<int64_t>(round_up(to_fill_gpu, slabs), fewest, tuning::kMostStripeSteps);
   const int64_t stripes = ceil_div(along, steps);
   if (walk.dim != 0) return stripes;
-  // Whole warps, or a whole number of rows to a warp, with neighbours side by side in memory.
+  // Here a warp adds up the stripes of a row, so a row gets whole warps, or a warp gets whole rows.
   if (stripes > kWarp) return round_up(stripes, kWarp);
   int64_t lanes = 1;
   while (lanes < stripes || (lanes < kWarp && 2 * lanes * slabs <= along)) lanes *= 2;
@@ -98,7 +99,7 @@ int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
 
 std::optional<Walk> checked_walk(const GradientPlan& plan, int dim,
                                  const std::vector<TermPlan>& terms, const Reading& reading) {
-  // Rounding the stripes up can double the number of threads.
+  // The limit is 2^30 elements because rounding the stripes up can double the number of threads.
   if (terms.size() > kMaxTermsPerLaunch || !fits_32_bits(plan.geometry) ||
       plan.geometry.numel() > (int64_t{1} << 30)) {
     return std::nullopt;
@@ -119,7 +120,8 @@ int dim_to_walk(const GradientPlan& plan) {
   const auto merit_of = [&](int dim) {
     const auto sums_here = [&](const GradOutput& output) { return plan.sums_along(output, dim); };
     const auto is_fixed = [&](const Operand& operand) { return is_fixed_along(operand, dim); };
-    // A thread works out a term's cover once for a step, so a stripe keeps to one channel.
+    // Earlier criteria win. The first keeps a stripe within one channel, because a thread checks a
+    // term's channel range only once per step.
     return std::tuple(dim != geometry.channel_dim,
                       std::count_if(plan.outputs.begin(), plan.outputs.end(), sums_here),
                       geometry.elements_below(dim + 1) % 4 == 0,

@@ -6,7 +6,7 @@
 
 namespace ne::cuda {
 
-// The fold with one term, if any, replaced by 1.
+// Computes the fold with term `skipped` replaced by 1. Pass -1 to skip none.
 template <class F>
 NE_INLINE void fold_without(typename Step<F>::Tile& result, int skipped,
                             const ElementwiseGradientArgs<F>& args, const Step<F>& step) {
@@ -46,7 +46,7 @@ NE_INLINE void fold_gradient(const ElementwiseGradientArgs<F>& args, const Step<
 #pragma unroll 1
   for (int t = 0; t < args.term_count; ++t) {
     if (!S::wants(args.terms[t].x)) continue;
-    // The product of the others, rather than a quotient, is right at zeros.
+    // Dividing the result by this term would fail at zeros, so the others are multiplied instead.
     if (args.fold == Fold::kProd || (args.fold == Fold::kDiv && t == 0)) {
       fold_without(x, t, args, step);
       S::map(x, [](Real others, Real g) { return others * g; }, x, grad);

@@ -1,4 +1,4 @@
-// From a plan and its walk to a backward kernel's arguments and launch.
+// Packs a plan and its walk into a backward kernel's arguments, and launches it.
 #include <algorithm>
 
 #include "cuda/backward/args.h"
@@ -64,7 +64,7 @@ class GradientPacker {
   }
 
  private:
-  // If the operand belongs on the shelf, lists it for loading and leaves only its place in `args`.
+  // Lists a buffered operand for loading, and points `args` at its cells in the SharedBuffer.
   void assign_cells(SourceArgs<F>& args, const Source& source, ChannelRange channels) const {
     const auto move_to = [&](BufferedArgs<F>& buffered, const std::vector<int>& operands, int cells,
                              Access access) {

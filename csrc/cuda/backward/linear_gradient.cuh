@@ -75,7 +75,7 @@ class LinearGradient {
       each_lane([&](int k) { weight[k] *= coeff; });
     }
 
-    // Without a bias there is nothing to multiply, not even by infinity.
+    // A missing bias must contribute 0, even where 0 times infinity would give NaN.
     NE_INLINE float bias_times(const Vector& factors, int k) const {
       return bias[k] == 0 ? 0 : bias[k] * factors[k];
     }

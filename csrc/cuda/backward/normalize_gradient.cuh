@@ -15,7 +15,8 @@ NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args,
   using S = NormalizeStep<F>;
   using Real = typename F::Real;
   const uint32_t live = step.live();
-  // Four streams on the shelf would leave room for too few threads.
+  // This kernel loads into registers. Buffering its four streams in shared memory would leave room
+  // for too few threads.
   const typename S::Base& cursor = step;
   typename S::Stream grad_stream = {}, x_stream = {};
   typename S::Tile grad, x, factor, values = {};

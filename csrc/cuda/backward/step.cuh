@@ -1,5 +1,5 @@
-// A backward kernel's reads and writes at a few consecutive vectors of a thread's stripe, which the
-// cursor takes for slabs.
+// A Step reads and writes a few consecutive vectors of a thread's stripe. It reuses the forward
+// kernels' cursor by treating each of those vectors as a slab.
 #pragma once
 
 #include "cuda/backward/args.h"
@@ -42,7 +42,7 @@ class Step : public BufferedCursor<F, Slabs> {
     each_value(source, mask, [&](int slab, int k, Real value) { to[slab][k] = value; });
   }
 
-  // The result's gradient, through the ReLU if the result of one is given.
+  // Reads the result's gradient, and applies the ReLU's derivative if a ReLU's result is given.
   NE_INLINE void read_gated_gradient(Tile& grad, const SourceArgs<F>& relu_result) const {
     read(grad, walk_.grad, this->live());
     if (relu_result.access == Access::kNumber) return;
@@ -50,7 +50,7 @@ class Step : public BufferedCursor<F, Slabs> {
             [](Real g, Real y) { return math::relu_gradient(y, g); });
   }
 
-  // For an operand that is fixed along the stripe.
+  // Reads a number, or an operand that is constant along the stripe.
   NE_INLINE void read_fixed(Vector& to, const SourceArgs<F>& source) const {
     if (source.access == Access::kBufferedVector) return buffer_.from(source.cell).get(to);
     Real value = source.number;
@@ -98,6 +98,7 @@ class Step : public BufferedCursor<F, Slabs> {
     with([&](int slab, int) { return values[slab][0]; });
   }
 
+  // Writes the values to a gradient output, or adds them to its accumulator if it is summed.
   NE_INLINE void emit(const GradOutputArgs<F>& output, const Tile& values, uint32_t mask) const {
     if (output.cell < 0) return this->write(output.target, values, mask);
     Real sums[F::kWidth] = {};
@@ -125,7 +126,7 @@ class Step : public BufferedCursor<F, Slabs> {
  private:
   const WalkArgs<F>& walk_;
   const SharedBuffer buffer_;
-  const SharedBuffer streams_;  // the shelf, moved on to this step's side
+  const SharedBuffer streams_;  // buffer_, shifted to the side that has this step's streams
 };
 
 }  // namespace ne::cuda

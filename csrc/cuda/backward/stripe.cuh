@@ -1,11 +1,12 @@
-// A thread's walk along its stripe, and its sums; backward.h has the picture.
+// A Stripe takes a thread through its steps, and writes out its accumulators; see backward.h.
 #pragma once
 
 #include "cuda/backward/step.cuh"
 
 namespace ne::cuda {
 
-// With kFewStreams, there are at most that many, and none is narrow.
+// A nonzero kFewStreams promises at most that many streams, none of them from a narrow term. That
+// lets the loop over them be unrolled.
 template <class F, int kSlabs, int kFewStreams = 0>
 class Stripe {
  public:
@@ -20,9 +21,10 @@ class Stripe {
     buffer_fixed_operands();
   }
 
-  // Its streams are there only during the walk.
+  // Use this step only for fixed operands and accumulators. Streams are valid only inside walk().
   NE_INLINE Step<F, kSlabs> first_step() const { return step_at(start_, 0); }
 
+  // The streams' cells have two sides: body(step) reads one while copies fill the other.
   template <class Body>
   NE_INLINE void walk(Body&& body) const {
     int side = 0;

@@ -1,4 +1,4 @@
-// From the parts of a plan to those of a kernel's arguments and launch.
+// Translates the parts of a plan into the structs of operand_args.h.
 #pragma once
 
 #include <cmath>
@@ -12,11 +12,11 @@ class ArgsPacker {
  public:
   using Real = typename F::Real;
 
-  // A thread's index counts the elements of a block of these sizes.
+  // A thread's index counts the elements of an array whose shape is `indexed_sizes`.
   ArgsPacker(const Geometry& geometry, SlabCut cut, const PerDim& indexed_sizes)
       : geometry_(geometry), cut_(cut), sizes_(indexed_sizes) {}
 
-  // For the forward kernels, whose threads count the elements of the first slab.
+  // In the forward kernels, a thread's index counts only the elements of the first slab.
   static ArgsPacker for_slabs(const Geometry& geometry, int slabs) {
     const SlabCut cut = cut_into_slabs(geometry, F::kWidth, slabs);
     PerDim sizes = geometry.sizes;
@@ -43,7 +43,7 @@ class ArgsPacker {
     }
   }
 
-  // What the arguments of both forward kernels begin with.
+  // Fills the fields that the affine and the generic kernel's arguments have in common.
   template <class Args>
   void pack_header(Args& args, const ElementwisePlan& plan) const {
     pack(args.grid);
@@ -63,7 +63,7 @@ class ArgsPacker {
     args.data = operand.data;
     args.dtype = operand.dtype;
     args.access = access_of(geometry_, operand, F::kWidth, F::kStreamBytes, covered);
-    int64_t carried = 0;  // how far the dimension inside has moved when it wraps
+    int64_t carried = 0;  // the distance that one full pass over dimension d - 1 has moved
     for (int d = 0; d < geometry_.rank; ++d) {
       args.jumps[d] = (operand.strides[d] - carried) * bytes;
       carried = operand.strides[d] * sizes_[d];
@@ -88,7 +88,7 @@ class ArgsPacker {
   }
 
  private:
-  // A missing channel must come to -0, the identity of the sum.
+  // A missing channel times the coefficient must give -0, which leaves any sum unchanged.
   static uint32_t fill_bits_of(const TermPlan& term, DType dtype) {
     if (term.x.is_number()) return 0x3c003c00;  // two ones in float16
     if (std::signbit(term.coeff)) return 0;

@@ -1,4 +1,4 @@
-// A thread's reads and writes that go by way of its shelf.
+// A BufferedCursor adds the reads and writes that pass through the thread's SharedBuffer.
 #pragma once
 
 #include "cuda/common/cursor.cuh"
@@ -14,14 +14,15 @@ class BufferedCursor : public Cursor<F, kSlabs> {
   using Base::access, Base::Base, Base::has, Base::in_slab, Base::is_stream, Base::kWidth;
   using typename Base::Source, typename Base::Vector;
 
-  // Into a place on the shelf for each slab.
+  // Starts an asynchronous copy of each slab's vector into a cell of its own.
   NE_INLINE void start_stream_copy(SharedBuffer buffer, const Source& source, uint32_t mask) const {
     this->each_packet(source, [&](auto bytes, int slab, const char* address) {
       if (has(mask, slab)) buffer.from(slab).start_copy<bytes.value>(address);
     });
   }
 
-  // This and gather_input bring any input onto the shelf, in its own type.
+  // Together, this and gather_input bring any input into the buffer, unconverted. This one copies
+  // streams and writes the fill bits, and gather_input loads all other tensors.
   NE_INLINE void start_input_copy(SharedBuffer buffer, const TermArgs<F>& term,
                                   uint32_t mask) const {
     if (is_stream(term.x)) start_stream_copy(buffer, term.x, mask);
@@ -58,12 +59,13 @@ class BufferedCursor : public Cursor<F, kSlabs> {
     Base::convert(values, packets, dtype);
   }
 
-  // This and scatter are for a whole warp to call together.
+  // All threads of a warp must call this together, and likewise scatter.
   NE_INLINE bool must_scatter(const Source& out) const {
     return __any_sync(kAllLanes, access(out) == Access::kGather);
   }
 
-  // Writes element by element. The lanes first trade elements, so that neighbours write neighbours.
+  // Writes element by element. The warp's threads first trade elements through their buffers, so
+  // that neighbouring threads write neighbouring addresses.
   NE_INLINE void scatter(const Source& out, const Vector (&values)[kSlabs],
                          SharedBuffer buffer) const {
     const uint32_t lane = threadIdx.x % kWarp;

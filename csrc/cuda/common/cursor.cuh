@@ -1,5 +1,5 @@
-// A thread's reads into registers and its writes. Whatever a read gives outside its mask is not
-// used.
+// A Cursor reads a thread's vectors into registers, and writes its results. A read may return
+// anything for the elements outside its mask, so callers must not use those.
 #pragma once
 
 #include "cuda/common/position.cuh"
@@ -24,7 +24,7 @@ class Cursor : public Position<F, kSlabs> {
   NE_INLINE Cursor(const GridArgs<F>& grid, uint32_t index, uint32_t live)
       : Base(grid, index, live) {}
 
-  // Starts an input's loads, if it is a stream.
+  // Starts an input's loads if its access is kStream. finish_input then gives any input's values.
   NE_INLINE void start_input(Stream& stream, const Source& source, uint32_t mask) const {
     if (!is_stream(source)) return;
     each_packet(source, [&](auto bytes, int slab, const char* address) {
@@ -38,7 +38,7 @@ class Cursor : public Position<F, kSlabs> {
     convert(values, stream.slabs, source.dtype);
   }
 
-  // Starts the loads of an input that is no stream, with `blank` for what its mask lacks.
+  // Starts to load an input element by element. Elements outside the mask get the fill bits.
   template <int kSize>
   NE_INLINE void start_gather(Packet<4> (&elements)[kSlabs][F::kWidth], const Source& source,
                               const ChannelRange& channels, uint32_t mask,
@@ -55,14 +55,14 @@ class Cursor : public Position<F, kSlabs> {
     load_elements<kSize>(elements, source, offsets, mask, 0, fill_bits);
   }
 
-  // The operand at the first element of each slab's vector.
+  // Reads the operand at the first element of each slab's vector.
   template <int kCount>
   NE_INLINE void read_one_value(Real (&values)[kCount][1], const Source& source, uint32_t mask,
                                 int slab = 0) const {
     read_value_at(values, source, offset(source), mask, slab);
   }
 
-  // The operand at the last element.
+  // Reads the operand at the last element of each slab's vector.
   template <int kCount>
   NE_INLINE void read_last_value(Real (&values)[kCount][1], const Source& source, uint32_t mask,
                                  int slab = 0) const {
@@ -99,8 +99,8 @@ class Cursor : public Position<F, kSlabs> {
     });
   }
 
-  // The memory must read a sector that is written in part. Left to the time when the cache evicts
-  // it, that read stalls the writes; so it is asked for before the inputs are.
+  // A sector that is only partly written must first be read from memory. If that read waits until
+  // the cache evicts the sector, it stalls the writes, so it is started before the inputs' loads.
   NE_INLINE void prefetch_split_sectors(const Source& out) const {
     const auto prefetch = [&](uint32_t k, uint32_t edge) {
       if (k >= kWidth) return;
@@ -118,7 +118,7 @@ class Cursor : public Position<F, kSlabs> {
     prefetch(this->left_in_row() - 1, /*the element's bytes*/ out.jumps[0]);
   }
 
-  // The first slab's vector, whatever the operand's strides.
+  // Reads the first slab's vector element by element, which works for any strides.
   NE_INLINE void read_anyhow(Vector& values, const Source& source, uint32_t mask) const {
     Vector gathered[1];
     gather(gathered, source, mask, 0);
@@ -186,7 +186,7 @@ class Cursor : public Position<F, kSlabs> {
     for (auto& value : values) value[0] = source.number;
   }
 
-  // kLength consecutive elements in each of kCount slabs.
+  // Loads kLength consecutive elements from each of kCount slabs.
   template <int kCount, int kLength>
   static NE_INLINE void load(Real (&values)[kCount][kLength], const Source& source, uint32_t offset,
                              uint32_t mask, int slab) {

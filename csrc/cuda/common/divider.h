@@ -1,4 +1,4 @@
-// Division of an index below 2^31 by a constant, as one multiplication and shifts.
+// Divides an index below 2^31 by a constant, using one multiplication and shifts.
 #pragma once
 
 #include <cstdint>

@@ -1,7 +1,7 @@
-// What every GPU offers, and how host code launches a kernel.
+// The hardware limits that hold on every GPU, and the way host code launches a kernel.
 //
-// The .cu files only hand out kernels. All that decides and packs a launch is plain C++, which is
-// why tests/native can run it without a GPU.
+// The .cu files only hand out kernel addresses. The code that chooses a kernel and packs its
+// arguments is plain C++, so it can be tested without a GPU.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -12,8 +12,8 @@ namespace ne::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kSectorBytes = 32;           // the smallest unit that the memory writes
-constexpr int kMaxSharedBytes = 48 << 10;  // that a block can have on every GPU
-constexpr int kCellBytes = 16;             // the unit of a thread's SharedBuffer
+constexpr int kMaxSharedBytes = 48 << 10;  // the shared memory that any GPU gives a block
+constexpr int kCellBytes = 16;             // a cell is the unit of a thread's SharedBuffer
 
 // A kernel that takes one argument, of type Args.
 template <class Args>

@@ -11,21 +11,21 @@ namespace {
 
 // Slabs that start on a multiple of this many vectors start on a cache line.
 constexpr int kLineVectors = 8;
-// Leaves room to round a slab up to whole vectors.
+// The margin leaves room to round a slab up to whole vectors.
 constexpr int64_t kMaxElements = (int64_t{1} << 31) - 1024;
 constexpr int64_t kMaxBytes = int64_t{1} << 32;
 
-// Whether a vector never straddles the end of a run of this many elements.
+// Says whether no vector crosses from one run of this many elements into the next.
 bool holds_whole_vectors(const Geometry& geometry, int64_t run, int width) {
   return run % width == 0 || run == geometry.numel();
 }
 
-// The smallest share of a dimension that makes few enough slabs, each of whole vectors.
+// Returns the fewest indices of `dim` per slab that give at most `slabs` slabs of whole vectors.
 int64_t slab_share(const Geometry& geometry, int dim, int width, int slabs) {
   const int64_t rows = geometry.sizes[dim], row_size = geometry.elements_below(dim);
   const int64_t share = ceil_div(rows, slabs);
   const auto rows_for = [&](int64_t elements) { return elements / std::gcd(elements, row_size); };
-  // Whole cache lines are worth an eighth of a slab's imbalance.
+  // A slab is rounded up to whole cache lines if that makes it at most an eighth larger.
   const int64_t to_lines = rows_for(std::max(width * kLineVectors, 64));
   const int64_t step = to_lines * 8 <= share ? to_lines : rows_for(width);
   return std::min(round_up(share, step), rows);
@@ -33,8 +33,8 @@ int64_t slab_share(const Geometry& geometry, int dim, int width, int slabs) {
 
 }  // namespace
 
-// Dimensions (C, HW, N) come from a gate [N, C] in channels_last, which only a cut along HW makes
-// the same in every slab.
+// A gate of shape [N, C] in channels_last leaves the dimensions (C, HW, N). Cutting along HW rather
+// than N gives all of a thread's slabs the same gate values, so it loads them once.
 bool suits_cut_within_samples(const Geometry& geometry, int width, int slabs) {
   if (geometry.rank != 3 || geometry.channel_dim != Geometry::kNone) return false;
   const auto is_gate = [](const Operand& operand) {

@@ -5,22 +5,22 @@
 
 namespace ne::cuda {
 
-// How an operand can be read in vectors of `width`; `covered` is its term's, or 0 if not narrow.
+// Says how an operand can be read in vectors of `width`. `covered` is covered_by() of its term.
 Access access_of(const Geometry& geometry, const Operand& operand, int width, int stream_bytes,
                  int64_t covered);
-// Whether the operand's rows lie apart, and start or end inside a sector.
+// Says whether the operand has gaps between its rows, and a row may start or end inside a sector.
 bool splits_sectors(const Geometry& geometry, const Operand& operand);
 
-// The dimension to halve so that indices and byte offsets come nearer to 32 bits, or kNone if they
-// fit already.
+// Returns the dimension to halve if indices or byte offsets exceed 32 bits, and otherwise kNone.
 int dim_to_split(const Geometry& geometry);
 inline bool fits_32_bits(const Geometry& geometry) {
   return dim_to_split(geometry) == Geometry::kNone;
 }
 
+// Returns how many elements of each channel period a narrow term has, or 0 for any other term.
 int64_t covered_by(const Geometry& geometry, const TermPlan& term);
 
-// A slab has `size` of dimension `dim`; the last ones may have less.
+// Each slab has `size` indices of dimension `dim`, though the last ones may have fewer.
 struct SlabCut {
   int dim;
   int64_t size;

@@ -1,5 +1,5 @@
-// How the elementwise and the backward kernels are told where their operands lie.
-// elementwise/elementwise.h explains the slabs that these arguments speak of.
+// These arguments tell the elementwise and backward kernels where their operands lie. A slab is one
+// of the equal parts that the output is cut into; elementwise/elementwise.h has an example.
 #pragma once
 
 #include "cuda/common/divider.h"
@@ -7,15 +7,15 @@
 
 namespace ne::cuda {
 
-// How a thread gets its vector of an operand.
+// How a thread reads its vector of an operand. A row is a run along the innermost dimension.
 enum class Access {
-  kNumber,
-  kStream,  // one wide load, which an input issues ahead of all arithmetic
-  kVector,  // the same, for a type that is too wide to wait in registers
-  kSplat,   // one element serves the whole vector
-  kStep,    // one element serves up to the end of the row, and another from there on
-  kGather,  // element by element
-  // Only in the backward kernels, which find these on the thread's shelf:
+  kNumber,  // The operand is a constant in the arguments.
+  kStream,  // One load of up to 16 bytes reads it, and can start well before it is needed.
+  kVector,  // It is contiguous too, but too large to load early, or of an integer type.
+  kSplat,   // One element serves the whole vector, like a channel's scale in NCHW.
+  kStep,    // One element serves up to the end of the row, and another from there on.
+  kGather,  // Each element needs a load of its own.
+  // Only the backward kernels use these, for operands that are in the thread's SharedBuffer.
   kBufferedStream,
   kBufferedVector,
   kBufferedSplat,
@@ -24,13 +24,14 @@ enum class Access {
 constexpr int kVectorRank = 3;
 constexpr int kMaxTermsPerLaunch = 32;
 
+// A format fixes a kernel's arithmetic type and the number of elements in a vector.
 template <class RealType, int Width, bool Unaligned>
 struct Format {
   using Real = RealType;
   static constexpr int kWidth = Width;
-  // Whether there may be kStep and kGather vectors, and vectors that are only partly live.
+  // An unaligned format also handles kStep, kGather, and vectors that reach past the output's end.
   static constexpr bool kUnaligned = Unaligned;
-  // Vectors of one element are the general path: any rank, strides and types.
+  // The scalar format has vectors of one element, and takes any rank, strides and types.
   static constexpr bool kScalar = Width == 1;
   static constexpr int kRank = kScalar ? kMaxRank : kVectorRank;
   static constexpr int kStreamBytes = kScalar ? sizeof(Real) : 16;
@@ -49,7 +50,9 @@ constexpr bool is_one_value(Access access) {
   return F::kScalar || access == Access::kNumber || access == Access::kSplat;
 }
 
-// Element i is at data + sum over d of jumps[d] * (i / elements below d), in bytes and modulo 2^32.
+// Locates an operand. Element i is this many bytes past `data`, modulo 2^32:
+//
+//   sum over d of jumps[d] * (i / the number of elements in the dimensions below d)
 template <class F>
 struct alignas(16) SourceArgs {
   union {
@@ -59,24 +62,25 @@ struct alignas(16) SourceArgs {
   DType dtype;
   Access access;
   union {
-    uint32_t slab_stride;
-    int32_t cell;  // if it is shelved
+    uint32_t slab_stride;  // bytes from one slab to the next
+    int32_t cell;          // its first cell in the SharedBuffer, if it is buffered
   };
   uint32_t jumps[F::kRank];
 };
 
-// How a term's scale and bias differ among a thread's elements.
+// How a term's scale and bias vary among a thread's elements. A lane is a position in a vector.
 enum class ScaleBiasPattern {
   kNone,
-  kByLane,  // both are the same in every slab
-  kBySlab,  // both are numbers or splats
-  kByStep,  // both are numbers, splats or steps
+  kByLane,  // Both are the same in every slab.
+  kBySlab,  // Both are numbers or splats.
+  kByStep,  // Both are numbers, splats or steps.
   kAnyhow,
 };
 
+// A narrow term has fewer channels than the output, and adds nothing to the remaining ones.
 struct ChannelRange {
   int32_t is_narrow;
-  uint32_t covered;  // a narrow term has this many elements of each channel period
+  uint32_t covered;  // how many elements a narrow term has at the start of each channel period
 };
 
 template <class F>
@@ -86,22 +90,23 @@ struct TermArgs {
   typename F::Real coeff;
   ScaleBiasPattern pattern;
   ChannelRange channels;
-  // The bits that stand in on the shelf for what is not read: for a narrow input's missing
-  // channels, and for an input that is the number 1.
+  // These bits stand in for what is not loaded: a narrow input's missing channels, or an input that
+  // is the number 1.
   uint32_t fill_bits;
-  int32_t is_only_added;  // after its scale and bias, with no activation, weight or mask
+  int32_t is_only_added;  // The term needs no activation, weight tensor or mask before it is added.
 };
 
+// Tells a thread how to turn its index into a position. All sizes count elements.
 template <class F>
 struct GridArgs {
   int32_t slab_size;
-  // The slabs start slab_step elements apart in a run of cut_run. That is the whole output, or one
-  // sample, of which each slab then has sample_share.
+  // The slabs start slab_step elements apart within a run of cut_run elements. That run is the
+  // whole output (sample_share is 0), or one sample, of which each slab has sample_share elements.
   int32_t slab_step, cut_run, sample_share;
   int32_t rank;
   uint32_t row_size;
   Divider below[F::kRank - 1];  // below[d] divides by the elements in dimensions 0 to d
-  // The channel dimension and those inside it make a period. 0 if the slabs cut it.
+  // The channel index repeats after this many elements. It is 0 if the slabs cut the channels.
   uint32_t channel_period;
   Divider by_channel_period;
 };

@@ -1,5 +1,5 @@
-// Consecutive elements as they lie in memory: moved with one wide access, held in few registers,
-// and converted only when they are used.
+// A Packet holds consecutive elements as the raw bits that they have in memory. It moves with one
+// wide access, takes few registers, and is converted only when its values are needed.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -25,7 +25,7 @@ struct TypeTag {
   using Type = T;
 };
 
-// Words full of a tuned type's 1, and of its -0.
+// These 32-bit words are filled with 1 and with -0, in float32, float16 or bfloat16.
 template <class T>
 constexpr uint32_t kOnes = sizeof(T) == 4              ? 0x3f800000
                            : std::is_same_v<T, __half> ? 0x3c003c00
@@ -33,7 +33,7 @@ constexpr uint32_t kOnes = sizeof(T) == 4              ? 0x3f800000
 template <class T>
 constexpr uint32_t kNegativeZeros = sizeof(T) == 4 ? 0x80000000 : 0x80008000;
 
-// Calls visitor with the TypeTag of a tuned type.
+// Calls visitor with the TypeTag of `dtype`, which must be float32, float16 or bfloat16.
 template <class Visitor>
 NE_INLINE void visit_tuned_type(DType dtype, Visitor&& visitor) {
   if (dtype == DType::kFloat32) {
@@ -65,7 +65,8 @@ NE_INLINE void each_element(Body&& body) {
   }
 }
 
-// Keeps a value in its register, where the compiler would compute it again, or the reverse.
+// Makes the compiler forget where a value came from. It can then neither compute the value again,
+// nor reuse what it has derived from it. Callers use this to control what stays in registers.
 NE_INLINE void hide_from_optimizer(uint32_t& value) { asm volatile("" : "+r"(value)); }
 
 template <class T, class Real>
@@ -83,8 +84,8 @@ NE_INLINE float widen(float value) { return value; }
 NE_INLINE float widen(__half value) { return __half2float(value); }
 NE_INLINE float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
 
-// Fills the packet's first kBytes from an address that is aligned to them, or to 16. If not
-// `wanted`, they become `blank`. In C++ that would cost a branch around each load.
+// Loads the packet's first kBytes from an address that is aligned to kBytes, or to 16. If not
+// `wanted`, they get the fill bits instead. Plain C++ would put a branch around each load.
 template <int kBytes, int kStorage>
 NE_INLINE void load_packet(Packet<kStorage>& packet, const char* address, uint32_t wanted,
                            uint32_t fill_bits = 0) {
@@ -140,7 +141,7 @@ NE_INLINE Real first_of(const Packet<kStorage>& packet) {
   return value[0];
 }
 
-// Single elements of kSize bytes, side by side.
+// Joins separately loaded elements of kSize bytes into one packet.
 template <int kSize, int kWidth>
 NE_INLINE Packet<16> join(const Packet<4> (&elements)[kWidth]) {
   uint32_t w[4] = {};
@@ -152,7 +153,7 @@ NE_INLINE Packet<16> join(const Packet<4> (&elements)[kWidth]) {
   return {{w[0], w[1], w[2], w[3]}};
 }
 
-// The values rounded to T, in the first bytes of the result.
+// Rounds the values to T, and returns them in the first bytes of a packet.
 template <class T, int kWidth>
 NE_INLINE Packet<16> pack(const float (&values)[kWidth]) {
   uint32_t w[4] = {};

@@ -1,4 +1,4 @@
-// A thread's place in the output: which of its elements exist, and where they are in each operand.
+// A Position knows which of a thread's elements exist, and where they lie in each operand.
 #pragma once
 
 #include "cuda/common/operand_args.h"
@@ -13,14 +13,14 @@ NE_INLINE uint32_t first_index() {
   return (blockIdx.x * tuning::kElementwiseThreads + threadIdx.x) * F::kWidth;
 }
 
-// A scatter needs the whole warp.
+// Unaligned formats keep or drop a warp as a whole, because a scatter needs all of its threads.
 template <class F>
 NE_INLINE bool has_work(const GridArgs<F>& grid, uint32_t index) {
   return index - (F::kUnaligned ? threadIdx.x % kWarp * F::kWidth : 0) < grid.slab_size;
 }
 
-// A mask says which of a thread's elements exist: kMaskBits bits for each slab, slab 0 lowest.
-// Offsets are in bytes, and into slab 0.
+// A mask selects some of a thread's elements, with kMaskBits bits for each slab and slab 0 lowest.
+// The live mask has those that lie within the output. Offsets are in bytes, and point into slab 0.
 template <class F, int kSlabs>
 class Position {
  public:
@@ -44,6 +44,7 @@ class Position {
   NE_INLINE uint32_t index() const { return index_; }
   NE_INLINE uint32_t live() const { return live_; }
 
+  // Returns the mask of the live elements that lie in a term's channel range.
   NE_INLINE uint32_t mask_of(const ChannelRange& channels) const {
     if (!channels.is_narrow) return live_;
     const int32_t period = grid_.channel_period, covered = channels.covered;
@@ -81,7 +82,7 @@ class Position {
   }
 
   NE_INLINE void element_offsets(uint32_t (&offsets)[F::kWidth], const Source& source) const {
-    // Otherwise the quotients of all elements would stay in registers through the kernel.
+    // Without this, the compiler would keep every element's quotients in registers throughout.
     uint32_t index = index_;
     hide_from_optimizer(index);
     if (grid_.row_size >= kWidth) {
@@ -111,7 +112,7 @@ class Position {
     return bytes;
   }
 
-  // Whether the vector's elements all exist, and lie side by side in the operand.
+  // Says whether the vector's elements all exist, and lie side by side in the operand.
   NE_INLINE bool is_run(const Source& source, uint32_t element_bytes) const {
     return source.jumps[0] == element_bytes && !has_tail_ &&
            (left_in_row() >= kWidth || (source.jumps[1] | source.jumps[2]) == 0);
@@ -145,7 +146,7 @@ class Position {
   const GridArgs<F>& grid_;
   const uint32_t index_;
   uint32_t live_;
-  uint32_t row_ = 0, plane_ = 0;  // that the first element is in
+  uint32_t row_ = 0, plane_ = 0;  // those of the vector's first element
   bool has_tail_ = false;
 };
 

@@ -1,4 +1,4 @@
-// The primitives of math/lanes.h for a GPU thread's scalars.
+// Implements the primitives of math/lanes.h for a GPU thread's floats and doubles.
 #pragma once
 
 #include "math/lanes.h"

@@ -1,5 +1,6 @@
-// A thread's own shared memory, in places of 16 bytes. Unlike registers it takes run-time indices,
-// and loads can be on their way into it while the thread works on.
+// A SharedBuffer is a thread's own part of shared memory, divided into cells of 16 bytes. Unlike
+// registers, it can be indexed at run time, and asynchronous copies can fill it while the thread
+// works on something else.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -11,7 +12,7 @@ namespace ne::cuda {
 
 class SharedBuffer {
  public:
-  // A warp's places interleave, which keeps its accesses free of bank conflicts.
+  // The cells of a warp's threads are interleaved, which avoids bank conflicts.
   NE_INLINE explicit SharedBuffer(int cells) {
     extern __shared__ uint4 buffers[];
     const uint32_t first = threadIdx.x / kWarp * cells * kWarp + threadIdx.x % kWarp;
@@ -19,6 +20,7 @@ class SharedBuffer {
     hide_from_optimizer(address_);
   }
 
+  // These return views: of this buffer from a cell on, and of another thread's buffer in the warp.
   NE_INLINE SharedBuffer from(int cell) const { return moved(cell * kWarp); }
   NE_INLINE SharedBuffer of_lane(int lane) const { return moved(lane - threadIdx.x % kWarp); }
 
@@ -32,7 +34,7 @@ class SharedBuffer {
     __pipeline_memcpy_async(as<char>(), address, kBytes);
   }
 
-  // Orders arrive in batches, oldest first.
+  // Asynchronous copies are grouped into batches. A thread can wait for all but the newest few.
   static NE_INLINE void end_batch() { __pipeline_commit(); }
   static NE_INLINE void await_all_but(int batches) { __pipeline_wait_prior(batches); }
 
@@ -45,7 +47,7 @@ class SharedBuffer {
     *as<uint4>() = {packet.words[0], packet.words[1], packet.words[2], packet.words[3]};
   }
 
-  // One value, or floats in whole places.
+  // get and put move either a single value, or enough floats to fill whole cells.
   template <class Real, int kCount>
   NE_INLINE void get(Real (&values)[kCount]) const {
     if constexpr (kCount == 1) {

@@ -1,5 +1,6 @@
-// The arguments of the lean kernel, which takes the commonest calls: sums, products and extremes of
-// inputs of the output's type, whose scales and biases all have one type and the same strides.
+// The affine kernel takes the commonest calls: sums, products, maxima and minima of inputs that
+// have the output's type. A sum's terms may have scales and biases, if those all share one type and
+// the same strides.
 #pragma once
 
 #include "cuda/elementwise/elementwise.h"
@@ -9,7 +10,7 @@ namespace ne::cuda {
 template <class F>
 struct AffineTermArgs {
   SourceArgs<F> x;
-  const char *scale, *bias;  // null for 1 and for 0
+  const char *scale, *bias;  // null for a scale of 1, and for a bias of 0
   ChannelRange channels;
   uint32_t fill_bits;
   float coeff;
@@ -20,7 +21,7 @@ struct AffineArgs {
   GridArgs<F> grid;
   SourceArgs<F> out;
   bool out_splits_sectors;
-  SourceArgs<F> scale_bias;  // any one of the scales and biases; a number if there are none
+  SourceArgs<F> scale_bias;  // the layout of every scale and bias; a number if there are none
   ActivationOf<float> activation;
   float identity, post_scale;
   int32_t term_count;
@@ -28,11 +29,11 @@ struct AffineArgs {
   AffineTermArgs<F> terms[kCapacity];
 };
 
-// The cells of shared memory that a thread needs to write a misaligned output.
+// A thread needs this many cells of shared memory, which it uses to write a misaligned output.
 template <class F, class S>
 constexpr int kAffineCells = F::kUnaligned ? S::kSlabs : 0;
 
-// instances/ lists the formats and schedules that are compiled.
+// F is a Format, and S is a Schedule from tuning.h. instances/ lists the pairs that are compiled.
 template <class F, class S>
 struct AffineVariant {
   static Kernel<AffineArgs<F, S::kCapacity>> kernel();

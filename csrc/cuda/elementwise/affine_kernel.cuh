@@ -1,5 +1,5 @@
-// The lean kernel. It switches once on the types and on how the factors are read, and from there
-// to the activation runs straight through: a GPU pays for a taken branch as for many additions.
+// The affine kernel branches once on the types and on how the scales and biases are read, and then
+// runs straight through to the activation, because a taken branch costs as much as many additions.
 #pragma once
 
 #include "cuda/common/buffered_cursor.cuh"
@@ -112,7 +112,7 @@ class AffineThread {
 
   NE_INLINE bool has_term(int first, int i) const { return i == 0 || first + i < args_.term_count; }
 
-  // Calls body(input, term). The first group's loads have been started.
+  // Calls body(input, term) for each term. The caller must have called load_group(0).
   template <class Body>
   NE_INLINE void each_term(Body&& body) {
 #pragma unroll 1
@@ -124,7 +124,7 @@ class AffineThread {
     }
   }
 
-  // All of a group's loads are in flight before the first is used.
+  // Loads the inputs of a group of kInFlight terms. All the loads start before any is waited for.
   NE_INLINE void load_group(int first) {
     Packet<4> elements[S::kInFlight][S::kSlabs][F::kWidth] = {};
     const auto is_gathered = [&](int i) {

@@ -1,5 +1,5 @@
-// The lean kernel's scales and biases, of type P. Except for splats, they are the same in every
-// slab. All terms find theirs at the same offsets.
+// Loads and applies the affine kernel's scales and biases, which have type P. They are the same in
+// every slab unless they are splats. All terms share the offsets, so those are computed once.
 #pragma once
 
 #include "cuda/common/position.cuh"
@@ -28,7 +28,7 @@ class AffineScaleBias {
       if (kAccess != Access::kGather)
         offsets_[i] = position.offset(scale_bias) + i * scale_bias.slab_stride;
       if (kAccess == Access::kStep && i == 1) offsets_[i] = position.last_offset(scale_bias);
-      // Past the output's end the first element stands in, which spares each load a test.
+      // Elements past the output's end read offset 0 instead, so that no load needs a bounds check.
       const int slab = kAccess == Access::kSplat ? i : 0;
       const int k = kAccess == Access::kGather ? i
                     : kAccess == Access::kStep ? i * (F::kWidth - 1)

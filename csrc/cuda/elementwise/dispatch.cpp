@@ -1,4 +1,4 @@
-// Chooses the elementwise kernel, its format and its schedule for a plan.
+// Chooses between the affine and the generic kernel for a plan, and picks a format and a schedule.
 #include <algorithm>
 
 #include "cuda/elementwise/launch.h"
@@ -12,6 +12,7 @@ bool has_wide_stores(const ElementwisePlan& plan, int width) {
   return is_wide(access_of(plan.geometry, plan.out(), width, 16, 0));
 }
 
+// Returns the number of elements in a vector, which is 1 if the plan needs the scalar format.
 int vector_width(const ElementwisePlan& plan) {
   const Geometry& geometry = plan.geometry;
   const auto has_tuned_type = [](const Operand& operand) { return is_tuned(operand.dtype); };
@@ -53,7 +54,7 @@ bool is_unaligned(const ElementwisePlan& plan, int width) {
   return false;
 }
 
-// A gate with a residual is faster from the shelf.
+// x * gate + y in channels_last is faster in the generic kernel.
 bool prefers_generic(const ElementwisePlan& plan, int width) {
   return plan.terms.size() == 2 && suits_cut_within_samples(plan.geometry, width, 2) &&
          !is_unaligned(plan, width);
@@ -124,6 +125,7 @@ ElementwisePlan slice(ElementwisePlan plan, int dim, int64_t start, int64_t size
 
 }  // namespace
 
+// The kernels use 32-bit indices and offsets, so a larger plan is halved until its slices fit.
 cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream) {
   const int dim = dim_to_split(plan.geometry);
   if (dim == Geometry::kNone) return launch_best_kernel(plan, stream);

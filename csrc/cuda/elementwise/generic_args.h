@@ -17,11 +17,11 @@ struct GenericArgs {
   TermArgs<F> terms[kCapacity];
 };
 
-// The cells of shared memory that a thread needs for the inputs that are on their way.
+// A thread needs this many cells of shared memory for the inputs that it is loading.
 template <class F, class S>
 constexpr int kGenericCells = F::kScalar ? 0 : S::kSlabs * S::kInFlight;
 
-// instances/ lists the formats and schedules that are compiled.
+// F is a Format, and S is a Schedule from tuning.h. instances/ lists the pairs that are compiled.
 template <class F, class S>
 struct GenericVariant {
   static Kernel<GenericArgs<F, S::kCapacity>> kernel();

@@ -1,5 +1,5 @@
-// The elementwise kernel. Types, activations and the fold are run-time switches, taken once for
-// many of a thread's elements, so that a handful of instantiations serves every op.
+// The generic kernel chooses types, activations and the fold at run time, so a handful of
+// instantiations serves every op. That is cheap because each branch serves many elements.
 #pragma once
 
 #include "cuda/common/buffered_cursor.cuh"
@@ -42,7 +42,7 @@ class GenericThread {
   using OwnCursor = BufferedCursor<F, S::kSlabs>;
   using Vector = typename OwnCursor::Vector;
   using Tile = Vector[S::kSlabs];
-  // Room for one term means a term with nothing after its scale and bias.
+  // A schedule for one term is only used where the result is activation(x * scale + bias).
   static constexpr bool kLoneTerm = S::kCapacity == 1;
 
   template <class Body>
@@ -70,7 +70,7 @@ class GenericThread {
     each(result_, [](Real& value, int, int) { value = Real(-0.0); });
   }
 
-  // Single elements are too small for the shelf.
+  // The scalar format loads into registers, because single elements are too small for the buffer.
   NE_INLINE void fold_from_registers() {
     clear();
 #pragma unroll 1
@@ -98,7 +98,7 @@ class GenericThread {
     if (has_term(t)) cursor_.start_input_copy(buffer_of(t), args_.terms[t], mask_of(t));
   }
 
-  // A gather waits for its loads, so it comes after the orders that can travel meanwhile.
+  // A gather waits for its loads, so start the asynchronous copies first to overlap the two.
   NE_INLINE void gather_input(int t) const {
     if constexpr (F::kUnaligned) cursor_.gather_input(buffer_of(t), args_.terms[t], mask_of(t));
   }
@@ -124,8 +124,9 @@ class GenericThread {
     }
   }
 
-  // Loads into registers could not run ahead like this: a warp has so few scoreboards that its next
-  // wait would drain them too.
+  // Folds one term while the next terms' inputs are copied to the buffer. Loads into registers
+  // could not run ahead like this: a warp tracks them with so few counters (scoreboards) that
+  // waiting for one input would also wait for the later ones.
   NE_INLINE void fold_in_turns() {
     constexpr int kAhead = S::kInFlight - 1;
 #pragma unroll
@@ -139,7 +140,7 @@ class GenericThread {
     }
   }
 
-  // fetch(values) waits for the term's input.
+  // Folds term t into the result. fetch(values) must wait for the term's input and convert it.
   template <class Fetch>
   NE_INLINE void fold_in(int t, Fetch&& fetch) {
     const TermArgs<F>& term = args_.terms[t];

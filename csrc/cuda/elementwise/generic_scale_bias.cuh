@@ -1,4 +1,5 @@
-// A term's scale and bias. They are read while its input is still on its way, and applied later.
+// The generic kernel reads a term's scale and bias while its input is still loading, and applies
+// them once the input has arrived.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +26,7 @@ class GenericScaleBias {
       each_element<kSlabs, F::kWidth>(
           [&](int s, int k) { values[s][k] = affine(values[s][k], index_of(s, k)); });
     };
-    // The general path has too many slabs to hold their factors any earlier.
+    // The scalar format has too many slabs to hold their scales and biases any earlier.
     if constexpr (F::kScalar) read_by_slab();
     if (!F::kScalar && term_.pattern == ScaleBiasPattern::kByLane)
       return with([](int, int k) { return k; });
@@ -49,7 +50,8 @@ class GenericScaleBias {
 
  private:
   using Source = SourceArgs<F>;
-  // Every kind of Affine uses the same registers: by lane, by slab, or by slab for two rows.
+  // All patterns share these registers. They hold a value per lane, one per slab, or for kByStep
+  // two per slab: one for this row and one for the next.
   static constexpr int kStorage = std::max(F::kWidth, (F::kUnaligned ? 2 : 1) * kSlabs);
 
   NE_INLINE void read() {

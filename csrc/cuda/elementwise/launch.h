@@ -29,7 +29,8 @@ cudaError_t launch_generic(const ElementwisePlan& plan, cudaStream_t stream) {
   return launch_over_slab<F>(GenericVariant<F, S>::kernel(), args, kGenericCells<F, S>, stream);
 }
 
-// Notes a scale's or a bias's data. False unless it is neutral, or read just like the others.
+// Stores the address of a scale or a bias in `data`. Returns false unless it is the neutral number,
+// or has the same type and strides as `others`, which the first such tensor sets.
 template <class F>
 bool pack_scale_or_bias(const char*& data, SourceArgs<F>& others, SourceArgs<F> source,
                         float neutral) {
@@ -68,7 +69,8 @@ std::optional<cudaError_t> launch_affine(const ElementwisePlan& plan, cudaStream
        (scale_bias.access != Access::kSplat && scale_bias.slab_stride != 0))) {
     return std::nullopt;
   }
-  // The factors' loads know no tail, which a piece of a tensor beyond 32 bits can have.
+  // Scales and biases are loaded in whole vectors, which would overrun a partial last vector. That
+  // can occur in a slice of a tensor that is too large for 32-bit offsets.
   if (scale_bias.access == Access::kVector && plan.geometry.numel() % F::kWidth != 0)
     return std::nullopt;
   args.identity = plan.fold == Fold::kSum    ? -0.0f

@@ -1,8 +1,9 @@
-// Lets the blocks of a cluster write values into one another's shared memory, once in a kernel.
-// A cluster-wide barrier would do, but its memory fence stalls every warp.
+// The cluster exchange lets the blocks of a cluster write values into one another's shared memory,
+// once per kernel. A cluster-wide barrier would work too, but its memory fence stalls every warp.
 //
-// Every thread calls open and later wait_until_open; some send; at least one waits for delivery,
-// which also keeps the block's memory alive until all has arrived. Only for sm_90 and later.
+// Every thread calls open, and later wait_until_open. After that, any thread may send. At least one
+// thread of each block must call wait_for_delivery, which also keeps the block's shared memory
+// alive until all values have arrived. This needs sm_90 or later.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,8 @@ class ClusterExchange {
   static NE_INLINE void open(uint32_t bytes_to_receive) {
     if (threadIdx.x == 0)
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
-    // The warp as a whole may execute the init, which racecheck then sets against the arrival.
+    // The whole warp may execute the init, so without this, compute-sanitizer's racecheck reports a
+    // race with the arrival below.
     __syncwarp();
     if (threadIdx.x == 0) {
       asm volatile(
@@ -34,7 +36,7 @@ class ClusterExchange {
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
   }
 
-  // To the same place in the shared memory of each block, this one included.
+  // Writes the value to the same shared-memory address in each block, including this one.
   template <class Real>
   static NE_INLINE void send_to_all(Real* place, Real value, uint32_t blocks) {
     for (uint32_t block = 0; block < blocks; ++block) {

@@ -1,5 +1,6 @@
-// A normalisation of one dense, aligned tensor into another, seen as (samples, channels, pixels).
-// Where odd sizes leave the usual kernel without vectors, the phased or the staged one takes it.
+// A DenseNorm normalises one dense, aligned tensor into another, seen as (samples, channels,
+// pixels). In channels_last, each pixel counts as a sample. The unaligned NCHW and shared tile
+// kernels take these where odd sizes deny the register tile kernel its full vectors.
 #pragma once
 
 #include "cuda/common/divider.h"
@@ -7,8 +8,8 @@
 
 namespace ne::cuda {
 
-// The shared memory that a block can have, less the 16 bytes for the cluster's barrier. Every GPU
-// with clusters allows 99 KB.
+// A block can have this much shared memory, after 16 bytes for the cluster exchange's barrier.
+// Every GPU with clusters allows 99 KB.
 constexpr uint32_t kMaxClusterSharedBytes = (99 << 10) - 16;
 constexpr uint32_t most_shared_bytes(int most_blocks) {
   return most_blocks > 1 ? kMaxClusterSharedBytes : kMaxSharedBytes - 16;
@@ -20,7 +21,7 @@ struct DenseNorm {
   const void* weight;  // of x's type or float; null if it is a number
   DType dtype;
   bool weight_has_x_type;
-  int32_t weight_step;  // from channel to channel: 0 or 1
+  int32_t weight_step;  // 1 if each channel has its own weight, else 0
   float weight_number, p, eps;
   int64_t samples;
   int32_t channels, pixels;
@@ -36,7 +37,7 @@ struct DenseNormLaunch {
   LaunchShape shape;
 };
 
-// As few equal parts as keep each within `most`.
+// Cuts `size` into the fewest equal parts of at most `most`, and returns the size of a part.
 inline int32_t equal_share(int64_t size, int64_t most) {
   return ceil_div(size, ceil_div(size, most));
 }

@@ -29,17 +29,22 @@ enum class NormalizePath : uint8_t {
   kStrided,  // any strides
 };
 
-// How a normalisation is divided among threads and blocks.
+// Says how the register tile kernel divides a plan among threads and blocks.
+//
+// A block's threads form a grid of slots by lanes. A thread's slot says which sum of the tile it
+// works on, and the lanes of a slot share that sum's elements. The vectors that a thread holds are
+// its items. A sum is a row if its elements are neighbours in memory, and otherwise a column; a
+// vector then spans several columns. register_tile_args.h has examples.
 struct RegisterTiling {
   NormalizePath path;
-  bool rows;       // neighbouring threads work on one sum
+  bool rows;       // The sums are rows, so neighbouring threads work on one sum.
   int width;       // elements in a vector
   int lanes;       // threads of a block that share a sum
   int slots;       // sums, or vectors of sums, in a group
-  int groups;      // in a block; each thread has a slot in all of them
+  int groups;      // sets of slots in a tile; a thread has the same slot in each
   int items;       // vectors in a thread, for each group
   int64_t splits;  // blocks that share a sum
-  bool one_pass;   // those blocks are a single one, or a cluster
+  bool one_pass;   // Those blocks fit in one cluster, or there is only one.
 };
 
 // With tiling.one_pass, launch kWhole. Otherwise launch kPartialSums, which fills `sums` as

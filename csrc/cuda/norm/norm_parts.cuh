@@ -1,4 +1,4 @@
-// What the normalisation kernels share.
+// Helpers that the three norm kernels share.
 #pragma once
 
 #include "cuda/common/packet.cuh"

@@ -1,14 +1,17 @@
-// The normalisation kernel's arguments.
+// The register tile kernel's arguments. norm.h defines slots, lanes and items.
 //
-// A block holds a tile in its registers, sums it, and scales it, so the input is read once:
+// These are the tiles for a norm over the channels:
 //
-//   channels of (N,512,38,38) float32: a tile is 32 slots of 4 pixels, by 8 lanes of 8 channels;
-//                                      a cluster of 8 blocks covers the 512 channels
-//   the same in channels_last:         a tile is 16 slots of 1 pixel, by 16 lanes of 8 vectors
+//   (N,512,38,38) float32:      32 slots of 4 pixels, by 8 lanes of 8 channels; a cluster of
+//                               8 blocks holds the 512 channels
+//   the same in channels_last:  16 slots of 1 pixel, by 16 lanes of 8 vectors
+//   (N,512,38,38) float16:      a map divides only into 8-byte vectors, so there are 2 groups of
+//                               32 slots of 4 pixels
+//   (N,64,H,W) channels_last:   in float16 a row is only 8 vectors, so there are 4 groups of
+//                               64 slots of 1 pixel, by 4 lanes of 2 vectors
 //
-//   channels of (N,512,19,19):         pixels make no vectors, so a tile is 4 groups of 32 slots
-//
-// Slots run on across the end of a sample, so only the last tile has idle threads.
+// Only 8-byte column vectors and short rows of 16-byte vectors have more than one group. A tile may
+// run on into the next sample, so only the last tile has idle slots.
 #pragma once
 
 #include "cuda/common/divider.h"
@@ -32,14 +35,14 @@ struct RegisterTileArgs {
 
   NormalizePass pass;
   bool rows;
-  bool spans_warps;  // a sum does, and is shared through memory
+  bool spans_warps;  // Several warps share a sum, and combine it in shared memory.
   bool weight_has_x_type;
-  bool weight_in_vectors;  // which lie one constant step apart
+  bool weight_in_vectors;  // One load reads an item's weights, and items are evenly spaced.
   int32_t lanes_log2, slots_log2, items;
   uint32_t splits;
 
-  // Otherwise, unless strided, summed element r has the weight at r * jumps[0] + (r / row) *
-  // jumps[1].
+  // Without weight_in_vectors, and except on the kStrided path, summed element r has its weight at
+  // r * weight_jumps[0] + by_weight_row.divide(r) * weight_jumps[1].
   uint32_t weight_jumps[2];
   Divider by_weight_row;
 

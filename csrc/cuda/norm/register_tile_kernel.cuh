@@ -1,5 +1,5 @@
-// The normalisation kernel; register_tile_args.h shows its tiles. Every sum is taken in a fixed
-// order.
+// The register tile kernel; register_tile_args.h shows its tiles. Every sum is taken in a fixed
+// order, so results are reproducible.
 #pragma once
 
 #include "cuda/common/scalar_lanes.cuh"
@@ -97,7 +97,7 @@ class RegisterTileThread {
     return inverse_norm<Real, kAnyP>(sum, args_.p, args_.eps);
   }
 
-  // Calls body(item) for each vector that the tile has room for.
+  // Calls body(item) for each item. It stops only at multiples of four, so body must mask the rest.
   template <class Body>
   NE_INLINE void each_item(Body&& body) const {
 #pragma unroll
@@ -107,13 +107,13 @@ class RegisterTileThread {
     }
   }
 
-  // Where the thread's first item is in an operand, from the start of its sum.
+  // Returns the offset of the thread's first item from the start of its sum, in elements.
   template <int kOperand>
   NE_INLINE int64_t first_offset() const {
     return kStrided ? 0 : first_ * args_.summed.strides[kOperand][0];
   }
 
-  // An item's bytes from there.
+  // Returns the distance from first_offset() to an item, in bytes.
   template <int kOperand, class Element = T>
   NE_INLINE uint64_t item_bytes(int item) const {
     if constexpr (kStrided) {
@@ -156,7 +156,7 @@ class RegisterTileThread {
     }
   }
 
-  // Turns each warp's sums into the tile's factors. A tile has at most 32 slots here.
+  // Turns the warps' sums into factors, the inverse norms. A tile has at most 32 slots here.
   NE_INLINE void share_across_warps(Real (&values)[kOwnSums]) const {
     extern __shared__ double shared[];
     const int tile_sums = slots() * kOwnSums;
@@ -198,7 +198,7 @@ class RegisterTileThread {
     for (int k = 0; k < kOwnSums; ++k) values[k] = factors[k * slots() + slot_];
   }
 
-  // The weights of kAhead items, from the given one on.
+  // Reads the weights of kAhead items, from the given one on.
   template <class W>
   NE_INLINE void read_weights_as(Weights& weights, int first) const {
     const char* const data = static_cast<const char*>(args_.weight);
@@ -257,7 +257,7 @@ class RegisterTileThread {
   const RegisterTileArgs& args_;
   int slot_, items_[kGroups];
   uint32_t split_;
-  int64_t first_kept_;  // of the tile
+  int64_t first_kept_;  // the index of the tile's first sum
   Index first_;         // this thread's first summed element
   char* out_[kGroups];
   Packet<kBytes> tile_[kItems][kGroups];

@@ -1,4 +1,4 @@
-// From a plan and its tiling to the normalisation kernel's arguments and launch.
+// Packs a plan and its tiling into the register tile kernel's arguments, and launches it.
 #include <algorithm>
 
 #include "cuda/norm/register_tile_args.h"

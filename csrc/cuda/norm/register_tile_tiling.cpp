@@ -1,4 +1,4 @@
-// Divides a normalisation among threads and blocks.
+// Divides a normalisation among the register tile kernel's blocks and threads.
 #include <algorithm>
 #include <cmath>
 
@@ -8,7 +8,7 @@
 namespace ne::cuda {
 namespace {
 
-// The smallest power of two that reaches `wanted`, but no more than `most`.
+// Returns the smallest power of two that reaches `wanted`, but no more than `most`.
 int power_of_two_for(int64_t wanted, int most) {
   int power = 1;
   while (power < wanted && power < most) power *= 2;
@@ -58,7 +58,7 @@ int vector_width(const NormalizePlan& plan, bool rows) {
   return 1;
 }
 
-// Groups widen a tile of narrow columns, and give a thread enough to load where rows are short.
+// Groups give a thread more to load where column vectors have only 8 bytes, or rows are short.
 int groups_for(const NormalizePlan& plan, const RegisterTiling& tiling, int64_t vectors) {
   const int bytes = tiling.width * size_of(plan.dtype());
   if (tiling.width == 1) return 1;
@@ -67,7 +67,7 @@ int groups_for(const NormalizePlan& plan, const RegisterTiling& tiling, int64_t 
   return is_short && bytes == 16 ? tuning::kShortRowGroups : 1;
 }
 
-// Up to a warp's worth of lanes, several rows share a block. Longer rows have blocks to themselves.
+// Rows that need at most a warp of lanes share a block. Longer rows have blocks to themselves.
 void tile_rows(RegisterTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t vectors) {
   const bool fits = lanes_needed <= tuning::kRegisterTileThreads * most_blocks;
   const int threads = fits ? tuning::kRegisterTileThreads : tuning::kRegisterTileMaxThreads;
@@ -76,7 +76,7 @@ void tile_rows(RegisterTiling& tiling, int64_t lanes_needed, int most_blocks, in
   tiling.slots = tiling.lanes <= kWarp ? threads / tiling.lanes : 1;
 }
 
-// The widest tile that holds whole columns; if none does, the widest of all.
+// Picks the widest tile whose whole columns fit in a cluster, or the widest of all if none does.
 void tile_columns(RegisterTiling& tiling, int64_t lanes_needed, int most_blocks, int64_t columns) {
   int threads = tuning::kRegisterTileThreads;
   if (lanes_needed == 1) {

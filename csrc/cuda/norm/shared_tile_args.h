@@ -1,5 +1,5 @@
-// The arguments of the staged normalisation kernel, which takes odd channel counts in
-// channels_last, and small odd samples. It copies a tile to shared memory in aligned vectors, works
+// The shared tile kernel takes odd channel counts in channels_last, and NCHW samples of odd size
+// that are small or have few channels. It copies a tile to shared memory in aligned vectors, works
 // on single elements there, and copies it back.
 //
 //   channels of (N,3,161,161) float16: a tile is a window of 5185 pixels
@@ -11,33 +11,34 @@
 
 namespace ne::cuda {
 
-// Sums up to this long stay in registers, and have a weight in shared memory for each channel.
+// A thread keeps a sum of up to this many elements in registers. That code reads a weight for each
+// channel, so a single weight is repeated this many times in shared memory.
 constexpr int kLongestShortSum = 16;
 
 struct SharedTileArgs {
   DenseNorm norm;
-  int32_t tile_samples, tile_channels;  // a tile of several samples has them whole
+  int32_t tile_samples, tile_channels;  // A tile with several samples has all their channels.
   uint32_t splits;                      // blocks that share the channels
-  // Few channels of a large map are cut into windows of pixels instead. In shared memory the
-  // channels are `pitch` apart, which leaves each as misaligned as it is in the tensor.
+  // A large map with few channels is cut into windows, which are runs of `window` pixels. In shared
+  // memory the channels are `pitch` apart, which leaves each as misaligned as it is in the tensor.
   uint32_t windows;
   int32_t window, pitch;
   Divider by_pixels;
 
-  // A sum is shared by `lanes` threads, and a block works on `slots` sums at a time. Their order
-  // is the one that avoids bank conflicts.
+  // A sum is shared by `lanes` threads, and a block works on `slots` sums at a time. `order` says
+  // what neighbouring threads take, and is chosen to avoid bank conflicts.
   int32_t lanes, slots;
   enum class Order : uint8_t { kSlotsFirst, kEvenSlotsFirst, kLanesFirst } order;
-  Divider by_first;
+  Divider by_first;  // divides by lanes for kLanesFirst, and otherwise by slots
 
-  // Shared memory has the tile, and then in floats: the weights, [lanes][sums_pitch] sums, and a
-  // cluster's [splits][sums_pitch].
+  // Shared memory holds the tile, the weights, the block's sums as [lanes][sums_pitch], and the
+  // cluster's sums as [splits][sums_pitch]. These offsets count floats.
   int32_t weights_at, sums_at, received_at, sums_pitch;
 };
 
 using SharedTileLaunch = DenseNormLaunch<SharedTileArgs>;
 
-// Gives nothing unless the shape suits the kernel.
+// Returns nullopt unless the shape suits the kernel.
 std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, int most_blocks);
 Kernel<SharedTileArgs> shared_tile_kernel_for(DType dtype);
 

@@ -1,4 +1,4 @@
-// The staged normalisation kernel; shared_tile_args.h shows its tiles.
+// The shared tile kernel; shared_tile_args.h shows its tiles.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -34,7 +34,7 @@ class SharedTileThread {
     }
     if (args.order == Order::kEvenSlotsFirst)
       slot_ = slot_ / (2 * kWarp) * (2 * kWarp) + slot_ % kWarp * 2 + slot_ / kWarp % 2;
-    if (lane_ >= args.lanes) slot_ = sums_;  // it only fills up the last warp
+    if (lane_ >= args.lanes) slot_ = sums_;  // This thread only pads the last warp.
     items_ = (channels_ - lane_ + args.lanes - 1) / args.lanes;
   }
 
@@ -70,8 +70,8 @@ class SharedTileThread {
     return inverse_norm<float, false>(sum, norm_.p, norm_.eps);
   }
 
-  // Covers each run of the tile with aligned vectors, and with single elements at its two ends.
-  // The moves take an element's place in the tile and in the tensor.
+  // Moves each contiguous run of the tile in aligned vectors, and its two ends in single elements.
+  // Both callbacks take an address in the tile and the matching address in the tensor.
   template <class Element, class MoveVector, class MoveElement>
   NE_INLINE void each_piece(Element* tensor, MoveVector&& move_vector,
                             MoveElement&& move_element) const {
@@ -79,7 +79,7 @@ class SharedTileThread {
     const int size = args_.windows > 1 ? sums_ : sums_ * channels_;
     const auto head_of = [&](int run) { return -(shift_ + run * args_.pitch) & (kWidth - 1); };
     const auto body_of = [&](int run) { return max(size - head_of(run), 0) & -kWidth; };
-    // Many runs go to a warp each.
+    // If there are enough runs, each warp takes whole runs of its own.
     const bool by_warp = runs >= warps;
     const int thread = by_warp ? threadIdx.x % kWarp : threadIdx.x;
     const int threads = by_warp ? kWarp : blockDim.x;
@@ -91,7 +91,7 @@ class SharedTileThread {
       for (int at = thread * kWidth; at < body_of(run); at += threads * kWidth)
         move_vector(in_tile + at, stored + at);
     }
-    // A thread waits for a single element, so the ends of all runs are moved side by side.
+    // Moving a single element makes a thread wait, so the runs' ends are spread over all threads.
 #pragma unroll 1
     for (uint32_t end = threadIdx.x; end < runs * 2 * kWidth; end += blockDim.x) {
       const int run = end / (2 * kWidth), k = end % (2 * kWidth);
@@ -130,7 +130,7 @@ class SharedTileThread {
     return tile() + j + args_.by_pixels.divide(j) * (channels_ - 1) * norm_.pixels;
   }
 
-  // Such as three colours, for which loops would cost more than the arithmetic.
+  // Handles a few channels, such as three colours, where loops would cost more than the arithmetic.
   template <int kMost, class Add>
   NE_INLINE void normalize_short_sums(Add add) const {
     const float* const weights = shared_floats(args_.weights_at);
@@ -150,7 +150,7 @@ class SharedTileThread {
     });
   }
 
-  // Calls body(value, place) for the thread's elements of sum j, a batch of loads at a time.
+  // Calls body(value, address) for the thread's elements of sum j, a batch of loads at a time.
   template <class Body>
   NE_INLINE void each_item(int j, Body&& body) const {
     const int step = args_.lanes * args_.pitch;
@@ -187,7 +187,7 @@ class SharedTileThread {
     });
   }
 
-  // The factors take the place of the first lane's sums.
+  // Each factor, the inverse norm, overwrites the first lane's sum.
   NE_INLINE void turn_sums_into_factors() const {
     float *const sums = shared_floats(args_.sums_at), *const received =
                                                           shared_floats(args_.received_at);
@@ -213,7 +213,7 @@ class SharedTileThread {
 
   const SharedTileArgs& args_;
   const DenseNorm& norm_;
-  int64_t start_;  // of the tile in the tensor
+  int64_t start_;  // the index of the tile's first element in the tensor
   int shift_, split_, channels_, sums_;
   int lane_, slot_, items_;
 };

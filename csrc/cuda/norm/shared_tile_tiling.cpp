@@ -1,4 +1,4 @@
-// Divides a normalisation among the staged kernel's blocks and threads.
+// Divides a normalisation among the shared tile kernel's blocks and threads.
 #include <algorithm>
 
 #include "cuda/norm/shared_tile_args.h"
@@ -7,8 +7,9 @@
 namespace ne::cuda {
 namespace {
 
-// Each pixel of channels_last is a row. Threads on neighbouring rows of odd length meet no bank
-// conflicts, once those of a half type take every other row. Too few rows for that go by lanes.
+// In channels_last, each pixel's channels are a row. Threads on neighbouring rows of odd length
+// meet no bank conflicts, provided that with 2-byte types a warp takes every other row. If the tile
+// has too few rows for that, whole warps share a row instead.
 void share_rows(SharedTileArgs& args, int element_bytes) {
   constexpr int kThreads = tuning::kSharedTileThreads;
   const int channels = args.tile_channels, slots_in_order = kWarp * 4 / element_bytes;

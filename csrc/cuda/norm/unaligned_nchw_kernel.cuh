@@ -1,4 +1,4 @@
-// The phased normalisation kernel; unaligned_nchw_args.h shows its tiles.
+// The unaligned NCHW kernel; unaligned_nchw_args.h shows its tiles.
 #pragma once
 
 #include "cuda/common/scalar_lanes.cuh"
@@ -59,13 +59,13 @@ class UnalignedNchwThread {
     return min(args_.rows * args_.items, norm_.channels - first_channel());
   }
 
-  // Where a row's first pixel is among the elements of the block's threads.
+  // Returns the index of a row's first pixel, if the threads' vectors are laid end to end.
   NE_INLINE int start_of(int row) const {
     const int phase = (phase_ + row * norm_.pixels) & (args_.rows_join ? 0 : kWidth - 1);
     return row * args_.pitch + phase;
   }
 
-  // A bit for each element of the thread's vectors that is in the tile.
+  // Returns a bit for each element of the thread's vectors that belongs to the tile.
   NE_INLINE uint32_t own_elements() const {
     const auto below = [&](int pixel) { return (1u << max(min(pixel - pixel_, kWidth), 0)) - 1; };
     return args_.rows_join ? kWholeVector : below(pixels_) & ~below(0);
@@ -73,7 +73,7 @@ class UnalignedNchwThread {
 
   NE_INLINE uint32_t item_step() const { return args_.rows * norm_.pixels; }
 
-  // Elements outside the window come along, and their sums are never read.
+  // Whole vectors are loaded. Elements outside the window are summed too, but never used.
   NE_INLINE void load() const {
     const T* x = static_cast<const T*>(norm_.x) + first_;
     // The tensor's last vector may hang over its end.
@@ -107,7 +107,7 @@ class UnalignedNchwThread {
       own_floats()[k / 4] = {sums[k], sums[k + 1], sums[k + 2], sums[k + 3]};
   }
 
-  // A pixel's factor takes the place of each of its sums.
+  // A pixel's factor, the inverse norm, overwrites its sum in every row.
   NE_INLINE void turn_sums_into_factors() const {
     const auto block_total = [&](int pixel) {
       float total = 0;
@@ -162,7 +162,8 @@ class UnalignedNchwThread {
     if (!is_whole) store_halves<kWidth>(own, 0);
   }
 
-  // Of kCount elements from `first` on, writes the thread's own in the fewest aligned pieces.
+  // Writes the part of a vector that belongs to the tile, in the fewest aligned pieces. Each level
+  // of the recursion halves the kCount elements from `first` on.
   template <int kCount>
   NE_INLINE void store_halves(uint32_t own, int first) const {
     constexpr int kHalf = kCount / 2, kBytes = kHalf * sizeof(T);
@@ -188,8 +189,8 @@ class UnalignedNchwThread {
   const SharedBuffer buffer_;
   int split_, pixels_, phase_;  // of the block
   int row_, items_;
-  int pixel_;      // of the vector's first element, in the window; it may lie before it
-  int64_t first_;  // that element in the tensor
+  int pixel_;      // where the vector starts in the window; negative if it starts before it
+  int64_t first_;  // where the first item starts in the tensor
 };
 
 template <class T>

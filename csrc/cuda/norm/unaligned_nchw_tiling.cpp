@@ -1,4 +1,4 @@
-// Divides a normalisation among the phased kernel's blocks and threads.
+// Divides a normalisation among the unaligned NCHW kernel's blocks and threads.
 #include <algorithm>
 #include <numeric>
 
@@ -46,7 +46,7 @@ std::optional<UnalignedNchwLaunch> tile_with(UnalignedNchwArgs args, int most_it
       4 * (args.received_at + (args.splits > 1 ? args.splits * args.window : 0));
   const int64_t blocks = args.norm.samples * args.windows * args.splits;
   const int last_window = args.norm.pixels - (args.windows - 1) * args.window;
-  // In a shorter window, a row's only vector could be cut at both ends.
+  // A window shorter than a vector could cut one at both ends, which store_halves cannot write.
   if (last_window < width || shared_bytes > most_shared_bytes(most_blocks) || blocks > INT32_MAX)
     return std::nullopt;
   return UnalignedNchwLaunch{args,
