@@ -6,8 +6,16 @@
 cmake_minimum_required(VERSION 3.25)
 project(torch_naryeltwise LANGUAGES CXX)
 
+# Without a GPU to look at, torch would choose architectures that the kernels do not support.
+# tools/cuda_toolkit.py has the same default.
+if(NOT TORCH_CUDA_ARCH_LIST AND "$ENV{TORCH_CUDA_ARCH_LIST}" STREQUAL "")
+  execute_process(COMMAND nvidia-smi --list-gpus RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
+  if(no_gpu)
+    set(TORCH_CUDA_ARCH_LIST "7.5;8.0;9.0+PTX")
+  endif()
+endif()
+
 find_package(Torch REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -17,16 +25,16 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 include_directories(csrc)
-link_libraries(torch OpenMP::OpenMP_CXX)
+link_libraries(torch)
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER sources EXCLUDE REGEX "csrc/(backends|cuda|python)/")
 set(stand_in ${PROJECT_SOURCE_DIR}/csrc/backends/no_cuda.cpp)
 if(TARGET torch_cuda)
-  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/backends/cuda_*.cpp csrc/cuda/*.cpp csrc/cuda/*.cu)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS
+       csrc/backends/cuda_*.cpp csrc/cuda/*.cpp csrc/cuda/*.cu)
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-  set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   list(APPEND sources ${cuda_sources})
 else()
   list(APPEND sources ${stand_in})
@@ -36,7 +44,7 @@ target_compile_definitions(torch_naryeltwise PRIVATE CPU_CAPABILITY=DEFAULT)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   file(GLOB_RECURSE kernels CONFIGURE_DEPENDS csrc/cpu/*.cpp)
-  set(AVX2_flags -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load)
+  set(AVX2_flags -mavx2 -mfma -mf16c)
   set(AVX512_flags ${AVX2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   # In link order: of an inline function that several of them hold, the linker keeps the first.
   foreach(name AVX2 AVX512)

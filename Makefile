@@ -4,38 +4,39 @@ VENV ?= .venv
 TORCH ?= torch<2.15
 TOOLS ?= memcheck racecheck initcheck
 
+SHELL := bash -o pipefail
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-PIP := $(VENV)/bin/python -m pip install --quiet
+PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 PYTEST := $(VENV)/bin/pytest -q
 NATIVE := $(shell find csrc -type f)
+# A change of architectures makes the build stale too.
+BUILT := $(VENV)/built-$(shell echo '$(TORCH_CUDA_ARCH_LIST) $(CUDA_HOME)' | cksum | cut -d' ' -f1)
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,every_kernel random_calls known_answers errors out)
 KERNEL_TESTS += $(patsubst %,tests/test_fused_sum.py::test_%,many_short_rows_in_place long_rows few_terms_in_place)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -fno-wrapv
 
 .PHONY: demo test bench lint test-install test-cmake sanitize-cpu sanitize-cuda
 
-demo: $(VENV)/built
+demo: $(BUILT)
 	$(VENV)/bin/python -m torch_naryeltwise
 
-test: $(VENV)/built $(VENV)/test-group
-	$(PYTEST)
+test: $(BUILT) $(VENV)/test-group
+	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist loadgroup
 
-bench: $(VENV)/built $(VENV)/bench-group
+bench: $(BUILT) $(VENV)/bench-group
 	$(VENV)/bin/python -m bench
 
 lint: $(VENV)/lint-group
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE) examples/libtorch/*.cpp
+	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE) tests/native/* examples/libtorch/*.cpp
 	$(VENV)/bin/mypy
 
-# Replaces the environment's build with one from the sdist, and runs the demo outside the sources.
-test-install: $(VENV)/created
-	$(PIP) build
-	rm -rf $(VENV)/built build/sdist
-	$(VENV)/bin/python -m build --sdist --no-isolation --outdir build/sdist
-	$(PIP) build/sdist/*.tar.gz
-	cd / && $(abspath $(VENV))/bin/python -m torch_naryeltwise
+# Builds a wheel from the objects that are there already, and runs the demo from it.
+test-install: $(BUILT)
+	rm -rf build/installed
+	$(call install,--target build/installed .)
+	cd build/installed && python -m torch_naryeltwise
 
 test-cmake: $(VENV)/created
 	cmake -S . -B $(VENV)/cmake -G Ninja -DCMAKE_PREFIX_PATH="$$($(VENV)/bin/python -c \
@@ -56,22 +57,31 @@ sanitize-cpu: $(VENV)/test-group
 	done
 
 # The caching allocator would hide a stray access inside its blocks.
-sanitize-cuda: $(VENV)/built $(VENV)/test-group
+sanitize-cuda: $(BUILT) $(VENV)/test-group
 	for tool in $(TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 		$(PYTEST) tests/test_every_kernel.py::test_case -k cuda || exit; \
 	done
 
 $(VENV)/created:
-	$(PYTHON) -m venv $(VENV)
-	$(PIP) "pip>=25.1" "setuptools>=77" ninja numpy "$(TORCH)"
-	touch $@
+	@echo "Installing torch into $(VENV); this takes a minute or more."
+	@$(PYTHON) -m venv $(VENV)
+	@$(PIP) "pip>=25.1" "setuptools>=77" ninja numpy "$(TORCH)"
+	@touch $@
 
 $(VENV)/%-group: $(VENV)/created pyproject.toml
 	$(PIP) --group $* "$(TORCH)"
-	touch $@
+	@touch $@
 
-$(VENV)/built: $(VENV)/created setup.py pyproject.toml $(NATIVE)
-	@echo "Compiling the extension; this takes a few minutes."
-	$(PIP) --no-build-isolation --editable .
-	touch $@
+# Runs pip, and shows the build's progress, or all of its output if it fails. The CUDA kernels are
+# built only if there is a GPU to run them, or if TORCH_CUDA_ARCH_LIST asks for them.
+define install
+	@$(VENV)/bin/python tools/cuda_toolkit.py || export CUDA_HOME=none; \
+	$(VENV)/bin/python -m pip install --verbose --no-deps $(1) 2>&1 | tee $(VENV)/build.log \
+		| grep --line-buffered -o 'torch_naryeltwise: [b[].*' || { cat $(VENV)/build.log; exit 1; }
+endef
+
+$(BUILT): $(VENV)/created setup.py pyproject.toml $(wildcard tools/*.py) $(NATIVE)
+	@rm -f $(VENV)/built-*
+	$(call install,--editable .)
+	@touch $@

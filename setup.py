@@ -1,16 +1,13 @@
 """Builds the extension against the installed torch, with the CUDA kernels if it can."""
 
-import copy
 import json
 import os
 import platform
-import re
 import shlex
-import shutil
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -20,111 +17,151 @@ if torch.__version__ < "2.11.0.dev0":
     sys.exit(f"torch_naryeltwise needs torch 2.11 or later, but this is torch {torch.__version__}")
 
 ROOT = Path(__file__).resolve().parent
+SOURCES = ROOT / "csrc"
+# Objects that were compiled against another torch must not be reused.
+BUILD = f"build/torch-{torch.__version__}"
+
+sys.path.insert(0, str(ROOT / "tools"))
+import cuda_toolkit  # noqa: E402
 
 
-def find_cuda_home() -> str | None:
-    """The toolkit's root, as nvcc reports it: torch guesses wrongly if nvcc is a wrapper script."""
-    home = os.environ.get("CUDA_HOME")
-    folders = [f"{home}/bin"] if home else [*os.get_exec_path(), "/usr/local/cuda/bin"]
-    nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
-    if nvcc is None:
-        return None
-    report = subprocess.run([nvcc, "--dryrun", "-c", "probe.cu"], capture_output=True, text=True)
-    top = re.search(r"^#\$ TOP=(.+)$", report.stderr, re.MULTILINE)
-    return home or (os.path.normpath(top[1]) if top else None)
+def say(message: str) -> None:
+    print(f"torch_naryeltwise: {message}", file=sys.stderr, flush=True)
 
 
-CUDA_HOME = find_cuda_home() if torch.version.cuda else None
-if CUDA_HOME:
-    os.environ["CUDA_HOME"] = CUDA_HOME
-    if not torch.cuda.is_available():
-        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "7.5;8.0;9.0+PTX")
-else:
-    reason = "nvcc was not found" if torch.version.cuda else "this torch has no CUDA"
-    print(f"torch_naryeltwise: building for the CPU only, since {reason}", file=sys.stderr)
+try:
+    TOOLKIT, OBSTACLE = cuda_toolkit.find_toolkit(), ""
+    os.environ["CUDA_HOME"] = str(TOOLKIT.nvcc.parents[1])
+    if not cuda_toolkit.kernels_are_expected():
+        os.environ["TORCH_CUDA_ARCH_LIST"] = cuda_toolkit.DEFAULT_ARCHITECTURES
+except cuda_toolkit.NoToolkit as obstacle:
+    OBSTACLE = str(obstacle)
 
 # This reads CUDA_HOME on import.
 from torch.utils import cpp_extension  # noqa: E402
 
-# Warnings that only the headers of ATen and of the intrinsics raise.
-QUIET = ["-Wno-psabi", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized", "-Wno-uninitialized"]
-# at::parallel_for is serial without OpenMP. Python's own flags ask for debug information, which
+# The warnings are those of ATen's headers. Python's own flags ask for debug information, which
 # doubles the build's time.
-CXX_FLAGS = ["-O2", "-ftree-vectorize", "-g0", "-fopenmp", "-fvisibility=hidden", *QUIET]
-CXX_FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))
+CXX_FLAGS = ["-O2", "-ftree-vectorize", "-g0", "-fvisibility=hidden", "-Wno-psabi"]
+CXX_FLAGS += ["-Wno-unknown-pragmas", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
+CXX_FLAGS += ["-Wno-unknown-warning-option"]
 NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden"]
-AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c", "-mno-avx256-split-unaligned-load"]
+AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
-# In link order: of an inline function that several of them hold, the linker keeps the first.
-INSTRUCTION_SETS = {"AVX2": AVX2_FLAGS, "AVX512": AVX512_FLAGS}
 
 
-def files(*patterns: str) -> list[str]:
-    found = (path for pattern in patterns for path in (ROOT / "csrc").glob(pattern))
-    return sorted(path.relative_to(ROOT).as_posix() for path in found)
+@dataclass
+class Unit:
+    """Files that are compiled as one, since torch's headers cost several seconds each time."""
+
+    name: str
+    files: list[Path]
+    flags: list[str] = field(default_factory=list)
+
+
+def files(*patterns: str) -> list[Path]:
+    return sorted(path for pattern in patterns for path in SOURCES.glob(pattern))
+
+
+def cpu_unit(instruction_set: str, flags: list[str]) -> Unit:
+    defines = [f"-DCPU_CAPABILITY={instruction_set}", f"-DCPU_CAPABILITY_{instruction_set}"]
+    return Unit(f"cpu_{instruction_set.lower()}", files("cpu/**/*.cpp"), flags + defines)
+
+
+def units() -> list[Unit]:
+    """In link order: of an inline function that several units hold, the linker keeps the first."""
+    layers = ("ops", "expression", "normalization", "dispatch", "autograd", "python")
+    ops = files(*(f"{layer}/*.cpp" for layer in layers))
+    ops += files("backends/no_cuda.cpp" if OBSTACLE else "backends/cuda_*.cpp")
+    plans = files("plan/*.cpp") + ([] if OBSTACLE else files("cuda/**/*.cpp"))
+    kernels = [] if OBSTACLE else files("cuda/**/*.cu")
+    result = [Unit("ops", ops), Unit("plans", plans)]
+    result += [Unit(f"cuda_{path.parents[1].name}_{path.stem}", [path]) for path in kernels]
+    if platform.machine() != "x86_64":
+        return [*result, cpu_unit("DEFAULT", [])]
+    # Hardly any x86 processor lacks AVX2, so the kernels for those are compiled with less effort.
+    sets = {"DEFAULT": ["-O1"], "AVX2": AVX2_FLAGS, "AVX512": AVX512_FLAGS}
+    return result + [cpu_unit(name, flags) for name, flags in sets.items()]
 
 
 class Build(cpp_extension.BuildExtension):
-    def build_extension(self, extension: Extension) -> None:
-        # A folder's C++ files are compiled as one, since torch's headers cost 10 s each time.
-        folders: dict[str, list[str]] = {}
-        for source in map(str, extension.sources):
-            folder = Path(source).parts[1]
-            unit = folder if folder in ("cpu", "cuda", "python") else "ops"
-            folders.setdefault(unit, []).append(source)
-        units = {name: self.unit(name, sources) for name, sources in folders.items()}
-        cuda_kernels = [source for source in folders.get("cuda", []) if source.endswith(".cu")]
-        whole = copy.copy(extension)
-        whole.sources = [*units.values(), *cuda_kernels]
-        whole.depends = [*extension.depends, *map(str, extension.sources)]
-        if platform.machine() == "x86_64":
-            with ThreadPoolExecutor() as pool:
-                objects = pool.map(self.compile_for, INSTRUCTION_SETS, repeat(units["cpu"]))
-                whole.extra_objects = list(objects)
-        super().build_extension(whole)
-
-    def unit(self, name: str, sources: list[str]) -> str:
-        path = Path(self.build_temp, f"{name}.cpp")
-        text = "".join(f'#include "{ROOT / file}"\n' for file in sources if file.endswith(".cpp"))
-        if not path.exists() or path.read_text() != text:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-        return str(path)
-
-    def compile_for(self, instruction_set: str, source: str) -> str:
-        defines = [f"-DCPU_CAPABILITY={instruction_set}", f"-DCPU_CAPABILITY_{instruction_set}"]
-        (compiled,) = self.compiler.compile(
-            [source],
-            output_dir=os.path.join(self.build_temp, instruction_set),
-            include_dirs=self.extensions[0].include_dirs,
-            extra_postargs=CXX_FLAGS + INSTRUCTION_SETS[instruction_set] + defines,
-        )
-        return str(compiled)
-
     def run(self) -> None:
+        if OBSTACLE and cuda_toolkit.kernels_are_expected():
+            say(f"the CUDA kernels cannot be built, since {OBSTACLE}. {cuda_toolkit.cure()}")
+            sys.exit(1)
+        if OBSTACLE:
+            say(f"building for the CPU only, since {OBSTACLE}")
+        else:
+            architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or "the visible GPUs"
+            say(f"building the CUDA kernels for {architectures} with {TOOLKIT.nvcc}")
         super().run()
-        record = {
-            "torch": str(torch.__version__),
-            "cuda": torch.version.cuda if CUDA_HOME else None,
-        }
+        record = {"torch": str(torch.__version__), "cuda": None if OBSTACLE else torch.version.cuda}
         library = Path(self.get_ext_fullpath(self.extensions[0].name))
         library.with_name("_build.json").write_text(json.dumps(record))
 
+    def build_extension(self, extension: Extension) -> None:
+        self.compiler.link_shared_object(
+            self.compile_all(units(), extension),
+            self.get_ext_fullpath(extension.name),
+            libraries=extension.libraries,
+            library_dirs=extension.library_dirs,
+            target_lang="c++",
+        )
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        # ninja knows which objects are current. setuptools would miss a change of flags.
+        self.force = True
+
+    def compile_all(self, units: list[Unit], extension: Extension) -> list[str]:
+        start = time.monotonic()
+        workers = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+        # The longest jobs go first, so that no core is left waiting at the end.
+        queue = sorted(units, key=lambda unit: not unit.name.startswith(("ops", "cpu_avx")))
+        with ThreadPoolExecutor(workers) as pool:
+            jobs = {pool.submit(self.compile_unit, unit, extension): unit.name for unit in queue}
+            for done, job in enumerate(as_completed(jobs), 1):
+                if job.exception():
+                    pool.shutdown(cancel_futures=True)
+                    cure = f" {cuda_toolkit.cure()}" if jobs[job].startswith("cuda") else ""
+                    say(f"{jobs[job]} did not compile; the compiler's message is above.{cure}")
+                    job.result()
+                say(f"[{done}/{len(jobs)}] compiled {jobs[job]}, {time.monotonic() - start:.0f} s")
+        objects = {name: job.result() for job, name in jobs.items()}
+        return [objects[unit.name] for unit in units]
+
+    def compile_unit(self, unit: Unit, extension: Extension) -> str:
+        # An editable install would put its objects in a temporary folder, and compile all anew.
+        folder = ROOT / BUILD / str(sys.implementation.cache_tag) / unit.name
+        folder.mkdir(parents=True, exist_ok=True)
+        source = folder / f"{unit.name}{unit.files[0].suffix}"
+        text = "".join(f'#include "{file}"\n' for file in unit.files)
+        if not source.exists() or source.read_text() != text:
+            source.write_text(text)
+        flags = dict(extension.extra_compile_args)  # type: ignore[arg-type]
+        flags["cxx"] = [*flags["cxx"], *unit.flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        (compiled,) = self.compiler.compile(
+            [os.path.relpath(source, ROOT)],
+            output_dir=str(folder),
+            include_dirs=extension.include_dirs,
+            extra_postargs=flags,  # type: ignore[arg-type]
+        )
+        return str(compiled)
+
 
 def extension() -> Extension:
-    stand_in = files("backends/no_cuda.cpp")
-    cuda_sources = files("backends/cuda_*.cpp", "cuda/**/*.cpp", "cuda/**/*.cu")
-    sources = [path for path in files("**/*.cpp") if path not in stand_in + cuda_sources]
-    make = cpp_extension.CUDAExtension if CUDA_HOME else cpp_extension.CppExtension
+    make = cpp_extension.CppExtension if OBSTACLE else cpp_extension.CUDAExtension
+    sources = {str(file.relative_to(ROOT)) for unit in units() for file in unit.files}
     result: Extension = make(
         "torch_naryeltwise._C",
-        sources + (cuda_sources if CUDA_HOME else stand_in),
-        include_dirs=[str(ROOT / "csrc")],
-        depends=files("**/*.h", "**/*.cuh"),
-        define_macros=[("CPU_CAPABILITY", "DEFAULT")],
+        sorted(sources),
+        include_dirs=[str(SOURCES), *([] if OBSTACLE else TOOLKIT.include_dirs)],
         extra_compile_args={"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
-        extra_link_args=["-fopenmp"],
     )
+    if not OBSTACLE:
+        # PyPI's runtime has no libcudart.so without a version in its name.
+        result.libraries[result.libraries.index("cudart")] = f":libcudart.so.{TOOLKIT.version[0]}"
+        result.library_dirs += TOOLKIT.library_dirs
     return result
 
 
@@ -133,6 +170,5 @@ setup(
     # A build works with this release alone.
     install_requires=[f"torch=={torch.__version__.partition('+')[0]}", "numpy"],
     cmdclass={"build_ext": Build},
-    # Objects that were compiled against another torch must not be reused.
-    options={"build": {"build_base": f"build/torch-{torch.__version__}"}},
+    options={"build": {"build_base": BUILD}},
 )

@@ -41,7 +41,7 @@ class GradientPass {
     if (plan.outputs.empty()) return true;
     plan.geometry.simplify();
     const std::optional<PartialSums> partials =
-        grad_.is_cpu() ? cpu::run(plan) : cuda::run(plan, grad_);
+        grad_.is_cpu() ? cpu::run_backward(plan) : cuda::run(plan, grad_);
     for (size_t i = 0; partials && i < plan.outputs.size(); ++i) {
       if ((*partials)[i].defined()) finish_sum(plan.outputs[i], (*partials)[i], tensors_[i]);
     }

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <ATen/Version.h>
+#include <ATen/ops/zeros.h>
 
+#include "backends/partial_sums.h"
 #include "cpu/kernels.h"
 
 namespace ne::cpu {
@@ -16,13 +18,24 @@ inline std::string_view instruction_set() {
              : "DEFAULT";
 }
 
-template <class Plan>
-auto run(const Plan& plan) {
+template <class... Arguments>
+void run(const Arguments&... arguments) {
 #ifdef __x86_64__
-  if (instruction_set() == "AVX512") return AVX512::run(plan);
-  if (instruction_set() == "AVX2") return AVX2::run(plan);
+  if (instruction_set() == "AVX512") return AVX512::run(arguments...);
+  if (instruction_set() == "AVX2") return AVX2::run(arguments...);
 #endif
-  return DEFAULT::run(plan);
+  return DEFAULT::run(arguments...);
+}
+
+template <class Plan>
+PartialSums run_backward(const Plan& plan) {
+  PartialSums sums(plan.outputs.size());
+  const auto allocate = [&](GradOutputId id, const PerDim& sizes, int64_t parts) {
+    sums[id] = at::zeros(partial_shape(sizes, plan.geometry.rank, parts), at::kDouble);
+    return sums[id].data_ptr<double>();
+  };
+  run(plan, AllocateSums(allocate));
+  return sums;
 }
 
 }  // namespace ne::cpu

@@ -6,9 +6,9 @@ namespace {
 
 [[noreturn]] void refuse() {
   TORCH_CHECK(false,
-              "torch_naryeltwise was built without its CUDA kernels, but got a CUDA tensor. With a "
-              "CUDA build of torch installed and nvcc on PATH (or CUDA_HOME set), rebuild from the "
-              "source folder: pip install --force-reinstall --no-deps .");
+              "torch_naryeltwise was built without its CUDA kernels, but got a CUDA tensor. Rebuild it "
+              "from its source folder on this machine, without CUDA_HOME=none: "
+              "pip install --force-reinstall --no-deps .");
 }
 
 }  // namespace

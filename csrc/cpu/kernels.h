@@ -2,15 +2,24 @@
 // set, with CPU_CAPABILITY naming the namespace, as ATen does.
 #pragma once
 
-#include "backends/partial_sums.h"
+#include <c10/util/FunctionRef.h>
+
+#include "plan/gradient_plan.h"
 #include "plan/normalize_plan.h"
 
-#define NE_DECLARE_CPU_KERNELS(instruction_set)         \
-  namespace ne::cpu::instruction_set {                  \
-  void run(const ElementwisePlan& plan);                \
-  void run(const NormalizePlan& plan);                  \
-  PartialSums run(const ElementwiseGradientPlan& plan); \
-  PartialSums run(const NormalizeGradientPlan& plan);   \
+namespace ne::cpu {
+
+// Returns dense zeros for one gradient's partial sums: `parts` blocks of the given sizes.
+using AllocateSums = c10::function_ref<double*(GradOutputId, const PerDim& sizes, int64_t parts)>;
+
+}  // namespace ne::cpu
+
+#define NE_DECLARE_CPU_KERNELS(instruction_set)                         \
+  namespace ne::cpu::instruction_set {                                  \
+  void run(const ElementwisePlan& plan);                                \
+  void run(const NormalizePlan& plan);                                  \
+  void run(const ElementwiseGradientPlan& plan, AllocateSums allocate); \
+  void run(const NormalizeGradientPlan& plan, AllocateSums allocate);   \
   }
 
 NE_DECLARE_CPU_KERNELS(DEFAULT)

@@ -57,11 +57,10 @@ using ManyTerms = Schedule<3, 2, round_up(kMaxTermsPerLaunch, 3), 6>;
 // With more resident blocks than these, the generic kernel spills registers.
 namespace generic {
 
-// gelu(bn(x)) reaches 93%, and 89% with seven blocks. A gate on 14x14 maps in NCHW takes 1.5 times
-// as long with TwoTerms.
+// A gate on 14x14 maps in NCHW would take 1.5 times as long with TwoTerms.
 using LoneTerm = Schedule<1, 4, 1, 8>;
-// mish(x) + y reaches 98%, and 93% with two or four slabs. ManyTerms would take up to 22% longer
-// for two terms of float32 that are misaligned or in different layouts.
+// ManyTerms would take up to 22% longer for two terms of float32 that are misaligned or in
+// different layouts.
 using TwoTerms = Schedule<2, 3, 2, 5>;
 // Six batch norms reach 92%. Four inputs in flight reach 86%, and one, held in registers, 83%.
 using ManyTerms = Schedule<3, 4, kMaxTermsPerLaunch, 4>;

@@ -155,12 +155,15 @@ NE_INLINE void visit_activation(const ActivationOf<Real>& activation, Visitor&& 
       return;
     case ActivationKind::kRelu:
       return visitor([](V x) { return Lanes<V>::at_least(x, V(0)); });
-    case ActivationKind::kRelu6:
-      return visitor([](V x) { return math::clamp(x, V(0), V(6)); });
     case ActivationKind::kLeakyRelu:
       return visitor([slope = V(p[0])](V x) { return math::prelu(x, slope); });
-    case ActivationKind::kClippedRelu:
-      return visitor([low = V(p[0]), high = V(p[1])](V x) { return math::clamp(x, low, high); });
+    case ActivationKind::kRelu6:
+    case ActivationKind::kClippedRelu: {
+      // The two share one function, since every kernel is compiled once for each.
+      const bool is_relu6 = activation.kind == ActivationKind::kRelu6;
+      const V low(is_relu6 ? Real(0) : p[0]), high(is_relu6 ? Real(6) : p[1]);
+      return visitor([=](V x) { return math::clamp(x, low, high); });
+    }
     case ActivationKind::kTanh:
       return visitor([](V x) { return math::tanh(x); });
     case ActivationKind::kSigmoid:

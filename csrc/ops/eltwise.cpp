@@ -109,8 +109,8 @@ Expression describe_eltwise(at::TensorList inputs, std::string_view op, Numbers 
     e.dtype = e.promoted = at::kFloat;
   }
   if (row.group == Group::kComparison || row.group == Group::kLogical) e.dtype = at::kBool;
-  row.fold&& at::isFloatingType(e.promoted) ? describe_kernel_call(e, row)
-                                            : describe_aten_call(e, row);
+  const bool has_kernel = row.fold && at::isFloatingType(e.promoted);
+  has_kernel ? describe_kernel_call(e, row) : describe_aten_call(e, row);
   return e;
 }
 

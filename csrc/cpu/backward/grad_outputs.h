@@ -1,11 +1,9 @@
 // Takes tiles of gradients to their places, and shares the tiles among the threads.
 #pragma once
 
-#include <ATen/Parallel.h>
-#include <ATen/ops/zeros.h>
-
-#include "backends/partial_sums.h"
+#include "cpu/common/parallel.h"
 #include "cpu/common/term_reader.h"
+#include "cpu/kernels.h"
 
 namespace ne::cpu::CPU_CAPABILITY {
 
@@ -13,7 +11,8 @@ namespace ne::cpu::CPU_CAPABILITY {
 // own, so the result does not depend on the number of threads.
 class GradientSums {
  public:
-  GradientSums(const GradientPlan& plan, const Tiles& tiles) : tensors_(plan.outputs.size()) {
+  GradientSums(const GradientPlan& plan, const Tiles& tiles, AllocateSums allocate)
+      : data_(plan.outputs.size()), part_sizes_(plan.outputs.size()) {
     const Geometry& geometry = plan.geometry;
     std::vector<Geometry> shapes(plan.outputs.size());
     int64_t summed_elements = 1;
@@ -31,7 +30,8 @@ class GradientSums {
     strides_.resize(shapes.size());
     for (size_t i = 0; i < shapes.size(); ++i) {
       if (shapes[i].rank == 0) continue;
-      tensors_[i] = at::zeros(partial_shape(shapes[i].sizes, geometry.rank, parts_), at::kDouble);
+      data_[i] = allocate(i, shapes[i].sizes, parts_);
+      part_sizes_[i] = shapes[i].numel();
       for (int d = 0; d < geometry.rank; ++d) {
         strides_[i][d] = shapes[i].sizes[d] == 1 ? 0 : shapes[i].elements_below(d);
       }
@@ -39,18 +39,14 @@ class GradientSums {
   }
 
   int64_t parts() const { return parts_; }
-  const PartialSums& tensors() const { return tensors_; }
   const PerDim& strides(GradOutputId id) const { return strides_[id]; }
 
   // Null unless the sink is summed.
-  double* data(GradOutputId id, int64_t part) const {
-    const at::Tensor& tensor = tensors_[id];
-    return tensor.defined() ? static_cast<double*>(tensor.data_ptr()) + part * tensor.stride(0)
-                            : nullptr;
-  }
+  double* data(GradOutputId id, int64_t part) const { return data_[id] + part * part_sizes_[id]; }
 
  private:
-  PartialSums tensors_;
+  std::vector<double*> data_;
+  std::vector<int64_t> part_sizes_;
   std::vector<PerDim> strides_;
   int64_t parts_;
 };
@@ -102,9 +98,9 @@ class GradOutputWriter {
 
 // Calls Worker<Real>(plan, tile, sinks).compute_tile() on every tile.
 template <template <class> class Worker, class Plan>
-PartialSums run_gradient(const Plan& plan) {
+void run_gradient(const Plan& plan, AllocateSums allocate) {
   const Tiles tiles(plan.geometry, tuning::kTile, /*several_rows=*/true);
-  const GradientSums sums(plan, tiles);
+  const GradientSums sums(plan, tiles, allocate);
   const auto run_part = [&](auto real, int64_t part) {
     const int64_t first = tiles.count() * part / sums.parts();
     const int64_t end = tiles.count() * (part + 1) / sums.parts();
@@ -114,12 +110,11 @@ PartialSums run_gradient(const Plan& plan) {
     Worker<decltype(real)> worker(plan, tile, outputs);
     for (int64_t i = first; i < end; ++i, tile.next()) worker.compute_tile();
   };
-  at::parallel_for(0, sums.parts(), 1, [&](int64_t first, int64_t end) {
+  parallel_for(0, sums.parts(), 1, [&](int64_t first, int64_t end) {
     for (int64_t part = first; part < end; ++part) {
       plan.in_double ? run_part(double(), part) : run_part(float(), part);
     }
   });
-  return sums.tensors();
 }
 
 }  // namespace ne::cpu::CPU_CAPABILITY

@@ -207,9 +207,12 @@ class NormalizeGradient : TileSteps<Real> {
 
 }  // namespace
 
-PartialSums run(const ElementwiseGradientPlan& plan) {
-  return run_gradient<ElementwiseGradient>(plan);
+void run(const ElementwiseGradientPlan& plan, AllocateSums allocate) {
+  run_gradient<ElementwiseGradient>(plan, allocate);
 }
-PartialSums run(const NormalizeGradientPlan& plan) { return run_gradient<NormalizeGradient>(plan); }
+
+void run(const NormalizeGradientPlan& plan, AllocateSums allocate) {
+  run_gradient<NormalizeGradient>(plan, allocate);
+}
 
 }  // namespace ne::cpu::CPU_CAPABILITY

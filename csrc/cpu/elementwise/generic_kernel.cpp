@@ -1,7 +1,7 @@
 // The elementwise kernel. For each tile it brings the operands into runs, where they are none
 // already, and evaluates the formula in one pass over them.
-#include <ATen/Parallel.h>
 
+#include "cpu/common/parallel.h"
 #include "cpu/common/term_reader.h"
 #include "cpu/elementwise/formula_pass.h"
 #include "cpu/elementwise/plain_kernel.h"
@@ -142,7 +142,7 @@ void run_elementwise(const ElementwisePlan& plan) {
                           ? transposing_tiles(plan.geometry, size)
                           : Tiles(plan.geometry, size, /*several_rows=*/!is_long);
   const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * plan.terms.size());
-  at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
+  parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
     Tiles tile = tiles;
     tile.seek(first);
     Evaluator<Real, Half> evaluator(plan, tile);

@@ -2,10 +2,10 @@
 // memory limits these, and AMD's prefetchers serve a bare loop best: no groups, no prefetches.
 #include "cpu/elementwise/plain_kernel.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/cpu/vec/functional.h>
 
 #include "cpu/common/block_io.h"
+#include "cpu/common/parallel.h"
 
 namespace ne::cpu::CPU_CAPABILITY {
 namespace {
@@ -29,7 +29,7 @@ const T* input_of(const ElementwisePlan& plan, int term) {
 
 void copy_input(const ElementwisePlan& plan) {
   const int64_t size = size_of(plan.out().dtype);
-  at::parallel_for(0, plan.geometry.numel(), tuning::kGrain, [&](int64_t first, int64_t end) {
+  parallel_for(0, plan.geometry.numel(), tuning::kGrain, [&](int64_t first, int64_t end) {
     std::memmove(plan.out().data + first * size, input_of<char>(plan, 0) + first * size,
                  (end - first) * size);
   });
@@ -39,7 +39,7 @@ template <class Step>
 void combine_pair(const ElementwisePlan& plan, Step step) {
   float* const out = reinterpret_cast<float*>(plan.out().data);
   const float *a = input_of<float>(plan, 0), *b = input_of<float>(plan, 1);
-  at::parallel_for(0, plan.geometry.numel(), tuning::kGrain, [&](int64_t first, int64_t end) {
+  parallel_for(0, plan.geometry.numel(), tuning::kGrain, [&](int64_t first, int64_t end) {
     at::vec::map2(step, out + first, a + first, b + first, end - first);
   });
 }

@@ -3,8 +3,7 @@
 // kernel would fill a tile with them.
 #include "cpu/elementwise/row_kernel.h"
 
-#include <ATen/Parallel.h>
-
+#include "cpu/common/parallel.h"
 #include "cpu/elementwise/row_terms.h"
 
 namespace ne::cpu::CPU_CAPABILITY {
@@ -80,7 +79,7 @@ void run_rows(const ElementwisePlan& plan) {
   const int count = plan.terms.size();
   const auto activation = narrowed<float>(plan.activation);
   const int64_t grain = ceil_div(tuning::kGrain, tiles.full_size() * count);
-  at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
+  parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
     ScaleOrBiasReader scales[tuning::kTermsPerPass], biases[tuning::kTermsPerPass];
     RowTerm<T> terms[tuning::kTermsPerPass];
     Tiles tile = tiles;

@@ -1,8 +1,8 @@
 // The normalisation kernel. The order of every sum depends on the shape alone, never on the
 // number of threads.
-#include <ATen/Parallel.h>
 
 #include "cpu/common/map.h"
+#include "cpu/common/parallel.h"
 #include "cpu/common/tiles.h"
 #include "cpu/kernels.h"
 #include "cpu/norm/row_norm.h"
@@ -117,7 +117,7 @@ void normalize_short_rows(const NormalizePlan& plan) {
   const int64_t length = plan.summed.sizes[0];
   const Tiles all(plan.kept, tuning::kFewTermsTile / length, /*several_rows=*/false);
   const int64_t grain = ceil_div(tuning::kGrain, 2 * tuning::kFewTermsTile);
-  at::parallel_for(0, all.count(), grain, [&](int64_t first, int64_t end) {
+  parallel_for(0, all.count(), grain, [&](int64_t first, int64_t end) {
     Buffer<Real> x, factors;
     CachedBuffer<Real> weights;
     Real splat[kChunk<Real>];
@@ -165,7 +165,7 @@ void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept
   std::vector<double> sums(kept.count() * pieces * width);
   const auto normalize_tiles = [&](int64_t first_tile, int64_t end_tile) {
     const auto each_piece = [&](auto body) {
-      at::parallel_for(first_tile * pieces, end_tile * pieces, 1, [&](int64_t first, int64_t end) {
+      parallel_for(first_tile * pieces, end_tile * pieces, 1, [&](int64_t first, int64_t end) {
         Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
         for (int64_t i = first; i < end; ++i) {
           const int64_t piece = i % pieces, start = piece * piece_tiles;
@@ -191,7 +191,7 @@ void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept
   if (kept.count() < tuning::kSumsPerThread * at::get_num_threads())
     return normalize_tiles(0, kept.count());
   // The same pieces, but a tile is still in its thread's cache when it is scaled.
-  at::parallel_for(0, kept.count(), 1, [&](int64_t first, int64_t end) {
+  parallel_for(0, kept.count(), 1, [&](int64_t first, int64_t end) {
     for (int64_t i = first; i < end; ++i) normalize_tiles(i, i + 1);
   });
 }
@@ -210,7 +210,7 @@ void run_normalize(const NormalizePlan& plan) {
 
   if (kept.count() >= tuning::kFewSums || tile_elements <= 2 * tuning::kPiece) {
     const int64_t grain = ceil_div(tuning::kGrain, 2 * tile_elements);
-    return at::parallel_for(0, kept.count(), grain, [&](int64_t first, int64_t end) {
+    return parallel_for(0, kept.count(), grain, [&](int64_t first, int64_t end) {
       Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
       normalizer.kept().seek(first);
       double sums[tuning::kTile];

@@ -2,8 +2,7 @@
 // scales them while they are in the L1 cache.
 #pragma once
 
-#include <ATen/Parallel.h>
-
+#include "cpu/common/parallel.h"
 #include "cpu/common/tiles.h"
 #include "cpu/norm/norm_weights.h"
 #include "math/norm.h"
@@ -68,7 +67,7 @@ void normalize_rows(const NormalizePlan& plan) {
   const int64_t length = plan.summed.sizes[0];
   const Tiles tiles(plan.kept, ceil_div(tuning::kRowNormTile, length), /*several_rows=*/false);
   const int64_t grain = ceil_div(tuning::kGrain, 2 * tiles.full_size() * length);
-  at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
+  parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
     // Rows take each step together, so that their roots and divisions overlap.
     float factors[tuning::kRowNormTile / kChunk<float>];
     Tiles tile = tiles;

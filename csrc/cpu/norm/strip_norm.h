@@ -2,9 +2,8 @@
 // narrow enough to be in the L2 cache still when it is scaled.
 #pragma once
 
-#include <ATen/Parallel.h>
-
 #include "cpu/common/map.h"
+#include "cpu/common/parallel.h"
 #include "cpu/common/tiles.h"
 #include "cpu/norm/norm_weights.h"
 #include "math/norm.h"
@@ -98,7 +97,7 @@ void normalize_strips(const NormalizePlan& plan) {
   const int64_t width = std::min(round_up(tuning::kStripElements / channels, 128), tuning::kTile);
   const Tiles tiles(whole_chunks, width, /*several_rows=*/false);
   const int64_t grain = ceil_div(tuning::kGrain, 2 * tiles.full_size() * channels);
-  at::parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
+  parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
     Tiles tile = tiles;
     tile.seek(first);
     for (int64_t i = first; i < end; ++i, tile.next()) {

@@ -9,8 +9,8 @@
 //                               and leaves 8 partial sums
 //   NCHW, [NC, HW, 1]:          a stripe has every 32nd vector of a map, and a warp leaves one sum
 //
-// The caller adds up the partial sums. In the vector formats, a thread copies the next step's
-// inputs to its SharedBuffer while it works on this step's, and keeps its sums there too.
+// The caller adds up the partial sums. A thread keeps its own in its SharedBuffer. The elementwise
+// gradients also copy the next step's vectors there while they work on this step's.
 #pragma once
 
 #include <optional>

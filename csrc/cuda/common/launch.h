@@ -1,7 +1,7 @@
 // The hardware limits that hold on every GPU, and the way host code launches a kernel.
 //
 // The .cu files only hand out kernel addresses. The code that chooses a kernel and packs its
-// arguments is plain C++, so it can be tested without a GPU.
+// arguments is plain C++, so it can be tested without a GPU, in tests/native.
 #pragma once
 
 #include <cuda_runtime_api.h>

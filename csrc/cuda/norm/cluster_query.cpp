@@ -9,7 +9,7 @@ namespace ne::cuda {
 
 cudaError_t query_cluster_blocks(int& most_blocks) {
   most_blocks = 1;
-  // No norm kernel needs more registers than this one.
+  // This kernel's blocks are the hardest to place: no other has launch bounds as loose.
   const void* kernel = register_tile_kernel_for(DType::kFloat64, {NormalizePath::kStrided}).address;
   cudaFuncAttributes attributes = {};
   // The device may have clusters and still run PTX that was made for an older architecture.

@@ -4,8 +4,8 @@
 //
 // There are three kernels, which differ in where the tile waits and how it is aligned:
 //
-//   register tile   (N,512,38,38): a block holds 64 channels of 128 pixels in its registers, and a
-//                   cluster of 8 blocks covers the 512 channels. This kernel takes any plan.
+//   register tile   (N,512,38,38) in float32: a block holds 64 channels of 128 pixels in registers,
+//                   and a cluster of 8 blocks covers the 512 channels. It takes any plan.
 //   unaligned NCHW  (N,512,75,75): maps of odd size start at odd addresses, but every eighth
 //                   channel starts alike, so a thread takes those in aligned vectors.
 //   shared tile     255 channels in channels_last: no vector lines up with a pixel, so a tile is
