@@ -40,7 +40,7 @@ else()
   list(APPEND sources ${stand_in})
 endif()
 add_library(torch_naryeltwise SHARED ${sources})
-target_compile_definitions(torch_naryeltwise PRIVATE CPU_CAPABILITY=DEFAULT)
+target_compile_definitions(torch_naryeltwise PRIVATE CPU_CAPABILITY=DEFAULT CPU_CAPABILITY_DEFAULT)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   file(GLOB_RECURSE kernels CONFIGURE_DEPENDS csrc/cpu/*.cpp)

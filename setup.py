@@ -77,11 +77,10 @@ def units() -> list[Unit]:
     kernels = [] if OBSTACLE else files("cuda/**/*.cu")
     result = [Unit("ops", ops), Unit("plans", plans)]
     result += [Unit(f"cuda_{path.parents[1].name}_{path.stem}", [path]) for path in kernels]
-    if platform.machine() != "x86_64":
-        return [*result, cpu_unit("DEFAULT", [])]
-    # Hardly any x86 processor lacks AVX2, so the kernels for those are compiled with less effort.
-    sets = {"DEFAULT": ["-O1"], "AVX2": AVX2_FLAGS, "AVX512": AVX512_FLAGS}
-    return result + [cpu_unit(name, flags) for name, flags in sets.items()]
+    result.append(cpu_unit("DEFAULT", []))
+    if platform.machine() == "x86_64":
+        result += [cpu_unit("AVX2", AVX2_FLAGS), cpu_unit("AVX512", AVX512_FLAGS)]
+    return result
 
 
 class Build(cpp_extension.BuildExtension):

@@ -5,10 +5,11 @@ namespace ne::cuda {
 namespace {
 
 [[noreturn]] void refuse() {
-  TORCH_CHECK(false,
-              "torch_naryeltwise was built without its CUDA kernels, but got a CUDA tensor. Rebuild it "
-              "from its source folder on this machine, without CUDA_HOME=none: "
-              "pip install --force-reinstall --no-deps .");
+  TORCH_CHECK(
+      false,
+      "torch_naryeltwise was built without its CUDA kernels, but got a CUDA tensor. Rebuild it "
+      "from its source folder on this machine, without CUDA_HOME=none: "
+      "pip install --force-reinstall --no-deps .");
 }
 
 }  // namespace

@@ -105,6 +105,13 @@ NE_INLINE V gelu_tanh(V x) {
   return x * logistic2(x * Lanes<V>::fma(x * x, V(kFactor * 0.044715), V(kFactor)));
 }
 
+struct Relu {
+  template <class V>
+  NE_INLINE V operator()(V x) const {
+    return Lanes<V>::at_least(x, V(0));
+  }
+};
+
 template <class V>
 NE_INLINE V clamp(V x, V floor, V ceiling) {
   return Lanes<V>::at_most(Lanes<V>::at_least(x, floor), ceiling);
@@ -147,14 +154,15 @@ NE_INLINE void visit_power(Real exponent, V scale, V shift, Visitor&& visitor) {
 }  // namespace math
 
 // Calls visitor with the activation as a function from V to V. Does nothing for the identity.
-template <class V, class Real, class Visitor>
+// Without kWithPower it does nothing for a power either, which spares a kernel six instantiations.
+template <class V, bool kWithPower = true, class Real, class Visitor>
 NE_INLINE void visit_activation(const ActivationOf<Real>& activation, Visitor&& visitor) {
   const Real* p = activation.parameters;
   switch (activation.kind) {
     case ActivationKind::kIdentity:
       return;
     case ActivationKind::kRelu:
-      return visitor([](V x) { return Lanes<V>::at_least(x, V(0)); });
+      return visitor(math::Relu());
     case ActivationKind::kLeakyRelu:
       return visitor([slope = V(p[0])](V x) { return math::prelu(x, slope); });
     case ActivationKind::kRelu6:
@@ -181,7 +189,7 @@ NE_INLINE void visit_activation(const ActivationOf<Real>& activation, Visitor&& 
     case ActivationKind::kHardsigmoid:
       return visitor([](V x) { return math::hardsigmoid(x); });
     case ActivationKind::kPower:
-      return math::visit_power(Real(p[0]), V(p[1]), V(p[2]), visitor);
+      if constexpr (kWithPower) math::visit_power(Real(p[0]), V(p[1]), V(p[2]), visitor);
   }
 }
 

@@ -7,6 +7,14 @@
 
 #include "math/activation.h"
 
+// Marks a hot loop, which gets its own registers and everything that it calls inlined. Hardly any
+// x86 processor lacks AVX2, so the kernels for those do without the inlining and its compile time.
+#if defined(__x86_64__) && defined(CPU_CAPABILITY_DEFAULT)
+#define NE_LOOP __attribute__((noinline))
+#else
+#define NE_LOOP __attribute__((noinline, flatten))
+#endif
+
 namespace ne {
 
 template <class T>

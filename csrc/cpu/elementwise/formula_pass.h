@@ -127,8 +127,10 @@ struct FormulaPass {
         return visit_nary_fold<V>(
             fold, [&](auto f) { affine([=](V a, V b, V) { return f(a, b); }, keep); });
       }
-      if (has_affine_terms && fold == Fold::kSum && post_scale == 1) {
-        return visit_activation<V>(activation, [&](auto f) { affine(add, f); });
+      if (has_affine_terms && fold == Fold::kSum && post_scale == 1 &&
+          activation.kind != ActivationKind::kPower) {
+        return visit_activation<V, /*kWithPower=*/false>(activation,
+                                                         [&](auto f) { affine(add, f); });
       }
     }
     run_generic(first, end, to);
@@ -136,8 +138,8 @@ struct FormulaPass {
 
   // The commonest formulas have loops of their own, with few switches left inside.
   template <class FoldIn, class Finish>
-  __attribute__((noinline, flatten)) void run_affine(int64_t first, int64_t end, Target to,
-                                                     FoldIn fold_in, Finish finish) const {
+  NE_LOOP void run_affine(int64_t first, int64_t end, Target to, FoldIn fold_in,
+                          Finish finish) const {
     const TermValues<Real> lead = *terms, *const rest = terms + 1, *const rest_end = terms_end;
     const bool scales_lead = lead.coeff != 1;
     for (int64_t i = first; i < end; i += kGroup<Real>) {
@@ -154,7 +156,7 @@ struct FormulaPass {
   }
 
   // A term needs registers of its own here, so this takes half a group at a time.
-  __attribute__((noinline, flatten)) void run_generic(int64_t first, int64_t end, Target to) const {
+  NE_LOOP void run_generic(int64_t first, int64_t end, Target to) const {
     constexpr auto kHalfGroup = std::make_index_sequence<kGroupVectors / 2>();
     const FormulaPass own = *this;  // which the stores cannot alias
     for (int64_t i = first; i < end; i += kGroup<Real> / 2) {

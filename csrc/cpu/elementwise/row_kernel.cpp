@@ -39,8 +39,7 @@ void compute_row(T* to, int64_t columns, const Compute& compute) {
 }
 
 template <class T, class Activate, class... Rest>
-__attribute__((noinline, flatten)) void sum_rows(const Block out, Activate activate,
-                                                 RowTerm<T> lead, Rest... rest) {
+NE_LOOP void sum_rows(const Block out, Activate activate, RowTerm<T> lead, Rest... rest) {
   T* to = reinterpret_cast<T*>(out.data);
   for (int64_t row = 0; row < out.rows; ++row, to += out.row_stride) {
     compute_row</*kIsBare=*/false>(to, out.columns, [&](int64_t i, Floats& low, Floats& high) {
@@ -55,8 +54,7 @@ __attribute__((noinline, flatten)) void sum_rows(const Block out, Activate activ
 
 // A lone term with one scale and one bias for each row, which stay in registers.
 template <class T, class Activate>
-__attribute__((noinline, flatten)) void scale_rows(const Block out, Activate activate,
-                                                   RowTerm<T> term) {
+NE_LOOP void scale_rows(const Block out, Activate activate, RowTerm<T> term) {
   // As in the plain kernel, a bare loop is best left to the hardware's prefetcher.
   constexpr bool kIsBare = std::is_same_v<Activate, Identity>;
   T* to = reinterpret_cast<T*>(out.data);
@@ -94,8 +92,12 @@ void run_rows(const ElementwisePlan& plan) {
       if (count == 1) return sum_rows(out, f, lead);
       if (count == 2 && plan.terms[1].is_plain())
         return sum_rows(out, f, lead, PlainRowTerm<T>{terms[1].x, terms[1].row_step});
-      if (count == 2) return sum_rows(out, f, lead, terms[1]);
-      if (count == 3) return sum_rows(out, f, lead, terms[1], terms[2]);
+      // Beside any other activation the list's cost matters less than the time to compile these.
+      if constexpr (std::is_same_v<decltype(f), Identity> ||
+                    std::is_same_v<decltype(f), math::Relu>) {
+        if (count == 2) return sum_rows(out, f, lead, terms[1]);
+        if (count == 3) return sum_rows(out, f, lead, terms[1], terms[2]);
+      }
       sum_rows(out, f, lead, RowTermList<T>{terms + 1, terms + count});
     };
     for (int64_t i = first; i < end; ++i, tile.next()) {
@@ -106,7 +108,7 @@ void run_rows(const ElementwisePlan& plan) {
                     biases[t].read(term.bias, tile), static_cast<float>(term.coeff)};
       }
       if (activation.is_identity()) sum_tile(Identity());
-      visit_activation<Floats>(activation, sum_tile);
+      visit_activation<Floats, /*kWithPower=*/false>(activation, sum_tile);
     }
   });
 }
@@ -123,6 +125,7 @@ bool suits_rows(const ElementwisePlan& plan) {
            ScaleOrBiasReader::can_read(geometry, term.bias);
   };
   return plan.fold == Fold::kSum && plan.post_scale == 1 && plan.terms[0].coeff == 1 &&
+         plan.activation.kind != ActivationKind::kPower &&
          std::any_of(plan.terms.begin(), plan.terms.end(), std::mem_fn(&TermPlan::is_affine)) &&
          is_like_out(plan.out()) && std::all_of(plan.terms.begin(), plan.terms.end(), suits);
 }
