@@ -174,3 +174,21 @@ def test_finalizers_and_signal_handlers_run_whole_in_a_trace():
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
     assert sorted(events) == ["finalizer", "signal"]
+
+
+def test_another_librarys_collector_callback_does_not_stop_a_trace():
+    last_phase, thresholds = None, gc.get_threshold()
+
+    def callback(phase, _):
+        nonlocal last_phase
+        last_phase = phase
+
+    model, x = Parts(lambda m, x: (x + x * 2).relu()), images()
+    gc.callbacks.append(callback)
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        assert sums_in(ne.fuse(model, (x,)), x=x) == 1
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+    assert last_phase == "stop"

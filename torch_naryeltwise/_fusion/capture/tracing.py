@@ -95,7 +95,8 @@ def _trace_once(
 def _run_watched(
     watcher: Watcher, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    gc.callbacks.append(watcher.note_collection)
+    gc.callbacks.insert(0, watcher.note_collection_start)
+    gc.callbacks.append(watcher.note_collection_stop)
     try:
         with watcher.recorder:
             sys.setprofile(watcher)
@@ -110,7 +111,8 @@ def _run_watched(
             finally:
                 sys.setprofile(None)
     finally:
-        gc.callbacks.remove(watcher.note_collection)
+        gc.callbacks.remove(watcher.note_collection_start)
+        gc.callbacks.remove(watcher.note_collection_stop)
 
 
 def _failure(error: BaseException) -> Failed:

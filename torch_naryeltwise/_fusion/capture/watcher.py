@@ -82,10 +82,14 @@ class Watcher:
         self._thread = threading.get_ident()
         self._is_collecting = False
 
-    def note_collection(self, phase: str, _: object) -> None:
-        """The finalizers that the garbage collector runs are no part of the model."""
-        if threading.get_ident() == self._thread:
-            self._is_collecting = phase == "start"
+    def note_collection_start(self, phase: str, _: object) -> None:
+        """The garbage collector's finalizers and other callbacks are no part of the model."""
+        if phase == "start" and threading.get_ident() == self._thread:
+            self._is_collecting = True
+
+    def note_collection_stop(self, phase: str, _: object) -> None:
+        if phase == "stop" and threading.get_ident() == self._thread:
+            self._is_collecting = False
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         if self.unwatched is not None:
