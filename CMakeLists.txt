@@ -22,7 +22,7 @@ endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # torch's headers cost 10 s for each file that is compiled alone.
-set(CMAKE_UNITY_BUILD ON)
+option(CMAKE_UNITY_BUILD "Compile the C++ files of each target as one" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 include_directories(csrc)
 link_libraries(torch)

@@ -20,8 +20,9 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-reco
 demo: $(BUILT)
 	$(VENV)/bin/python -m torch_naryeltwise
 
+# Threads that spin while they wait would take the cores from the other workers.
 test: $(BUILT) $(VENV)/test-group
-	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist loadgroup
+	OMP_WAIT_POLICY=passive $(PYTEST) --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 bench: $(BUILT) $(VENV)/bench-group
 	$(VENV)/bin/python -m bench

@@ -1,5 +1,6 @@
 """Builds the extension against the installed torch, with the CUDA kernels if it can."""
 
+import copy
 import json
 import os
 import platform
@@ -9,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from setuptools import Extension, setup
@@ -75,7 +77,8 @@ def units() -> list[Unit]:
     ops += files("backends/no_cuda.cpp" if OBSTACLE else "backends/cuda_*.cpp")
     plans = files("plan/*.cpp") + ([] if OBSTACLE else files("cuda/**/*.cpp"))
     kernels = [] if OBSTACLE else files("cuda/**/*.cu")
-    result = [Unit("ops", ops), Unit("plans", plans)]
+    # The ops have no loops over elements, and -O2 would take half as long again to compile them.
+    result = [Unit("ops", ops, ["-O1"]), Unit("plans", plans)]
     result += [Unit(f"cuda_{path.parents[1].name}_{path.stem}", [path]) for path in kernels]
     result.append(cpu_unit("DEFAULT", []))
     if platform.machine() == "x86_64":
@@ -116,7 +119,7 @@ class Build(cpp_extension.BuildExtension):
         start = time.monotonic()
         workers = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
         # The longest jobs go first, so that no core is left waiting at the end.
-        queue = sorted(units, key=lambda unit: not unit.name.startswith(("ops", "cpu_avx")))
+        queue = sorted(units[::-1], key=lambda unit: not unit.name.startswith(("ops", "cpu_avx")))
         with ThreadPoolExecutor(workers) as pool:
             jobs = {pool.submit(self.compile_unit, unit, extension): unit.name for unit in queue}
             for done, job in enumerate(as_completed(jobs), 1):
@@ -137,13 +140,13 @@ class Build(cpp_extension.BuildExtension):
         text = "".join(f'#include "{file}"\n' for file in unit.files)
         if not source.exists() or source.read_text() != text:
             source.write_text(text)
-        flags = dict(extension.extra_compile_args)  # type: ignore[arg-type]
-        flags["cxx"] = [*flags["cxx"], *unit.flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        flags: Any = copy.deepcopy(extension.extra_compile_args)
+        flags["cxx"] += [*unit.flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
         (compiled,) = self.compiler.compile(
             [os.path.relpath(source, ROOT)],
             output_dir=str(folder),
             include_dirs=extension.include_dirs,
-            extra_postargs=flags,  # type: ignore[arg-type]
+            extra_postargs=flags,
         )
         return str(compiled)
 

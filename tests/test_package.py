@@ -9,8 +9,7 @@ import pytest
 import torch
 
 LEVELS = ["DEFAULT", "AVX2", "AVX512"]
-KERNEL_TESTS = ["eltwise", "activation_sum", "fused_sum", "shortcut", "normalize_bbox"]
-KERNEL_TESTS += ["known_answers", "random_calls", "gradients"]
+KERNEL_TESTS = ["every_kernel", "every_value", "known_answers", "random_calls"]
 
 
 def python(*arguments, **variables):
