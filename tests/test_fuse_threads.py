@@ -183,7 +183,7 @@ def test_another_librarys_collector_callback_does_not_stop_a_trace():
         nonlocal last_phase
         last_phase = phase
 
-    model, x = Parts(lambda m, x: (x + x * 2).relu()), images()
+    model, x = Parts(lambda m, x: m.bn(x).relu() + len([[] for _ in range(1000)])), images()
     gc.callbacks.append(callback)
     gc.set_threshold(5, 10**6, 10**6)
     try:

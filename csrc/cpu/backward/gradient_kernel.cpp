@@ -1,6 +1,6 @@
 // The backward kernels. Like the forward ones they work tile by tile; they compute again what
 // they need of the forward pass.
-#include "cpu/backward/grad_outputs.h"
+#include "cpu/backward/backward.h"
 #include "cpu/kernels.h"
 #include "math/derivative.h"
 #include "math/norm.h"

@@ -3,9 +3,8 @@
 
 #include "cpu/common/parallel.h"
 #include "cpu/common/term_reader.h"
+#include "cpu/elementwise/elementwise.h"
 #include "cpu/elementwise/formula_pass.h"
-#include "cpu/elementwise/plain_kernel.h"
-#include "cpu/elementwise/row_kernel.h"
 #include "cpu/kernels.h"
 
 namespace ne::cpu::CPU_CAPABILITY {

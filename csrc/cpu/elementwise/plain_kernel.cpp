@@ -1,11 +1,10 @@
 // The kernel for a copy, and for one cheap step on two float32 inputs, when all are dense. Only the
 // memory limits these, and AMD's prefetchers serve a bare loop best: no groups, no prefetches.
-#include "cpu/elementwise/plain_kernel.h"
-
 #include <ATen/cpu/vec/functional.h>
 
 #include "cpu/common/block_io.h"
 #include "cpu/common/parallel.h"
+#include "cpu/elementwise/elementwise.h"
 
 namespace ne::cpu::CPU_CAPABILITY {
 namespace {

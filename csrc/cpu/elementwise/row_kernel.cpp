@@ -1,9 +1,8 @@
 // The kernel for activation(sum of x * scale + bias) over rows, such as the 14x14 maps of
 // NCHW or the pixels of channels_last. A row's factors are a vector or two, where the elementwise
 // kernel would fill a tile with them.
-#include "cpu/elementwise/row_kernel.h"
-
 #include "cpu/common/parallel.h"
+#include "cpu/elementwise/elementwise.h"
 #include "cpu/elementwise/row_terms.h"
 
 namespace ne::cpu::CPU_CAPABILITY {

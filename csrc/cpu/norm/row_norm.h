@@ -4,7 +4,7 @@
 
 #include "cpu/common/parallel.h"
 #include "cpu/common/tiles.h"
-#include "cpu/norm/norm_weights.h"
+#include "cpu/norm/norm.h"
 #include "math/norm.h"
 
 namespace ne::cpu::CPU_CAPABILITY {

@@ -5,7 +5,7 @@
 #include "cpu/common/map.h"
 #include "cpu/common/parallel.h"
 #include "cpu/common/tiles.h"
-#include "cpu/norm/norm_weights.h"
+#include "cpu/norm/norm.h"
 #include "math/norm.h"
 #include "plan/normalize_plan.h"
 

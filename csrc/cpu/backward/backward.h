@@ -1,4 +1,11 @@
-// Takes tiles of gradients to their places, and shares the tiles among the threads.
+// The CPU's backward kernels take one tile at a time through the chain rule, a step at a time, in
+// buffers that fit the L1 cache. They compute again what they need of the forward pass.
+//
+// For relu(x * scale + y) with x of shape (8,64,14,14), a tile is 5 maps. One step masks the
+// incoming gradient, the next multiplies it by x, and each map's total is added to its channel's
+// partial sum. A last step multiplies by the scale, and writes the gradient of x.
+//
+// This header shares the tiles among the threads, and delivers each tile's gradients.
 #pragma once
 
 #include "cpu/common/parallel.h"

@@ -1,3 +1,12 @@
+// The CPU's norm kernels sum a part of the input, and scale it while it is still in the cache. The
+// order of every sum depends on the shape alone, never on the number of threads.
+//
+// For the norm over the channels of (8,512,38,38):
+//
+//   NCHW           strip_norm.h takes a strip of 128 pixels through all 512 channels
+//   channels_last  row_norm.h takes 4 pixels at a time, each a row of 512 neighbours
+//
+// normalize_kernel.cpp chooses between them, and has a general kernel for all other plans.
 #pragma once
 
 #include <vector>

@@ -1,0 +1,20 @@
+// The CPU's elementwise kernels compute an ElementwisePlan in one pass over memory.
+//
+// The output is cut into tiles that fit the L1 cache, and the threads share the tiles. Within a
+// tile, a few SIMD vectors at a time go through the whole formula in registers. For
+// relu(bn(x) + y) with x of shape (8,64,14,14), the plan has the sizes (196,64,8): a row is one
+// map, which has one scale and one bias, and a tile is 42 rows.
+//
+// generic_kernel.cpp takes any plan, since it first copies awkward operands into dense buffers.
+// Before that, it offers the plan to the two faster kernels below.
+#pragma once
+
+#include "plan/elementwise_plan.h"
+
+namespace ne::cpu::CPU_CAPABILITY {
+
+// Each does nothing, and returns false, unless the plan suits it.
+bool run_plainly(const ElementwisePlan& plan);  // a copy, or one cheap step on two float32 inputs
+bool run_by_rows(const ElementwisePlan& plan);  // sums of x * scale + bias, as in the example
+
+}  // namespace ne::cpu::CPU_CAPABILITY
