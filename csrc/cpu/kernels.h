@@ -9,7 +9,7 @@
 
 namespace ne::cpu {
 
-// Returns dense zeros for one gradient's partial sums: `parts` blocks of the given sizes.
+// Returns zeroed memory for one gradient's partial sums: `parts` dense arrays of the given sizes.
 using AllocateSums = c10::function_ref<double*(GradOutputId, const PerDim& sizes, int64_t parts)>;
 
 }  // namespace ne::cpu

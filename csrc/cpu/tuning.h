@@ -1,5 +1,7 @@
-// The CPU kernels' tuning constants. Each comment's figures are from one run on 16 Xeon cores with
-// AVX-512, unless it names another; the constants without one follow from cache sizes and rounding.
+// The CPU kernels' tuning constants, each with the measurement that chose it. Those without one
+// follow from cache sizes and rounding.
+//
+// Unless a comment says otherwise, its figures are from one run on 16 Xeon cores with AVX-512.
 #pragma once
 
 #include <cstddef>
@@ -7,57 +9,70 @@
 
 namespace ne::cpu::tuning {
 
-// Elements in a tile, whose few buffers stay in the L1 cache. Six batch norms: 292 us; 590 with
-// 2048.
+// A tile is the part of a tensor that a thread works on at one time (see common/tiles.h). With this
+// many elements, its few buffers stay in the L1 cache. Six batch norms take 292 us, and 590 us with
+// tiles of 2048.
 constexpr int64_t kTile = 1024;
-// One or two terms have fewer buffers, and less work to set against a tile's preparation. The norm
-// of whole maps: 50 us; 53 with 1024.
+// One or two terms need fewer buffers, and do less work to repay a tile's preparation, so their
+// tiles are larger. The norm of whole maps takes 50 us, and 53 us with tiles of 1024.
 constexpr int64_t kFewTermsTile = 2048;
-// For tiles that need no buffers. x + y: 189 us; 294 with 32768, which shares out less evenly.
+// Tiles that need no buffers are larger still. x + y takes 189 us, and 294 us with tiles of 32768,
+// which the threads share less evenly.
 constexpr int64_t kLongTile = 8192;
-// For the row kernel. Batch norm on 14x14 maps: 109 us; 230 without. A gate on 56x56: 43 us; 48
-// without.
+// The row kernel takes rows of up to this length. A batch norm on 14x14 maps takes 109 us with that
+// kernel, and 230 us without it. A gate on 56x56 maps takes 43 us with it, and 48 us without.
 constexpr int64_t kLongestKernelRow = 32768;
-// Streams are prefetched into the L2 cache. On two AMD Genoa cores, 45 cases average 1.80 times
-// eager; 1.70 at 2048, and 1.56 at 2048 into the L1 cache, which is 2% faster on the Xeon.
+// Loops prefetch this far ahead, into the L2 cache. On two AMD Genoa cores, 45 cases average 1.80
+// times the speed of eager PyTorch. They average 1.70 times with 2048 bytes, and 1.56 times with
+// 2048 bytes into the L1 cache, although that is 2% faster on the Xeon.
 constexpr int kPrefetchBytes = 4096;
 
-// Further terms wait for another pass, so that the hardware's prefetcher can follow all streams.
+// The generic kernel reads at most this many terms in one pass over a tile, so that the hardware's
+// prefetcher can follow all of them. The row kernel takes no plan with more.
 constexpr int kTermsPerPass = 8;
-constexpr int kScratchBuffers = 20;  // buffers of a pass
+// A pass also ends when it runs short of scratch buffers (see common/term_reader.h).
+constexpr int kScratchBuffers = 20;
 
-// NumPy's threshold. Anything larger holds at least one whole huge page.
+// Outputs of at least this size ask for huge pages. It is NumPy's threshold, and anything that
+// large holds at least one whole huge page.
 constexpr size_t kFewestHugePageBytes = 4 << 20;
 
-// Element reads below which another thread costs more than it gives; ATen's own grain size.
+// For fewer element reads than this, another thread costs more than it saves. ATen uses the same
+// grain size.
 constexpr int64_t kGrain = 32768;
 
-// A vector accumulator takes this many additions before it is emptied into a double.
+// To limit rounding errors, a norm empties a vector of sums into doubles after this many additions.
 constexpr int64_t kAdditionsPerBlock = 64;
 
-// Fewer sums than this are shared among the threads in pieces of about kPiece elements.
+// A norm with fewer sums than this cuts each long sum into pieces of about kPiece elements, so that
+// all threads have work.
 constexpr int64_t kFewSums = 32;
 constexpr int64_t kPiece = 32768;
-// From this many sums for each thread, sharing out whole sums is uneven by a quarter at most.
+// With at least this many sums for each thread, the threads take whole sums, since their shares
+// then differ by a quarter at most.
 constexpr int64_t kSumsPerThread = 4;
 
 // A backward pass is shared among the threads in at most this many parts.
 constexpr int64_t kMostParts = 128;
 
-// A strip of a norm has about this many elements, a part of the L2 cache, but at least 128 pixels.
+// A strip (see norm/strip_norm.h) has about this many elements, which fill a part of the L2 cache.
+// It is at least 128 pixels wide, however.
 constexpr int64_t kStripElements = 65536;
 constexpr int64_t kMostStripChannels = 4096;
-// No hardware prefetcher follows a step of a whole map. SSD's norm: 250 us; 323 if the rows go into
-// the L2 cache instead of the L1.
+// A strip's rows are a whole map apart, which no hardware prefetcher follows, so the kernel
+// prefetches this many rows ahead. The norm of the SSD detector takes 250 us with the rows fetched
+// into the L1 cache, and 323 us with them in the L2 cache.
 constexpr int64_t kStripRowsAhead = 4;
 
-// Elements that the row norm sums before it scales them: with the result, half of the L1 cache.
+// The row norm sums this many elements before it scales them. Together with their results, they
+// fill half of the L1 cache.
 constexpr int64_t kRowNormTile = 2048;
 
-// A norm takes many such rows to a tile.
+// The general norm kernel puts many rows into one tile if they are no longer than this.
 constexpr int64_t kLongestShortRow = 256;
 
-// Fewer columns than this are summed one at a time.
+// The general norm kernel computes neighbouring sums side by side, as columns, if there are at
+// least this many. Otherwise it computes one sum at a time.
 constexpr int64_t kFewestColumns = 8;
 
 }  // namespace ne::cpu::tuning

@@ -1,9 +1,11 @@
 // The CPU's backward kernels take one tile at a time through the chain rule, a step at a time, in
 // buffers that fit the L1 cache. They compute again what they need of the forward pass.
 //
-// For relu(x * scale + y) with x of shape (8,64,14,14), a tile is 5 maps. One step masks the
-// incoming gradient, the next multiplies it by x, and each map's total is added to its channel's
-// partial sum. A last step multiplies by the scale, and writes the gradient of x.
+// For relu(x * scale + y) with a contiguous x of shape (8,64,14,14) and a scale per channel, a tile
+// is up to 5 maps. One step zeroes the incoming gradient where the result was 0. The next
+// multiplies it by x, and each map's total is added to the partial sum for its channel's scale.
+// Another multiplies the masked gradient by the scale, which gives the gradient of x. The gradient
+// of y is the masked gradient itself.
 //
 // This header shares the tiles among the threads, and delivers each tile's gradients.
 #pragma once
@@ -14,8 +16,9 @@
 
 namespace ne::cpu::CPU_CAPABILITY {
 
-// The tiles are cut into parts that depend on the shape alone, and each part has sums of its
-// own, so the result does not depend on the number of threads.
+// Holds the partial sums for the gradients of broadcast operands. The tiles are divided into parts
+// that depend on the shape alone, and each part has sums of its own, so the result does not depend
+// on the number of threads.
 class GradientSums {
  public:
   GradientSums(const GradientPlan& plan, const Tiles& tiles, AllocateSums allocate)
@@ -48,7 +51,7 @@ class GradientSums {
   int64_t parts() const { return parts_; }
   const PerDim& strides(GradOutputId id) const { return strides_[id]; }
 
-  // Null unless the sink is summed.
+  // Returns null unless the gradient output is summed.
   double* data(GradOutputId id, int64_t part) const { return data_[id] + part * part_sizes_[id]; }
 
  private:
@@ -58,6 +61,7 @@ class GradientSums {
   int64_t parts_;
 };
 
+// Writes a tile's gradient to its tensor, or adds it to the partial sums if it is summed.
 template <class Real>
 class GradOutputWriter {
  public:
@@ -103,7 +107,7 @@ class GradOutputWriter {
   Buffer<Real> buffer_;
 };
 
-// Calls Worker<Real>(plan, tile, sinks).compute_tile() on every tile.
+// Calls Worker<Real>(plan, tile, outputs).compute_tile() on every tile.
 template <template <class> class Worker, class Plan>
 void run_gradient(const Plan& plan, AllocateSums allocate) {
   const Tiles tiles(plan.geometry, tuning::kTile, /*several_rows=*/true);

@@ -1,5 +1,4 @@
-// The backward kernels. Like the forward ones they work tile by tile; they compute again what
-// they need of the forward pass.
+// The steps of the chain rule for one tile, for the elementwise formula and for the norm.
 #include "cpu/backward/backward.h"
 #include "cpu/kernels.h"
 #include "math/derivative.h"
@@ -8,7 +7,7 @@
 namespace ne::cpu::CPU_CAPABILITY {
 namespace {
 
-// What both kernels do with a tile. Half types are converted as they are read.
+// The steps that both kernels share. Half types are converted as they are read.
 template <class Real>
 class TileSteps {
  public:
@@ -124,7 +123,7 @@ class ElementwiseGradient : TileSteps<Real> {
 
   Values<Real> input(size_t t) { return reader_.read(plan_.terms[t].x, whole(), values_); }
 
-  // The fold with one term, if any, replaced by 1.
+  // Computes the fold with the skipped term replaced by 1. An index past the end skips none.
   Values<Real> fold_without(Scratch<Real>& to, size_t skipped) {
     Values<Real> result = reader_.read(skipped == 0 ? Source{1.0} : plan_.terms[0].x, whole(), to);
     for (size_t t = 1; t < plan_.terms.size(); ++t) {
@@ -155,7 +154,8 @@ class ElementwiseGradient : TileSteps<Real> {
       } else if (fold == Fold::kDiv && t > 0) {
         dx = step(values_, [](V a, V r, V g) { return g.neg() * (r / a); }, input(t), result, grad);
       } else {
-        // The product of the others, rather than a quotient, is right at zeros.
+        // Multiplying the other inputs is right even where this one is 0, unlike dividing the
+        // result by it.
         dx = step(bias_, std::multiplies<V>(), fold_without(bias_, t), grad);
       }
       outputs_.emit(plan_.term_outputs[t].x, dx, whole());

@@ -1,4 +1,5 @@
-// Moves blocks of elements between tensors of any type and dense buffers of the arithmetic's type.
+// Moves elements between tensors of any type and dense buffers of Real, which is the type of the
+// arithmetic (float or double).
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
@@ -15,11 +16,13 @@ namespace ne::cpu::CPU_CAPABILITY {
 template <class Real>
 using Vec = at::vec::Vectorized<Real>;
 
-// Loops take two vectors at a time, which is one vector of a half type.
+// A chunk is two vectors of Real. Loops take a chunk at a time, since that many floats convert to
+// one vector of a half type.
 template <class Real>
 constexpr int64_t kChunk = 2 * Vec<Real>::size();
 
-// The elementwise kernel holds this many vectors of the result: half of the registers of AVX2.
+// A group is the vectors of the result that the generic kernel holds in registers at once. They
+// take half of the registers of AVX2.
 constexpr int kGroupVectors = 8;
 template <class Real>
 constexpr int64_t kGroup = kGroupVectors * Vec<Real>::size();
@@ -35,7 +38,8 @@ struct alignas(64) Buffer {
   Real data[tuning::kFewTermsTile];
 };
 
-// A rectangle of a tensor's elements. In a buffer, its rows are `pitch` apart.
+// A block is a rectangle of a tensor's elements, usually one operand's part of a tile. Its strides
+// count elements. When it is copied into a buffer, its rows are `pitch` elements apart.
 struct Block {
   char* data;
   DType dtype;
@@ -87,7 +91,8 @@ template <class T, class Real>
 constexpr bool kWidensInVectors =
     std::is_same_v<Real, float> && c10::is_reduced_floating_point_v<T>;
 
-// Calls body(i) for chunks of kStep that cover [0, count); the last overlaps its neighbour.
+// Calls body(i) at the start of every kStep elements of [0, count). The last step overlaps its
+// neighbour rather than passing the end, so `count` must be at least kStep.
 template <int64_t kStep, class Body>
 NE_INLINE void each_chunk(int64_t count, Body&& body) {
   for (int64_t i = 0; i < count - kStep; i += kStep) body(i);
@@ -160,8 +165,8 @@ NE_INLINE void write_row(T* to, const Real* from, int64_t count, int64_t stride)
 // The side of the squares that ATen transposes in registers.
 constexpr int kSquare = 16;
 
-// For a block that lies in memory column by column, as NCHW does in a walk over channels_last. The
-// last squares overlap their neighbours.
+// Reads a block that lies in memory column by column, as NCHW does in a walk over channels_last, by
+// transposing squares of it. The last squares overlap their neighbours.
 inline void read_by_columns(float* buffer, const Block& block) {
   alignas(64) float square[kSquare * kSquare];
   for (int64_t c = 0; c < block.columns; c += kSquare) {
@@ -181,7 +186,7 @@ inline void read_by_columns(float* buffer, const Block& block) {
   }
 }
 
-// No hardware prefetcher follows the rows of a slice.
+// The rows of a slice have gaps between them, which no hardware prefetcher follows.
 template <class T>
 NE_INLINE void prefetch_next_tile(const T* row, const Block& block) {
   if (block.rows == 1 || block.column_stride != 1) return;

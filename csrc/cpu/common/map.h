@@ -1,9 +1,10 @@
-// One step of a kernel: a tight loop that applies a function to runs of values.
+// Applies a function to runs of values in a tight loop, as one step of a kernel. A run is a
+// sequence of values that are neighbours in memory.
 //
 //   map<Half>(count, target, [](V a, V b) { return a + b; }, x, y);
 //
-// The target and the arguments of type Values may be a tensor's own memory, in the arithmetic's
-// type or in Half, so the first and last steps convert as they go.
+// The target and the arguments of type Values may be a tensor's own memory, in Real or in Half
+// (float16 or bfloat16), so a kernel's first and last steps convert as they go.
 #pragma once
 
 #include <optional>
@@ -12,13 +13,15 @@
 
 namespace ne::cpu::CPU_CAPABILITY {
 
-// A run of Real, or with a mask of 0, one chunk that stands for the whole run.
+// Indices are ANDed with the mask. A constant has a mask of 0, so one chunk stands for its whole
+// run.
 template <class T>
 struct Run {
   const T* data;
   int64_t index_mask = -1;
 };
 
+// A run whose type, Real or Half, is known only at run time.
 template <class Real>
 struct Values {
   const void* data = nullptr;
@@ -46,7 +49,7 @@ __attribute__((noinline)) void map_chunks(int64_t count, Out* to, F f, Run<In>..
   }
 }
 
-// The run's last elements, padded with zeros.
+// Returns the run's last elements, padded with zeros.
 template <class Real, class T>
 std::array<T, kChunk<Real>> partial_chunk(Run<T> run, int64_t first, int64_t count) {
   std::array<T, kChunk<Real>> chunk = {};
@@ -94,7 +97,8 @@ Values<Real> map(int64_t count, Target to, const F& f, Values<Real> first, Rest.
   return {to.data, to.is_half};
 }
 
-// The total of add(sum, arguments...) over the run. Zeros must add nothing.
+// Accumulates sum = add(sum, arguments...) over the runs, and returns the total. The last chunk is
+// padded with zeros, so these must add nothing.
 template <class Half, class Add, class Real, class... Rest>
 Real reduce(int64_t count, const Add& add, Values<Real> first, Rest... rest) {
   using V = Vec<Real>;
@@ -130,7 +134,7 @@ void with_half_type(const Geometry& geometry, Body&& body) {
     body(Real());
 }
 
-// The block as a run that map can use where it lies, if it is one.
+// Returns the block's own memory, if that is a run of a type that map() can use without a copy.
 template <class Real, class Half>
 std::optional<Target> in_place(const Block& block) {
   const bool is_real = block.dtype == kDTypeOf<Real>;

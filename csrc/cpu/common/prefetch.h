@@ -19,7 +19,7 @@ NE_INLINE void prefetch(const T* first, int64_t count) {
   }
 }
 
-// For a loop that walks through memory in steps of `count` elements.
+// A loop that walks through memory in steps of `count` elements calls this at each step.
 template <class T>
 NE_INLINE void prefetch_ahead(const T* here, int64_t count) {
   prefetch<Cache::kL2>(here + tuning::kPrefetchBytes / sizeof(T), count);

@@ -1,4 +1,4 @@
-// Reads a plan's sources for the tile that a thread stands on.
+// Reads a term's input, scale, bias or weight for a thread's current tile.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,8 @@
 
 namespace ne::cpu::CPU_CAPABILITY {
 
-// How much of the tile a term covers, from its first column and row.
+// A term's extent is the part of the tile in which it has values, counted from the first column and
+// row. It is less than the whole tile only if the term has fewer channels than the result.
 struct TermExtent {
   int64_t columns, rows;
   bool is_whole;
@@ -17,7 +18,8 @@ struct TermExtent {
   bool is_empty() const { return rows == 0; }
 };
 
-// Where a source's values can be put: a tile of them, or a group of one value.
+// Scratch holds a source's values when they cannot be used where they lie. It takes either a copy
+// of the tile, or one group filled with a constant.
 template <class Real>
 struct Scratch {
   Buffer<Real> tile;
@@ -40,7 +42,8 @@ class TermReader {
     return extent;
   }
 
-  // With InPlace = Real, the values are never of the Half type.
+  // Values that can be used where they lie are not copied. With InPlace = Real, those of the Half
+  // type are always converted.
   template <class InPlace = Half>
   Values<Real> read(const Source& source, const TermExtent& extent, Scratch<Real>& scratch) {
     if (source.is_number()) return splat(source.number, scratch);
@@ -63,6 +66,7 @@ class TermReader {
     return {cache->view(block)};
   }
 
+  // Sets the elements of a tile that lie outside the term's extent.
   void fill_uncovered(Real* values, const TermExtent& extent, Real value) const {
     const int64_t pitch = tile_.columns();
     for (int64_t row = 0; extent.columns < pitch && row < extent.rows; ++row) {
@@ -79,7 +83,7 @@ class TermReader {
 
   const Geometry& geometry_;
   const Tiles& tile_;
-  // For the operands that repeat from row to row, such as a scale in channels_last.
+  // These keep the operands that repeat from row to row, such as a scale in channels_last.
   std::vector<std::unique_ptr<CachedBuffer<Real>>> caches_;
 };
 

@@ -1,6 +1,8 @@
-// Cuts a geometry into tiles: part of one row, or several short rows.
+// Cuts a geometry into tiles. A tile is what a thread works on at one time: a part of one row, or
+// several short rows. Dimension 0 runs along a row, and dimension 1 across the rows.
 //
-//   sizes (49,64,8), tiles of up to 1024:  49 columns by 20 rows; 4 to a plane, the last of 4 rows
+// With the sizes (49,64,8) and up to 1024 elements, a tile has 49 columns and 20 rows. The 64 rows
+// of each sample make four tiles, the last of which has 4 rows.
 #pragma once
 
 #include <algorithm>
@@ -9,8 +11,7 @@
 
 namespace ne::cpu::CPU_CAPABILITY {
 
-// Stands on one tile at a time, from the first seek on. Dimension 0 runs along a row, and dimension
-// 1 across the rows.
+// A cursor over the tiles. It has no current tile until seek() is called.
 class Tiles {
  public:
   Tiles(const Geometry& geometry, int64_t most_elements, bool several_rows)
@@ -19,7 +20,7 @@ class Tiles {
   Tiles(const Geometry& geometry, int64_t most_elements, bool several_rows, int64_t most_columns)
       : geometry_(geometry), rank_(geometry.rank) {
     steps_.fill(1);
-    // Equal parts of whole cache lines, rather than a short last one.
+    // A long row is cut into nearly equal parts of whole cache lines, to avoid a short last part.
     const int64_t row = geometry.sizes[0], share = ceil_div(row, ceil_div(row, most_columns));
     steps_[0] = std::min({row, round_up(share, 128), most_columns});
     if (several_rows && rank_ > 1)

@@ -41,8 +41,9 @@ struct Lanes<at::vec::Vectorized<T>> {
     if constexpr (std::is_same_v<T, double>) {
       return x.exp2();
     } else {
-      // Inline, unlike ATen's call into Sleef. Adding the magic number rounds to an integer and
-      // leaves its biased exponent in the low bits; the clamp's ends become 0 and infinity.
+      // ATen's exp2 is a call into the Sleef library, whereas this can be inlined. Adding the magic
+      // number rounds x to an integer, and leaves that power of two's biased exponent in the low
+      // bits. The ends of the clamp give 0 and infinity.
       const V magic(0x1.8p23f + 127);
       const V clamped = at::vec::clamp(x, V(-127), V(128));
       const V shifted = clamped + magic;

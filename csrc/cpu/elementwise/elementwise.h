@@ -1,12 +1,12 @@
 // The CPU's elementwise kernels compute an ElementwisePlan in one pass over memory.
 //
-// The output is cut into tiles that fit the L1 cache, and the threads share the tiles. Within a
-// tile, a few SIMD vectors at a time go through the whole formula in registers. For
-// relu(bn(x) + y) with x of shape (8,64,14,14), the plan has the sizes (196,64,8): a row is one
-// map, which has one scale and one bias, and a tile is 42 rows.
+// The output is cut into tiles, and the threads share the tiles. Within a tile, a few SIMD vectors
+// at a time go through the whole formula in registers. For relu(bn(x) + y) with a contiguous x of
+// shape (8,64,14,14), the plan has the sizes (196,64,8): a row is one map, which has one scale and
+// one bias, and the row kernel takes up to 42 rows as a tile.
 //
-// generic_kernel.cpp takes any plan, since it first copies awkward operands into dense buffers.
-// Before that, it offers the plan to the two faster kernels below.
+// generic_kernel.cpp takes any plan, since it copies awkward operands into dense buffers that fit
+// the L1 cache. It first offers the plan to the faster plain_kernel.cpp and row_kernel.cpp.
 #pragma once
 
 #include "plan/elementwise_plan.h"

@@ -1,11 +1,12 @@
-// Evaluates a whole formula in one pass over runs of values. A few vectors at a time stay in
-// registers from load to store, and share the switches, which the processor predicts.
+// Evaluates a whole formula in one pass over runs of values. A group of vectors stays in registers
+// from load to store. The switches on the fold and the activations thus run once for several
+// vectors, and the processor predicts them.
 #pragma once
 
 #include "cpu/common/map.h"
 #include "math/fold.h"
 
-// A lambda that stays a call would force the vectors that it touches out of their registers.
+// A lambda that is not inlined would force the vectors that it touches out of their registers.
 #define NE_INLINED __attribute__((always_inline))
 
 namespace ne::cpu::CPU_CAPABILITY {
@@ -26,12 +27,12 @@ struct FormulaPass {
   Real post_scale = 1;
   ActivationOf<Real> activation;
 
-  // Below kGroup elements, all runs and the target must have room for a whole group.
+  // Even if `count` is less than a group, all runs and the target must be a whole group long.
   void run(int64_t count, Target to) const {
     const int64_t whole = std::max(count - count % kGroup<Real>, kGroup<Real>);
     if (whole >= count) return run_groups(0, whole, to);
-    // The last group overlaps its neighbour, so it goes before that: the target may be an input.
-    // Going before all the others would derail the hardware's prefetcher.
+    // The last group overlaps its neighbour, and the target may be an input, so it is computed just
+    // before that neighbour. Computing it before all others would derail the hardware's prefetcher.
     Real last[kGroup<Real>];
     const int64_t first = count - kGroup<Real>, size = to.is_half ? sizeof(Half) : sizeof(Real);
     const int64_t neighbour = whole - kGroup<Real>;
@@ -108,7 +109,7 @@ struct FormulaPass {
 
   // Element `first` goes to the start of the target.
   void run_groups(int64_t first, int64_t end, Target to) const {
-    // Only for float with vector conversions, to hold the build's time.
+    // To keep the build short, the special loops exist only for float with vector conversions.
     if constexpr (!std::is_same_v<Half, Real>) {
       const auto is_affine_only = [](const TermValues<Real>& term) {
         return term.activation.is_identity() && term.weight.data == nullptr;
@@ -155,10 +156,11 @@ struct FormulaPass {
     }
   }
 
-  // A term needs registers of its own here, so this takes half a group at a time.
+  // Handles any formula. A term needs registers of its own here, so this takes half a group at a
+  // time.
   NE_LOOP void run_generic(int64_t first, int64_t end, Target to) const {
     constexpr auto kHalfGroup = std::make_index_sequence<kGroupVectors / 2>();
-    const FormulaPass own = *this;  // which the stores cannot alias
+    const FormulaPass own = *this;  // the stores cannot alias a copy
     for (int64_t i = first; i < end; i += kGroup<Real> / 2) {
       auto result = negative_zeros(kHalfGroup), values = negative_zeros(kHalfGroup);
       const auto fold_with = [&](auto f) NE_INLINED {

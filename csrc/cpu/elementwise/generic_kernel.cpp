@@ -1,5 +1,5 @@
-// The elementwise kernel. For each tile it brings the operands into runs, where they are none
-// already, and evaluates the formula in one pass over them.
+// The generic kernel. For each tile, it copies the operands that are not runs already into scratch
+// buffers, and then evaluates the formula in one pass over the runs.
 
 #include "cpu/common/parallel.h"
 #include "cpu/common/term_reader.h"
@@ -39,8 +39,10 @@ class Evaluator {
  private:
   using Pass = FormulaPass<Real, Half>;
 
+  // A pass reads and writes at least a group, so a smaller tile must go through buffers.
   bool is_tiny() const { return tile_.size() < kGroup<Real>; }
 
+  // Combines the terms read so far into one, which frees their scratch for further terms.
   void fold_so_far() {
     Pass{terms_.begin(), terms_.end(), plan_.fold}.run(tile_.size(), {result_.data});
     terms_ = {TermValues<Real>{{result_.data}}};
@@ -72,7 +74,7 @@ class Evaluator {
     return values;
   }
 
-  // The term's value in a buffer, with -0, the identity of the sum, where it has none.
+  // Computes the term into a buffer, with -0, the identity of the sum, outside the term's extent.
   TermValues<Real> read_partial_term(const TermPlan& term, const TermExtent& extent) {
     const int first_scratch = scratch_count_;
     Real* const buffer = scratches_[first_scratch].tile.data;
@@ -95,7 +97,7 @@ class Evaluator {
   Buffer<Real> result_;
 };
 
-// Whether single rows are used where they lie, so that no buffer limits a tile's size.
+// Whether every operand's rows can be used where they lie, so that no buffer limits a tile's size.
 template <class Real, class Half>
 bool needs_no_buffers(const ElementwisePlan& plan) {
   const Geometry& geometry = plan.geometry;
@@ -117,14 +119,15 @@ bool needs_no_buffers(const ElementwisePlan& plan) {
          std::all_of(plan.terms.begin(), plan.terms.end(), are_all_ready);
 }
 
-// Whether an operand lies across the rows, and is best read in squares.
+// Whether an input lies in memory column by column, and is best transposed in squares.
 bool has_mixed_layouts(const Geometry& geometry) {
   const auto is_transposed = [](const Operand& o) { return o.strides[1] == 1 && o.strides[0] > 1; };
   return geometry.rank > 1 && geometry.sizes[1] >= kSquare &&
          std::any_of(geometry.operands.begin() + 1, geometry.operands.end(), is_transposed);
 }
 
-// At least a square tall, with equal shares of the rows, since fewer are read element by element.
+// These tiles share the rows equally and are at least a square tall, since a block with fewer rows
+// is read element by element.
 Tiles transposing_tiles(const Geometry& geometry, int64_t most_elements) {
   const int64_t columns = std::min(geometry.sizes[0], most_elements / kSquare);
   const int64_t parts = ceil_div(geometry.sizes[1], most_elements / columns);

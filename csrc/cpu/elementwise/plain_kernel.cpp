@@ -1,5 +1,6 @@
-// The kernel for a copy, and for one cheap step on two float32 inputs, when all are dense. Only the
-// memory limits these, and AMD's prefetchers serve a bare loop best: no groups, no prefetches.
+// The plain kernel takes a copy, or one cheap step on two float32 inputs, if all operands are
+// dense. Only memory limits their speed, and AMD's prefetchers serve a bare loop best, so it uses
+// neither groups nor software prefetches.
 #include <ATen/cpu/vec/functional.h>
 
 #include "cpu/common/block_io.h"

@@ -1,6 +1,6 @@
-// The kernel for activation(sum of x * scale + bias) over rows, such as the 14x14 maps of
-// NCHW or the pixels of channels_last. A row's factors are a vector or two, where the elementwise
-// kernel would fill a tile with them.
+// The row kernel computes activation(sum of x * scale + bias) along rows, such as the 14x14 maps of
+// NCHW or the pixels of channels_last. A row's scales and biases are often just a vector or two,
+// whereas the generic kernel would fill a tile with them.
 #include "cpu/common/parallel.h"
 #include "cpu/elementwise/elementwise.h"
 #include "cpu/elementwise/row_terms.h"
@@ -13,11 +13,12 @@ struct Identity {
   Floats operator()(Floats x) const { return x; }
 };
 
-// Stores what compute(i, low, high) gives for each chunk of a row.
+// Stores what compute(i, low, high) gives for each chunk of a row. Here, a bare loop only
+// scales and shifts a single input.
 template <bool kIsBare, class T, class Compute>
 void compute_row(T* to, int64_t columns, const Compute& compute) {
   Floats low, high;
-  // The lag below costs a bare loop 7%, but saves as much where there is a costly activation.
+  // The delayed stores below cost a bare loop 7%, but save as much with a costly activation.
   if (kIsBare && columns % kChunk<float> == 0) {
     for (int64_t i = 0; i < columns; i += kChunk<float>) {
       compute(i, low, high);
@@ -25,7 +26,8 @@ void compute_row(T* to, int64_t columns, const Compute& compute) {
     }
     return;
   }
-  // The last chunk overlaps its neighbour and the target may be an input, so stores lag a step.
+  // The last chunk overlaps its neighbour, and the target may be an input, so each chunk is stored
+  // only after the next one has been read.
   const int64_t last = columns - kChunk<float>;
   compute(0, low, high);
   for (int64_t i = 0; i < last; i += kChunk<float>) {
@@ -51,7 +53,7 @@ NE_LOOP void sum_rows(const Block out, Activate activate, RowTerm<T> lead, Rest.
   }
 }
 
-// A lone term with one scale and one bias for each row, which stay in registers.
+// Computes a lone term with one scale and one bias for each row, which stay in registers.
 template <class T, class Activate>
 NE_LOOP void scale_rows(const Block out, Activate activate, RowTerm<T> term) {
   // As in the plain kernel, a bare loop is best left to the hardware's prefetcher.
@@ -81,8 +83,9 @@ void run_rows(const ElementwisePlan& plan) {
     RowTerm<T> terms[tuning::kTermsPerPass];
     Tiles tile = tiles;
     tile.seek(first);
-    // Terms that are passed one by one stay in registers. On two AMD Turin cores, a list takes 1.2
-    // to 1.7 times as long for two or three in half precision; float32 ties.
+    // Terms that are passed as separate arguments stay in registers. On two AMD Turin cores, a
+    // RowTermList takes 1.2 to 1.7 times as long for two or three terms in half precision, and the
+    // same time in float32.
     const auto sum_tile = [&](auto f) {
       const Block out = tile.block(0);
       const RowTerm<T>& lead = terms[0];
@@ -91,7 +94,8 @@ void run_rows(const ElementwisePlan& plan) {
       if (count == 1) return sum_rows(out, f, lead);
       if (count == 2 && plan.terms[1].is_plain())
         return sum_rows(out, f, lead, PlainRowTerm<T>{terms[1].x, terms[1].row_step});
-      // Beside any other activation the list's cost matters less than the time to compile these.
+      // With any other activation, these loops would save too little to be worth their compile
+      // time.
       if constexpr (std::is_same_v<decltype(f), Identity> ||
                     std::is_same_v<decltype(f), math::Relu>) {
         if (count == 2) return sum_rows(out, f, lead, terms[1]);

@@ -64,6 +64,8 @@ struct RowTermList {
   }
 };
 
+// Provides a tile's scales or biases as floats. A value that holds for a whole row fills one
+// vector.
 class ScaleOrBiasReader {
  public:
   RowScaleOrBias read(const Source& source, const Tiles& tile) {

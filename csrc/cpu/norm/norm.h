@@ -4,7 +4,7 @@
 // For the norm over the channels of (8,512,38,38):
 //
 //   NCHW           strip_norm.h takes a strip of 128 pixels through all 512 channels
-//   channels_last  row_norm.h takes 4 pixels at a time, each a row of 512 neighbours
+//   channels_last  row_norm.h takes 4 pixels at a time, each a row of 512 channels
 //
 // normalize_kernel.cpp chooses between them, and has a general kernel for all other plans.
 #pragma once
@@ -16,7 +16,7 @@
 
 namespace ne::cpu::CPU_CAPABILITY {
 
-// A weight for each element of a sum over one dimension.
+// Returns a weight for each element of a sum over one dimension.
 inline std::vector<float> weights_of(const NormalizePlan& plan) {
   const int64_t channels = plan.summed.sizes[0];
   std::vector<float> weights(channels, plan.weight_number);

@@ -1,5 +1,4 @@
-// The normalisation kernel. The order of every sum depends on the shape alone, never on the
-// number of threads.
+// Chooses a norm kernel, and holds the general one, which takes any plan.
 
 #include "cpu/common/map.h"
 #include "cpu/common/parallel.h"
@@ -14,8 +13,9 @@ namespace {
 
 constexpr int kX = NormalizePlan::kX, kOut = NormalizePlan::kOut, kWeight = NormalizePlan::kWeight;
 
-// Works on one tile of `kept` at a time, over a range of the tiles of `summed`. Along rows, those
-// are one sum and runs of its elements; along columns, a run of sums and one element of each.
+// Works on one tile of `kept` at a time, over a range of the tiles of `summed`. With `rows`, the
+// kept tile is one sum, and a summed tile holds many of its elements. Otherwise the kept tile is
+// many sums side by side, as columns, and a summed tile is one element of each.
 template <class Real, class Half>
 class Normalizer {
  public:
@@ -110,7 +110,7 @@ NE_INLINE Real sum_of_row(const Real* row, int64_t length) {
   return length < V::size() ? rest : rest + at::vec::vec_reduce_all<Real>(std::plus<V>(), vectors);
 }
 
-// Many short rows to a tile, through buffers: those that the row norm does not take.
+// Takes the short rows that do not suit the row norm. It works on many at a time, in buffers.
 template <class Real, class Half>
 void normalize_short_rows(const NormalizePlan& plan) {
   using V = Vec<Real>;
@@ -153,12 +153,14 @@ void normalize_short_rows(const NormalizePlan& plan) {
   });
 }
 
-// For few, long sums. The pieces do not depend on the number of threads, so neither do the results.
+// Cuts a few long sums into pieces for the threads to share. The pieces do not depend on the number
+// of threads, so neither do the results.
 template <class Real, class Half>
 void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept,
                          const Tiles& summed) {
   const int64_t width = kept.full_size();
-  // Along columns, each piece pays for a tile's worth of roots.
+  // With columns, every piece computes a root for each column, so it must be long enough to repay
+  // that.
   const int64_t piece_tiles = std::max(ceil_div(tuning::kPiece, width * summed.full_size()),
                                        rows ? 1 : tuning::kAdditionsPerBlock);
   const int64_t pieces = ceil_div(summed.count(), piece_tiles);
@@ -190,7 +192,7 @@ void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept
   };
   if (kept.count() < tuning::kSumsPerThread * at::get_num_threads())
     return normalize_tiles(0, kept.count());
-  // The same pieces, but a tile is still in its thread's cache when it is scaled.
+  // Here one thread takes all pieces of a tile, which is then still in its cache when it is scaled.
   parallel_for(0, kept.count(), 1, [&](int64_t first, int64_t end) {
     for (int64_t i = first; i < end; ++i) normalize_tiles(i, i + 1);
   });
@@ -224,7 +226,7 @@ void run_normalize(const NormalizePlan& plan) {
   normalize_in_pieces<Real, Half>(plan, rows, kept, summed);
 }
 
-// For a type T that vectors are loaded from and stored to directly.
+// T is a type that vectors load and store directly, as the strip and row norms require.
 template <class T, class Half>
 void run_unbuffered(const NormalizePlan& plan) {
   if (suits_strips(plan)) return normalize_strips<T>(plan);

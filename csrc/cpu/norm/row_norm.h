@@ -1,5 +1,5 @@
-// The norm over the channels of channels_last. A thread sums a tile of pixels where they lie, and
-// scales them while they are in the L1 cache.
+// The norm over the channels of channels_last, where a row is the channels of one pixel. A thread
+// sums a tile of rows without copying them, and scales them while they are in the L1 cache.
 #pragma once
 
 #include "cpu/common/parallel.h"
@@ -9,7 +9,7 @@
 
 namespace ne::cpu::CPU_CAPABILITY {
 
-// A row's last chunk overlaps its neighbour.
+// A row's last chunk overlaps its neighbour, so masks keep the overlap from being summed twice.
 template <class T>
 class RowNorm {
   using V = Vec<float>;
@@ -68,7 +68,8 @@ void normalize_rows(const NormalizePlan& plan) {
   const Tiles tiles(plan.kept, ceil_div(tuning::kRowNormTile, length), /*several_rows=*/false);
   const int64_t grain = ceil_div(tuning::kGrain, 2 * tiles.full_size() * length);
   parallel_for(0, tiles.count(), grain, [&](int64_t first, int64_t end) {
-    // Rows take each step together, so that their roots and divisions overlap.
+    // All rows of a tile take each step together, so that the processor can overlap their roots and
+    // divisions.
     float factors[tuning::kRowNormTile / kChunk<float>];
     Tiles tile = tiles;
     tile.seek(first);

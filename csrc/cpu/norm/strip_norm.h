@@ -1,5 +1,6 @@
-// The norm over the channels of NCHW. A thread takes a strip of pixels through all the channels,
-// narrow enough to be in the L2 cache still when it is scaled.
+// The norm over the channels of NCHW. A strip is a range of neighbouring pixels in all the
+// channels, with one row for each channel. It is narrow enough to stay in the L2 cache between
+// being summed and being scaled.
 #pragma once
 
 #include "cpu/common/map.h"
@@ -66,7 +67,8 @@ class Strip {
   using V = Vec<float>;
   static constexpr int64_t kStep = kChunk<float>;
 
-  // By the chunk's end, since a strip need not start on a cache line.
+  // Prefetches the same chunk of a later channel. It aims at the chunk's end, since a strip need
+  // not start on a cache line.
   static NE_INLINE void prefetch_below(const T* chunk, int64_t step) {
     constexpr int64_t kInFirstLine = std::min<int64_t>(kStep, kCacheLine / sizeof(T));
     prefetch<Cache::kL1>(chunk + tuning::kStripRowsAhead * step + kInFirstLine - 1, kStep);
@@ -91,7 +93,7 @@ template <class T>
 void normalize_strips(const NormalizePlan& plan) {
   const int64_t channels = plan.summed.sizes[0], pixels = plan.kept.sizes[0];
   const std::vector<float> weights = weights_of(plan);
-  // A map's last strip also takes what is left of a chunk.
+  // A map's last strip also takes the leftover pixels, which are too few for a chunk.
   Geometry whole_chunks = plan.kept;
   whole_chunks.sizes[0] -= pixels % kChunk<float>;
   const int64_t width = std::min(round_up(tuning::kStripElements / channels, 128), tuning::kTile);
