@@ -11,7 +11,7 @@ PYTEST := $(VENV)/bin/pytest -q
 NATIVE := $(shell find csrc -type f)
 # A change of architectures makes the build stale too.
 BUILT := $(VENV)/built-$(shell echo '$(TORCH_CUDA_ARCH_LIST) $(CUDA_HOME)' | cksum | cut -d' ' -f1)
-KERNEL_TESTS := $(patsubst %,tests/test_%.py,every_kernel random_calls known_answers errors out)
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,every_kernel random_calls known_answers norms errors out)
 KERNEL_TESTS += $(patsubst %,tests/test_fused_sum.py::test_%,many_short_rows_in_place long_rows few_terms_in_place)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -fno-wrapv
 

@@ -72,8 +72,7 @@ def cpu_unit(instruction_set: str, flags: list[str]) -> Unit:
 
 def units() -> list[Unit]:
     """In link order: of an inline function that several units hold, the linker keeps the first."""
-    layers = ("ops", "expression", "normalization", "dispatch", "autograd", "python")
-    ops = files(*(f"{layer}/*.cpp" for layer in layers))
+    ops = [path for path in files("*/*.cpp") if path.parent.name not in ("backends", "plan")]
     ops += files("backends/no_cuda.cpp" if OBSTACLE else "backends/cuda_*.cpp")
     plans = files("plan/*.cpp") + ([] if OBSTACLE else files("cuda/**/*.cpp"))
     kernels = [] if OBSTACLE else files("cuda/**/*.cu")

@@ -17,7 +17,11 @@ def _eltwise(m, inputs, op, **out):
     return m.eltwise(inputs, op, **out)
 
 
-CALLS = {
+def _row(x, v):
+    return torch.cat([v] * 4)[: x.shape[-1]]
+
+
+OUT_CALLS = {
     "eltwise": lambda m, x, y, v, **out: _eltwise(m, [x, y, x], "max", **out),
     "eltwise_numbers": lambda m, x, y, v, **out: _eltwise(m, [2.0, x, y], "sub", **out),
     "shortcut": lambda m, x, y, v, **out: m.shortcut(
@@ -30,6 +34,19 @@ CALLS = {
     "normalize_bbox": lambda m, x, y, v, **out: m.normalize_bbox(x, v, **out),
     "normalize_sample": lambda m, x, y, v, **out: m.normalize_bbox(x, 3.0, p=1, end_dim=-1, **out),
 }
+CALLS = {
+    **OUT_CALLS,
+    "batch_norm": lambda m, x, y, v: m.batch_norm(
+        x, None, None, v, v, True, activation="silu", residual=y, sum_activation="tanh"
+    ),
+    "frozen_batch_norm": lambda m, x, y, v: m.batch_norm(
+        x, torch.ones_like(v), torch.full_like(v, 4), v, residual=y
+    ),
+    "group_norm": lambda m, x, y, v: m.group_norm(x, 2, v, activation="gelu", residual=y),
+    "layer_norm": lambda m, x, y, v: m.layer_norm(x, x.shape[-1:], _row(x, v), _row(x, v)),
+    "add_rms_norm": lambda m, x, y, v: m.add_rms_norm(x, y, x.shape[-1:], _row(x, v))[0],
+}
+each_out_call = pytest.mark.parametrize("call", OUT_CALLS.values(), ids=OUT_CALLS)
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 

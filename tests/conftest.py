@@ -5,7 +5,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=1600, help="random calls on each device")
+    parser.addoption("--draws", type=int, default=2240, help="random calls on each device")
     parser.addoption("--models", type=int, default=400, help="drawn models on each device")
 
 

@@ -124,6 +124,70 @@ def normalize_bbox(x, weight=None, p=2, eps=1e-10, start_dim=1, end_dim=None):
     return (1 if weight is None else weight) * x / (sums + eps) ** (1 / p)
 
 
+def _wide(*tensors):
+    """Contiguous too, since PyTorch's channels_last group norm is inexact at a large mean."""
+    return [None if x is None else x.double().contiguous() for x in tensors]
+
+
+def _after_norm(value, activation=None, residual=None, sum_activation=None):
+    value = _FORMULA_OF[activation](value)
+    return _FORMULA_OF[sum_activation](value if residual is None else value + residual.double())
+
+
+def _affine(value, weight, bias):
+    return _term(ne.Term(value, weight, bias), 1, value.dim())
+
+
+def batch_norm(
+    x, mean, var, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5, **rest
+):
+    """It updates the running statistics only if they are float64."""
+    value = F.batch_norm(*_wide(x, mean, var), None, None, training, momentum, eps)
+    return _after_norm(_affine(value, weight, bias), **rest)
+
+
+def group_norm(x, num_groups, weight=None, bias=None, eps=1e-5, **rest):
+    groups = x.double().reshape(len(x), num_groups, x.shape[1:].numel() // num_groups)
+    return _after_norm(
+        _affine(layer_norm(groups, groups.shape[2:], eps=eps).view(x.shape), weight, bias), **rest
+    )
+
+
+def rms_norm(x, normalized_shape, weight=None, eps=None):
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float)).eps if eps is None else eps
+    dims = tuple(range(-len(normalized_shape), 0))
+    x = x.double()
+    value = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return value if weight is None else value * weight.double()
+
+
+def layer_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5):
+    x, dims = x.double(), tuple(range(-len(normalized_shape), 0))
+    value = rms_norm(x - x.mean(dims, keepdim=True), normalized_shape, weight, eps)
+    return value if bias is None else value + bias.double()
+
+
+def _rounded_sum(x, residual):
+    """The gradient passes through the rounding unrounded."""
+    total = x.double() + residual.double()
+    return total + ((x + residual).double() - total).detach()
+
+
+def add_layer_norm(x, residual, *arguments, **keywords):
+    total = _rounded_sum(x, residual)
+    return layer_norm(total, *arguments, **keywords), total
+
+
+def add_rms_norm(x, residual, normalized_shape, weight=None, eps=None):
+    total = _rounded_sum(x, residual)
+    eps = (
+        torch.finfo(torch.promote_types((x + residual).dtype, torch.float)).eps
+        if eps is None
+        else eps
+    )
+    return rms_norm(total, normalized_shape, weight, eps), total
+
+
 def assert_same_gradients(result, exact, leaves, grad=None):
     """`exact` is the formula of the same leaves, which it widens, so each gradient rounds once."""
     grad = torch.randn_like(result) if grad is None else grad

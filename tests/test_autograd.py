@@ -86,7 +86,7 @@ def test_torch_func_in_place(device):
     torch.testing.assert_close(torch.func.vmap(ours)(x, y), theirs(x, y))
 
 
-# Of x, y and the vector v, which need gradients, a constant c, and the result r.
+# Of x, y and the vector v, which need gradients, a constant c, the result r, and a norm's statistics s.
 SAVED = [
     (lambda x, y, v, c: ne.eltwise([x, y, c], coeffs=[1, 2, 3]), ""),
     (lambda x, y, v, c: ne.eltwise([x, y], "mean"), ""),
@@ -98,6 +98,13 @@ SAVED = [
     (lambda x, y, v, c: ne.fused_sum([ne.Term(x, v), y], activation="relu"), "xvr"),
     (lambda x, y, v, c: ne.fused_sum([x, y], activation="silu"), "xy"),
     (lambda x, y, v, c: ne.normalize_bbox(x, v), "xv"),
+    (lambda x, y, v, c: ne.batch_norm(x, None, None, v, None, True, activation="relu"), "xvs"),
+    (lambda x, y, v, c: ne.group_norm(x, 2, activation="silu", residual=y), "xs"),
+    (lambda x, y, v, c: ne.group_norm(x, 2, sum_activation="relu"), "xs"),
+    (lambda x, y, v, c: ne.group_norm(x, 2, residual=y, sum_activation="relu"), "xrs"),
+    (lambda x, y, v, c: ne.group_norm(x, 2, residual=y, sum_activation="silu"), "xys"),
+    (lambda x, y, v, c: ne.layer_norm(x, 3), "x"),
+    (lambda x, y, v, c: ne.add_rms_norm(x, y, 3)[1], "r"),
 ]
 
 
@@ -107,7 +114,7 @@ def test_only_what_is_needed_is_saved(call, expected, device):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         result = call(*inputs)
     names = {t.data_ptr(): name for t, name in zip([*inputs, result], "xyvcr", strict=True)}
-    assert "".join(names[t.data_ptr()] for t in saved) == expected
+    assert "".join(names.get(t.data_ptr(), "s" if t.dim() == 1 else "?") for t in saved) == expected
 
 
 def test_a_changed_input_is_noticed(device):

@@ -65,6 +65,53 @@ def test_opcheck(make, device):
             assert set(results.values()) == {"SUCCESS"}
 
 
+def running(v):
+    return torch.zeros_like(v), torch.ones_like(v)
+
+
+NORM_CALLS = [
+    lambda x, y, v: ("batch_norm", (x, *running(v), v, v, True, 0.2, 1e-3, "silu", y, "relu")),
+    lambda x, y, v: ("batch_norm", (x, *running(v), v)),
+    lambda x, y, v: ("group_norm", (x, 4, v, None, 1e-5, "relu", y, "mish")),
+    lambda x, y, v: ("layer_norm", (x, [3, 5])),
+    lambda x, y, v: ("rms_norm", (x, [5])),
+    lambda x, y, v: ("add_layer_norm", (x, y, [5])),
+    lambda x, y, v: ("add_rms_norm", (x, y, [8, 3, 5])),
+]
+
+
+@pytest.mark.parametrize("make", NORM_CALLS)
+def test_opcheck_of_a_norm(make, device):
+    name, arguments = make(*operands(device=device, grad=True))
+    for op in (getattr(ops, name), getattr(ops, f"_formula_{name}")):
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("how", ["compile", "compile the op", "export", "trace"])
+def test_running_statistics_are_updated_once_in_each_call(how, device):
+    class Block(torch.nn.BatchNorm2d):
+        def forward(self, x):
+            norm = ops.batch_norm if how == "compile the op" else ne.batch_norm
+            return norm(x, self.running_mean, self.running_var, self.weight, self.bias, True)
+
+    block, twin = Block(8).to(device), torch.nn.BatchNorm2d(8).to(device).double()
+    x = operands(device=device, grad=True)[0]
+    if how == "export":
+        block = run = torch.export.export(block, (x,)).run_decompositions().module()
+    elif how == "trace":
+        run = torch.jit.trace(block, (x,), check_trace=False)
+        block.reset_running_stats()
+    else:
+        run = torch.compile(block, fullgraph=True)
+    for _ in range(2):
+        result, exact = run(x), twin(x.double())
+        assert_matches(result, exact, torch.float32)
+        if how != "export":
+            assert_same_gradients(result, exact, [x])
+    assert_matches(block.running_mean, twin.running_mean, torch.float32)
+    assert_matches(block.running_var, twin.running_var, torch.float32)
+
+
 @pytest.mark.parametrize("name", ["activation_sum_", "_formula_activation_sum_"])
 def test_opcheck_in_place(name, device):
     x, y, _ = operands(device=device)

@@ -3,7 +3,7 @@
 import formulas
 import pytest
 import torch
-from calls import each_call, operands
+from calls import OUT_CALLS, each_call, operands
 from formulas import assert_matches
 from views import LAYOUTS
 
@@ -36,7 +36,8 @@ def test_subclasses_and_modes_go_through_torch_ops(call, device):
     assert type(result) is Tagged
     assert_matches(result.as_subclass(torch.Tensor), exact, torch.float32)
     with torch.device(device):
-        assert_matches(call(ne, *inputs, out=torch.empty(exact.shape)), exact, torch.float32)
+        out = {"out": torch.empty(exact.shape)} if call in OUT_CALLS.values() else {}
+        assert_matches(call(ne, *inputs, **out), exact, torch.float32)
 
 
 @each_call
@@ -69,4 +70,5 @@ def test_inference_mode(call, device):
     with torch.inference_mode():
         inputs = operands(device=device)
         exact = call(formulas, *inputs)
-        assert_matches(call(ne, *inputs, out=inputs[0]), exact, torch.float32)
+        out = {"out": inputs[0]} if call in OUT_CALLS.values() else {}
+        assert_matches(call(ne, *inputs, **out), exact, torch.float32)

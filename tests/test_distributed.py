@@ -52,7 +52,7 @@ def sharded_tensors(rank):
         for placements in [(Shard(0), Shard(0), Replicate()), (Shard(0), Shard(1), Shard(0))]:
             inputs, exact = distributed(*placements), call(formulas, *whole)
             result = call(ne, *inputs)
-            assert result.placements == (Shard(0),)
+            assert result.placements == (Replicate() if call is CALLS["batch_norm"] else Shard(0),)
             torch.testing.assert_close(result.full_tensor(), exact)
             ours = torch.autograd.grad(result.square().sum(), inputs, allow_unused=True)
             theirs = torch.autograd.grad(exact.square().sum(), whole, allow_unused=True)
@@ -61,6 +61,16 @@ def sharded_tensors(rank):
     x, y, _ = (t.detach() for t in distributed(Shard(0), Shard(0), Replicate()))
     across_samples = ne.normalize_bbox(x, start_dim=0).full_tensor()
     torch.testing.assert_close(across_samples, formulas.normalize_bbox(whole[0], start_dim=0))
+    running = [torch.ones(4).double() for _ in range(2)]
+    spread = [
+        distribute_tensor(r.clone(), mesh, [p])
+        for r, p in zip(running, [Shard(0), Replicate()], strict=True)
+    ]
+    ne.batch_norm(x, *spread, training=True), formulas.batch_norm(whole[0], *running, training=True)
+    torch.testing.assert_close([r.full_tensor() for r in spread], running)
+    torch.testing.assert_close(
+        ne.rms_norm(x, x.shape).full_tensor(), formulas.rms_norm(whole[0], x.shape)
+    )
     module = ne.nn.NormalizeBBox(4).double()
     module(x).sum().backward()
     exact = formulas.normalize_bbox(whole[0]).sum((0, 2))

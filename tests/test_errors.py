@@ -16,8 +16,47 @@ def nested(x, layout=torch.strided):
     return torch.nested.as_nested_tensor(list(x), layout=layout)
 
 
+def train(x, given=None, **options):
+    """The running statistics are parts of x, so the test sees whether they were written."""
+    return ne.batch_norm(x if given is None else given, *x[:, :, 0], training=True, **options)
+
+
 # Each call gets x of shape (2, 3, 4), which it must leave as it was.
 BAD_CALLS = [
+    (lambda x: ne.batch_norm(x, None, None), RuntimeError, "must be given unless training"),
+    (lambda x: ne.batch_norm(x, x[0, :, 0], None), ValueError, "both running_mean and running_var"),
+    (lambda x: train(x, eps=0), ValueError, "batch_norm: eps must be positive"),
+    (lambda x: train(x, x[:1, :, :1]), ValueError, r"more than 1 value per channel.*\[1, 3, 1\]"),
+    (lambda x: train(x, x[0, :, 0]), RuntimeError, "at least 2 dimensions"),
+    (lambda x: train(x, x.int()), TypeError, "x must be a floating-point tensor"),
+    (
+        lambda x: train(x, weight=x[0, 0]),
+        RuntimeError,
+        r"weight has shape \[4\], but must have one",
+    ),
+    (lambda x: train(x, residual=x[:, :2]), RuntimeError, "does not broadcast to the shape of x"),
+    (lambda x: train(x, x[:1], residual=x), RuntimeError, r"residual has shape \[2, 3, 4\]"),
+    (lambda x: train(x, residual=1.0), TypeError, "batch_norm: residual must be a tensor"),
+    (lambda x: train(x, momentum=None), TypeError, "momentum must be a number"),
+    (lambda x: train(x, sum_activation="rel"), ValueError, "batch_norm: unknown activation 'rel'"),
+    (
+        lambda x: ne.batch_norm(x, *x[:, :1, 0].expand(2, 3), training=True),
+        RuntimeError,
+        "expanded",
+    ),
+    (
+        lambda x: ne.batch_norm(x, *x.new_ones(2, 3).requires_grad_()),
+        RuntimeError,
+        "not differentiable with respect to running_mean",
+    ),
+    (lambda x: ne.group_norm(x, 2), RuntimeError, "group_norm: num_groups is 2"),
+    (lambda x: ne.group_norm(x, 0), RuntimeError, "num_groups is 0"),
+    (lambda x: ne.group_norm(x[:1, :, 0], 3), ValueError, "group_norm: Expected more than 1 value"),
+    (lambda x: ne.layer_norm(x, [3]), RuntimeError, r"layer_norm: normalized_shape is \[3\]"),
+    (lambda x: ne.layer_norm(x, []), RuntimeError, "at least one dimension"),
+    (lambda x: ne.layer_norm(x, 4.0), TypeError, "normalized_shape must be an integer"),
+    (lambda x: ne.rms_norm(x, 4, x[0]), RuntimeError, r"rms_norm: weight has shape \[3, 4\]"),
+    (lambda x: ne.add_rms_norm(x, None, 4), TypeError, "add_rms_norm: residual must be a tensor"),
     (lambda x: ne.eltwise([]), ValueError, "eltwise: inputs must hold at least one tensor"),
     (lambda x: ne.eltwise([1, 2]), ValueError, "at least one tensor"),
     (lambda x: ne.eltwise(x), TypeError, "eltwise: inputs must be a list or tuple"),

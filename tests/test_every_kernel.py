@@ -35,6 +35,20 @@ def norm(**options):
     return lambda m, new: m.normalize_bbox(new(), new(vector=True), **options)
 
 
+def batch_norm(m, new):
+    parameters = new(vector=True), new(vector=True)
+    return m.batch_norm(new(), None, None, *parameters, True, residual=new(), sum_activation="silu")
+
+
+def group_norm(m, new):
+    return m.group_norm(new(), 2, new(vector=True), new(vector=True), activation="silu")
+
+
+def add_layer_norm(m, new):
+    x = new()
+    return m.add_layer_norm(x, new(), x.shape[1:], new(vector=True), new(vector=True))[0]
+
+
 ELEMENTWISE = {
     **{f"{count} silu": terms(count, "silu") for count in (1, 2, 4)},
     **{f"{count} scaled": terms(count) for count in (1, 2, 4)},
@@ -74,6 +88,16 @@ CASES = {
     "unaligned NCHW in windows": (norm(p=1), (1, 101, 25, 25), "contiguous"),
     "norm of any power": (norm(p=3), (2, 40, 4, 8), "contiguous"),
     "strided norm": (norm(end_dim=-1), (2, 5, 4, 3), "stepped"),
+    **{
+        f"{call.__name__} {shape} {layout}": (call, shape, layout)
+        for call in (batch_norm, group_norm)
+        for shape in [(2, 8, 40, 40), (9, 6, 7, 7), (8, 4, 3, 4)]
+        for layout in ("contiguous", "channels_last", "misaligned")
+    },
+    **{
+        f"add_layer_norm {shape}": (add_layer_norm, shape, "contiguous")
+        for shape in [(101, 96), (3, 2048), (5, 100), (7, 51), (2, 9224), (2, 3077)]
+    },
 }
 
 

@@ -54,3 +54,20 @@ def test_a_gradient(device):
     ne.fused_sum([ne.Term(x, scale)]).backward(x.detach())
     assert_all(x.grad, 2)
     assert_all(scale.grad, 2**21 + 1)
+
+
+@pytest.mark.parametrize("shape", [(2**19 + 1, 64, 64), (2**25 + 2, 64), (1, 1, 2**31 + 8)])
+def test_norms_of_a_mean_and_a_variance(shape, device):
+    x = torch.ones(shape, dtype=torch.half, device=device)
+    flat = x.view(-1, 2) if len(shape) == 3 else x.view(-1, 2, 64)
+    flat[:, 1] = 3
+    norms = [lambda x: ne.batch_norm(x, None, None, training=True)]
+    norms += [lambda x: ne.group_norm(x, 1), lambda x: ne.layer_norm(x, 64)] * (
+        shape[1:] == (64, 64)
+    )
+    for norm in norms:
+        result = norm(x.requires_grad_())
+        (grad,) = torch.autograd.grad(result, x, x.detach())
+        assert grad.abs_().max() < 1e-3
+        assert_all(result.detach().add_(2).sub_(x.detach()), 0)
+        del result, grad

@@ -1,14 +1,14 @@
 import formulas
 import pytest
 import torch
-from calls import each_call, operands
+from calls import each_out_call, operands
 from formulas import assert_matches, assert_same_gradients
 from views import LAYOUTS, assert_guards_intact, guarded_out, randn
 
 import torch_naryeltwise as ne
 
 
-@each_call
+@each_out_call
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_out_may_be_any_view(call, layout, device, dtype):
     for shape, inputs_layout in [
@@ -23,7 +23,7 @@ def test_out_may_be_any_view(call, layout, device, dtype):
         assert_guards_intact(out)
 
 
-@each_call
+@each_out_call
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last_slice", "misaligned"])
 def test_out_may_be_an_input(call, layout, device, dtype):
     for shape in [(3, 16, 9, 8), (3, 7, 5, 5), (2, 3, 101, 99)]:
@@ -39,7 +39,7 @@ def test_out_may_be_the_last_of_the_inputs(count, device):
     assert_matches(ne.eltwise(inputs, "mean", out=inputs[-1]), exact, torch.float32)
 
 
-@each_call
+@each_out_call
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 def test_inputs_may_be_other_slices_of_the_buffer(call, layout, device):
     x, out, y = randn((2, 24, 5, 5), device=device, layout=layout).chunk(3, dim=1)
@@ -102,7 +102,7 @@ def negated_view(x):
     return torch.complex(x, x).conj().imag
 
 
-@each_call
+@each_out_call
 def test_negated_views(call, device):
     x, y, vector = operands((2, 4, 3), torch.float32, device)
     negated = [*map(negated_view, (x, y, vector, x))]
@@ -111,7 +111,7 @@ def test_negated_views(call, device):
     assert_matches(call(ne, *negated[:3], out=negated[3]).resolve_neg(), exact, torch.float32)
 
 
-@each_call
+@each_out_call
 def test_gradients_through_negated_views(call, device):
     leaves = [x.requires_grad_() for x in operands(device=device)]
     result, grad = call(ne, *map(negated_view, leaves)), negated_view(leaves[0].detach())

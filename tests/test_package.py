@@ -9,7 +9,7 @@ import pytest
 import torch
 
 LEVELS = ["DEFAULT", "AVX2", "AVX512"]
-KERNEL_TESTS = ["every_kernel", "every_value", "known_answers", "random_calls"]
+KERNEL_TESTS = ["every_kernel", "every_value", "known_answers", "random_calls", "norms"]
 
 
 def python(*arguments, **variables):

@@ -9,7 +9,7 @@ import functools
 import formulas
 import pytest
 import torch
-from drawing import SIZES, Drawing
+from drawing import SIZES, SMOOTH, Drawing
 from formulas import assert_matches, assert_same_gradients
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -64,7 +64,63 @@ def normalize_bbox(draw):
     )
 
 
-FAMILIES = [eltwise, activation_sum, fused_sum, shortcut, normalize_bbox]
+def optional_tensors(draw, count, shape):
+    return [draw.tensor(shape) if draw.choice([True, True, False]) else None for _ in range(count)]
+
+
+def channel_norm(draw):
+    """Its values are no eighths, so at a kink the formula could take the other side."""
+    shape = [*draw.shape, 5][: max(len(draw.shape), 2)]
+    x, parameters = draw.tensor(shape), optional_tensors(draw, 2, shape[1:2])
+    residual = draw.choice([None, draw.tensor, draw.tensor, draw.broadcast])
+    options = {"activation": draw.choice(SMOOTH), "sum_activation": draw.mostly(None, SMOOTH)}
+    options |= {"residual": residual and residual(shape), "eps": 2**-4}
+    groups = draw.choice([0, 0, *(n for n in (1, 2, 4, shape[1]) if n and shape[1] % n == 0)])
+    if groups and x.numel() != groups:
+        name, arguments = "group_norm", (x, groups, *parameters)
+    else:
+        mean, variance = (draw.tensor(shape[1:2], is_leaf=False).abs_() for _ in range(2))
+        training = x.numel() != shape[1] and draw.choice([True, True, False])
+        name, arguments = "batch_norm", (x, mean, variance, *parameters, training)
+    inputs = [x, options["residual"]] if residual else [x]
+    return (
+        inputs,
+        getattr(formulas, name)(*arguments, **options),
+        getattr(ne, name),
+        arguments,
+        options,
+    )
+
+
+def row_norm(draw):
+    name, row = draw.choice(["layer_norm", "rms_norm"]), draw.shape[draw.mostly(-1, [draw.dim]) :]
+    inputs, parameters = (
+        [draw.tensor(draw.shape)],
+        optional_tensors(draw, 1 + ("layer" in name), row),
+    )
+    arguments, options = (row, *parameters), {"eps": 2**-4}
+    if draw.choice([False, True]):
+        return (
+            inputs,
+            getattr(formulas, name)(*inputs, *arguments, **options),
+            getattr(ne, name),
+            (*inputs, *arguments),
+            options,
+        )
+
+    def both(m):
+        def call(x, residual, *rest, **options):
+            return torch.stack(getattr(m, f"add_{name}")(x, residual, *rest, **options))
+
+        return call
+
+    inputs.append(draw.tensor(draw.shape))
+    arguments = *inputs, *arguments
+    return inputs, both(formulas)(*arguments, **options), both(ne), arguments, options
+
+
+NORMS = [channel_norm, row_norm]
+FAMILIES = [eltwise, activation_sum, fused_sum, shortcut, normalize_bbox, *NORMS]
 SHARDS = 4
 
 
@@ -89,6 +145,8 @@ def check(family, draw):
         grad = draw.mostly(draw.tensor, [draw.broadcast])(result.shape, is_leaf=False)
         assert_same_gradients(result, exact, draw.leaves, grad.to(dtype).expand_as(result))
 
+    if family in NORMS:
+        return
     with torch.no_grad():
         out, first = draw.guarded(result.shape, dtype), inputs[0]
         could_be_out = (first.shape, first.dtype) == (out.shape, dtype) and all(first.stride())

@@ -41,6 +41,21 @@ def integer(op: str, argument: str, value: object) -> int:
     return _within_64_bits(op, argument, int(value))
 
 
+def flag(op: str, argument: str, value: object) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise wrong_type(op, argument, "a bool", value)
+    return bool(value)
+
+
+def shape(op: str, argument: str, value: Any) -> Any:
+    """A sequence of sizes, or one size. Under tracing, they may be symbolic."""
+    if isinstance(value, torch.fx.Proxy):
+        return value
+    sizes = value if isinstance(value, (list, tuple)) else [value]
+    symbolic = (torch.SymInt, torch.fx.Proxy, Tensor)
+    return [size if isinstance(size, symbolic) else integer(op, argument, size) for size in sizes]
+
+
 def _within_64_bits(op: str, argument: str, value: int) -> int:
     if not -(2**63) <= value < 2**64:
         raise OverflowError(f"{op}: {argument} is an integer too large for 64 bits")

@@ -81,3 +81,78 @@ def normalize_bbox(
         None if end_dim is None else _arguments.integer(op, "end_dim", end_dim),
         weight_number=number,
     )
+
+
+def _tensors(op: str, **named: Any) -> list[Any]:
+    return [
+        None if value is None else _arguments.tensor(op, name, value)
+        for name, value in named.items()
+    ]
+
+
+def _channel_norm(
+    op: str, x: Any, norm: list[Any], activation: Any, residual: Any, sum_activation: Any
+) -> Tensor:
+    inner, parameters = encode_activation(op, activation)
+    outer, sum_parameters = encode_activation(op, sum_activation)
+    arguments = _arguments.tensor(op, "x", x), *norm, inner, *_tensors(op, residual=residual), outer
+    return _call(op, None, *arguments, parameters=parameters, sum_parameters=sum_parameters)
+
+
+def batch_norm(
+    x: Any,
+    mean: Any,
+    var: Any,
+    weight: Any,
+    bias: Any,
+    training: Any,
+    momentum: Any,
+    eps: Any,
+    *rest: Any,
+) -> Tensor:
+    op = "batch_norm"
+    norm = _tensors(op, running_mean=mean, running_var=var, weight=weight, bias=bias)
+    norm += [_arguments.flag(op, "training", training)]
+    norm += [_arguments.number(op, "momentum", momentum), _arguments.number(op, "eps", eps)]
+    return _channel_norm(op, x, norm, *rest)
+
+
+def group_norm(x: Any, num_groups: Any, weight: Any, bias: Any, eps: Any, *rest: Any) -> Tensor:
+    op = "group_norm"
+    norm = [_arguments.integer(op, "num_groups", num_groups)]
+    norm += [*_tensors(op, weight=weight, bias=bias), _arguments.number(op, "eps", eps)]
+    return _channel_norm(op, x, norm, *rest)
+
+
+def _row_norm(op: str, inputs: dict[str, Any], shape: Any, eps: Any, **parameters: Any) -> Any:
+    return _routing.call(
+        op,
+        "default",
+        *(_arguments.tensor(op, name, value) for name, value in inputs.items()),
+        _arguments.shape(op, "normalized_shape", shape),
+        *_tensors(op, **parameters),
+        None if eps is None and "rms" in op else _arguments.number(op, "eps", eps),
+    )
+
+
+def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor:
+    result: Tensor = _row_norm("layer_norm", {"x": x}, shape, eps, weight=weight, bias=bias)
+    return result
+
+
+def rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Tensor:
+    result: Tensor = _row_norm("rms_norm", {"x": x}, shape, eps, weight=weight)
+    return result
+
+
+def add_layer_norm(
+    x: Any, residual: Any, shape: Any, weight: Any, bias: Any, eps: Any
+) -> tuple[Tensor, Tensor]:
+    inputs = {"x": x, "residual": residual}
+    results = _row_norm("add_layer_norm", inputs, shape, eps, weight=weight, bias=bias)
+    return results[0], results[1]
+
+
+def add_rms_norm(x: Any, residual: Any, shape: Any, weight: Any, eps: Any) -> tuple[Tensor, Tensor]:
+    results = _row_norm("add_rms_norm", {"x": x, "residual": residual}, shape, eps, weight=weight)
+    return results[0], results[1]

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 # These have no batch dimension, whatever their shape.
-_PARAMETERS = ("coeff_tensor", "weight")
+_RUNNING = ("running_mean", "running_var")
+_PARAMETERS = ("coeff_tensor", "weight", "bias", *_RUNNING)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def call(op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor | None:
+def call(op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     named = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False))
     named.update(keywords)
     # Checks the whole tensors, so that every process raises the same error.
@@ -37,14 +38,22 @@ def call(op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tenso
     return None
 
 
-def _on_shards(op: Any, named: dict[str, Any], whole: Tensor) -> Tensor:
+def _mixes_samples(named: dict[str, Any], rank: int) -> bool:
+    """Whether the op sums or lays its channels along the batch."""
+    along_batch = named.get("dim", named.get("start_dim")) in (0, -rank)
+    spans_all = len(named.get("normalized_shape", ())) == rank
+    return along_batch or spans_all or bool(named.get("training"))
+
+
+def _on_shards(op: Any, named: dict[str, Any], wholes: Any) -> Any:
     # Whoever holds a DTensor has paid for this import already.
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+    whole = tree_leaves(wholes)[0]
+
     def has_batch(name: str, tensor: Tensor) -> bool:
-        along_batch = named.get("dim", named.get("start_dim")) in (0, -whole.dim())
         same_batch = tensor.dim() == whole.dim() > 0 and len(tensor) == len(whole) > 1
-        return same_batch and not along_batch and name not in _PARAMETERS
+        return same_batch and not _mixes_samples(named, whole.dim()) and name not in _PARAMETERS
 
     given = [
         (n, t) for n, value in named.items() for t in tree_leaves(value) if isinstance(t, DTensor)
@@ -70,5 +79,13 @@ def _on_shards(op: Any, named: dict[str, Any], whole: Tensor) -> Tensor:
     def locals_of(name: str, value: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: local(name, tensor), value)
 
-    result = op(**{name: locals_of(name, value) for name, value in named.items()})
-    return DTensor.from_local(result, mesh, placements, shape=whole.shape, stride=whole.stride())
+    def assemble(shard: Tensor, like: Tensor) -> Tensor:
+        return DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride())
+
+    shards = {name: locals_of(name, value) for name, value in named.items()}
+    results = op(**shards)
+    for name in _RUNNING if named.get("training") else ():
+        # If it was sharded, the op has updated a gathered copy.
+        if isinstance(named[name], DTensor):
+            named[name].copy_(DTensor.from_local(shards[name], mesh, replicated))
+    return tree_map(assemble, results, wholes)

@@ -1,6 +1,7 @@
 // Whether a call's arguments need derivatives.
 #pragma once
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -14,6 +15,16 @@ inline bool has_tangent(const at::Tensor& tensor) {
 inline bool needs_derivative(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return false;
   return (tensor.requires_grad() && c10::GradMode::is_enabled()) || has_tangent(tensor);
+}
+
+// Whether a kernel may read the tensor's memory directly, with nothing in between to be told.
+inline bool is_plain_data(const at::Tensor& tensor) {
+  return !tensor.defined() || !(at::isTensorSubclassLike(tensor) || tensor._is_zerotensor());
+}
+
+// Whether a backward kernel can take the tensor, which it cannot for a higher derivative.
+inline bool is_plain(const at::Tensor& tensor) {
+  return is_plain_data(tensor) && !needs_derivative(tensor);
 }
 
 // Under torch.func a tensor shows only its innermost transform, so assume that an outer one

@@ -2,7 +2,6 @@
 // and batched gradients differentiate the reference formula instead.
 #include "autograd/recording.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/threshold_backward.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
@@ -62,11 +61,6 @@ struct Memory : torch::CustomClassHolder {
   std::vector<Dims<c10::SymInt>> shapes;
   Layout<c10::SymInt> result_layout;
 };
-
-bool is_plain(const at::Tensor& tensor) {
-  return !tensor.defined() ||
-         !(at::isTensorSubclassLike(tensor) || tensor._is_zerotensor() || needs_derivative(tensor));
-}
 
 Dims<int64_t> concrete(const Dims<c10::SymInt>& values) {
   const at::IntArrayRef ints = C10_AS_INTARRAYREF_SLOW(values);

@@ -7,6 +7,7 @@
 
 #include "backends/partial_sums.h"
 #include "cpu/kernels.h"
+#include "cpu/tuning.h"
 
 namespace ne::cpu {
 
@@ -36,6 +37,18 @@ PartialSums run_backward(const Plan& plan) {
   };
   run(plan, AllocateSums(allocate));
   return sums;
+}
+
+// Returns partial sums of shape [parts, plan.parameter_grads, plan.length], if there are any. The
+// parts depend on the shape alone, so the sums do not depend on the number of threads.
+inline at::Tensor run_rows(const RowNormPlan& plan) {
+  const int64_t rows_in_part = std::max<int64_t>(tuning::kPiece / plan.length, 16);
+  const int64_t parts = std::min(ceil_div(plan.rows, rows_in_part), tuning::kMostParts);
+  at::Tensor partials;
+  if (plan.parameter_grads > 0)
+    partials = at::zeros({parts, plan.parameter_grads, plan.length}, at::kDouble);
+  run(plan, parts, partials.defined() ? partials.data_ptr<double>() : nullptr);
+  return partials;
 }
 
 }  // namespace ne::cpu

@@ -4,7 +4,9 @@
 #include <ATen/core/Tensor.h>
 
 #include "backends/partial_sums.h"
+#include "plan/channel_norm_plan.h"
 #include "plan/normalize_plan.h"
+#include "plan/row_norm_plan.h"
 
 namespace ne::cuda {
 
@@ -13,6 +15,9 @@ at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarTy
 
 void run(ElementwisePlan plan, const at::Tensor& out);
 void run(const NormalizePlan& plan, const at::Tensor& out);
+void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device);
+// Returns partial sums of shape [parts, plan.parameter_grads, plan.length], if there are any.
+at::Tensor run(const RowNormPlan& plan, at::Device device);
 
 // These compute nothing and return nullopt if the plan is too large for one launch.
 std::optional<PartialSums> run(const ElementwiseGradientPlan& plan, const at::Tensor& grad);

@@ -17,6 +17,8 @@ namespace {
 at::Tensor allocate(at::IntArrayRef, at::IntArrayRef, at::ScalarType, at::Device) { refuse(); }
 void run(ElementwisePlan, const at::Tensor&) { refuse(); }
 void run(const NormalizePlan&, const at::Tensor&) { refuse(); }
+void run(const ChannelNormPlan&, ChannelPass, at::Device) { refuse(); }
+at::Tensor run(const RowNormPlan&, at::Device) { refuse(); }
 std::optional<PartialSums> run(const ElementwiseGradientPlan&, const at::Tensor&) { refuse(); }
 std::optional<PartialSums> run(const NormalizeGradientPlan&, const at::Tensor&) { refuse(); }
 

@@ -179,4 +179,19 @@ constexpr int gradient_threads(bool loads_ahead) { return loads_ahead ? 1 << 16 
 constexpr int kFewestStripeSteps = 16;
 constexpr int kMostStripeSteps = 256;
 
+// ---- Batch, group, layer and RMS norm ----
+
+constexpr int kColumnThreads = 256;
+constexpr int column_blocks(bool is_moments) { return is_moments ? 3 : 2; }
+constexpr int kColumnVectors = 32;
+constexpr int forward_rows(int width) { return width == 1 ? 8 : 4; }
+constexpr int backward_rows(int width) { return width == 8 ? 2 : 4; }
+constexpr int kFewestRows = 8, kMostRows = 128;
+constexpr int kFewestMapThreads = 8;
+constexpr int kFewestSampleRows = 8, kFewestPixelsByMap = 512;
+constexpr int kGroupThreads = 256;
+
+constexpr int kRowThreads = 128, kRowMaxThreads = 384, kRowMinBlocks = 2;
+constexpr int row_items(int width) { return width == 8 ? 3 : width == 4 ? 4 : 8; }
+
 }  // namespace ne::cuda::tuning

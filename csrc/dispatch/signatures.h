@@ -8,6 +8,11 @@ namespace ne {
 using Numbers = c10::ArrayRef<double>;
 using OptionalTensor = std::optional<at::Tensor>;
 
+using NormAndSum = std::tuple<at::Tensor, at::Tensor>;
+
+// Returns an undefined tensor for an argument that was left out.
+inline at::Tensor given(const OptionalTensor& tensor) { return tensor.value_or(at::Tensor()); }
+
 template <class Signature>
 c10::TypedOperatorHandle<Signature> find_op(const char* name, const char* overload = "") {
   const std::string qualified = std::string("torch_naryeltwise::") + name;
@@ -38,5 +43,21 @@ using ActivationSumHandles =
 using InPlaceActivationSum = void(const at::Tensor&, const at::Tensor&, std::string_view, Numbers);
 using NormalizeHandles = OpHandles<const at::Tensor&, const OptionalTensor&, double, double,
                                    int64_t, std::optional<int64_t>, double>;
+
+using BatchNorm = at::Tensor(const at::Tensor&, const OptionalTensor&, const OptionalTensor&,
+                             const OptionalTensor&, const OptionalTensor&, bool, double, double,
+                             std::string_view, const OptionalTensor&, std::string_view, Numbers,
+                             Numbers);
+using GroupNorm = at::Tensor(const at::Tensor&, int64_t, const OptionalTensor&,
+                             const OptionalTensor&, double, std::string_view, const OptionalTensor&,
+                             std::string_view, Numbers, Numbers);
+using LayerNorm = at::Tensor(const at::Tensor&, c10::SymIntArrayRef, const OptionalTensor&,
+                             const OptionalTensor&, double);
+using RmsNorm = at::Tensor(const at::Tensor&, c10::SymIntArrayRef, const OptionalTensor&,
+                           std::optional<double>);
+using AddLayerNorm = NormAndSum(const at::Tensor&, const at::Tensor&, c10::SymIntArrayRef,
+                                const OptionalTensor&, const OptionalTensor&, double);
+using AddRmsNorm = NormAndSum(const at::Tensor&, const at::Tensor&, c10::SymIntArrayRef,
+                              const OptionalTensor&, std::optional<double>);
 
 }  // namespace ne

@@ -97,6 +97,77 @@ py::object normalize_bbox(handle x, handle weight, handle p, handle eps, handle 
               is_number ? unpack.number(weight) : 1.0);
 }
 
+template <class Signature, class... Args>
+py::object call_norm(const char* name, const Unpacker& unpack, const Args&... args) {
+  static const auto op = find_op<Signature>(name);
+  if (!unpack.ok) return py::none();
+  auto results = [&] {
+    const py::gil_scoped_release released;
+    return op.call(args...);
+  }();
+  const auto wrap = [](at::Tensor& tensor) {
+    return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(tensor)));
+  };
+  if constexpr (std::is_same_v<decltype(results), NormAndSum>) {
+    return py::make_tuple(wrap(std::get<0>(results)), wrap(std::get<1>(results)));
+  } else {
+    return wrap(results);
+  }
+}
+
+py::object batch_norm(handle x, handle mean, handle variance, handle weight, handle bias,
+                      handle training, handle momentum, handle eps, handle activation,
+                      handle residual, handle sum_activation) {
+  Unpacker unpack("batch_norm");
+  const NamedActivation inner = unpack.activation(activation),
+                        outer = unpack.activation(sum_activation);
+  return call_norm<BatchNorm>("batch_norm", unpack, unpack.tensor(x), unpack.optional_tensor(mean),
+                              unpack.optional_tensor(variance), unpack.optional_tensor(weight),
+                              unpack.optional_tensor(bias), unpack.flag(training),
+                              unpack.number(momentum), unpack.number(eps), inner.name,
+                              unpack.optional_tensor(residual), outer.name, inner.parameters,
+                              outer.parameters);
+}
+
+py::object group_norm(handle x, handle groups, handle weight, handle bias, handle eps,
+                      handle activation, handle residual, handle sum_activation) {
+  Unpacker unpack("group_norm");
+  const NamedActivation inner = unpack.activation(activation),
+                        outer = unpack.activation(sum_activation);
+  return call_norm<GroupNorm>("group_norm", unpack, unpack.tensor(x), unpack.integer(groups),
+                              unpack.optional_tensor(weight), unpack.optional_tensor(bias),
+                              unpack.number(eps), inner.name, unpack.optional_tensor(residual),
+                              outer.name, inner.parameters, outer.parameters);
+}
+
+py::object layer_norm(handle x, handle shape, handle weight, handle bias, handle eps) {
+  Unpacker unpack("layer_norm");
+  return call_norm<LayerNorm>("layer_norm", unpack, unpack.tensor(x), unpack.shape(shape),
+                              unpack.optional_tensor(weight), unpack.optional_tensor(bias),
+                              unpack.number(eps));
+}
+
+py::object rms_norm(handle x, handle shape, handle weight, handle eps) {
+  Unpacker unpack("rms_norm");
+  return call_norm<RmsNorm>("rms_norm", unpack, unpack.tensor(x), unpack.shape(shape),
+                            unpack.optional_tensor(weight), unpack.optional_number(eps));
+}
+
+py::object add_layer_norm(handle x, handle residual, handle shape, handle weight, handle bias,
+                          handle eps) {
+  Unpacker unpack("add_layer_norm");
+  return call_norm<AddLayerNorm>(
+      "add_layer_norm", unpack, unpack.tensor(x), unpack.tensor(residual), unpack.shape(shape),
+      unpack.optional_tensor(weight), unpack.optional_tensor(bias), unpack.number(eps));
+}
+
+py::object add_rms_norm(handle x, handle residual, handle shape, handle weight, handle eps) {
+  Unpacker unpack("add_rms_norm");
+  return call_norm<AddRmsNorm>("add_rms_norm", unpack, unpack.tensor(x), unpack.tensor(residual),
+                               unpack.shape(shape), unpack.optional_tensor(weight),
+                               unpack.optional_number(eps));
+}
+
 void bind(py::object term_type, py::object encode_activation) {
   const auto name = [](const char* text) { return handle(PyUnicode_InternFromString(text)); };
   bindings = {term_type.release(), encode_activation.release(), name("x"),    name("scale"),
@@ -162,6 +233,12 @@ PYBIND11_MODULE(_C, m) {
       method<activation_sum>("activation_sum"),
       method<activation_sum_>("activation_sum_"),
       method<normalize_bbox>("normalize_bbox"),
+      method<batch_norm>("batch_norm"),
+      method<group_norm>("group_norm"),
+      method<layer_norm>("layer_norm"),
+      method<rms_norm>("rms_norm"),
+      method<add_layer_norm>("add_layer_norm"),
+      method<add_rms_norm>("add_rms_norm"),
       {},
   };
   if (PyModule_AddFunctions(m.ptr(), entries) != 0) throw py::error_already_set();

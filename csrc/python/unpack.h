@@ -4,6 +4,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/TracerMode.h>
+#include <torch/csrc/Size.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "dispatch/signatures.h"
@@ -73,6 +74,22 @@ class Unpacker {
     return PyFloat_Check(object.ptr()) ? PyFloat_AS_DOUBLE(object.ptr()) : integer(object);
   }
 
+  std::optional<double> optional_number(py::handle object) {
+    return object.is_none() ? std::nullopt : std::optional(number(object));
+  }
+
+  bool flag(py::handle object) {
+    return expect(PyBool_Check(object.ptr())) && object.ptr() == Py_True;
+  }
+
+  // A shape is a sequence of sizes, or one size.
+  c10::SmallVector<c10::SymInt, 4> shape(py::handle object) {
+    if (PyLong_CheckExact(object.ptr())) return {integer(object)};
+    c10::SmallVector<c10::SymInt, 4> sizes;
+    for (PyObject* item : items(object)) sizes.emplace_back(integer(item));
+    return sizes;
+  }
+
   std::string_view text(py::handle object) {
     return expect(PyUnicode_CheckExact(object.ptr())) ? object.cast<std::string_view>() : "";
   }
@@ -121,7 +138,9 @@ class Unpacker {
 
   c10::ArrayRef<PyObject*> items(py::handle object) {
     PyObject* const sequence = object.ptr();
-    if (!expect(PyList_CheckExact(sequence) || PyTuple_CheckExact(sequence))) return {};
+    if (!expect(PyList_CheckExact(sequence) || PyTuple_CheckExact(sequence) ||
+                THPSize_Check(sequence)))
+      return {};
     return {PySequence_Fast_ITEMS(sequence), size_t(PySequence_Fast_GET_SIZE(sequence))};
   }
 

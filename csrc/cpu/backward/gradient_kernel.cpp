@@ -1,5 +1,6 @@
 // The steps of the chain rule for one tile, for the elementwise formula and for the norm.
 #include "cpu/backward/backward.h"
+#include "cpu/common/activation_steps.h"
 #include "cpu/kernels.h"
 #include "math/derivative.h"
 #include "math/norm.h"
@@ -71,17 +72,13 @@ class ElementwiseGradient : TileSteps<Real> {
   }
 
   Values<Real> read_activated(const TermPlan& term, const TermExtent& extent) {
-    Values<Real> x = read_affine(term, extent);
-    visit_activation<V>(narrowed<Real>(term.activation),
-                        [&](auto f) { x = this->step(values_, f, x); });
-    return x;
+    return activate(this->tile_.size(), values_.tile.data, term.activation,
+                    read_affine(term, extent));
   }
 
   Values<Real> chain(Scratch<Real>& to, Values<Real> grad, const Activation& activation,
                      Values<Real> at) {
-    visit_derivative<V>(narrowed<Real>(activation),
-                        [&](auto f) { grad = this->step(to, f, at, grad); });
-    return grad;
+    return chain_rule(this->tile_.size(), to.tile.data, activation, at, grad);
   }
 
   Values<Real> sum_of_terms() {

@@ -122,16 +122,20 @@ Real reduce(int64_t count, const Add& add, Values<Real> first, Rest... rest) {
 // Calls body with a value of the Half type that suits the geometry's operands. Where ATen has no
 // vector conversions that is Real, and half types go through buffers like any other.
 template <class Real, class Body>
-void with_half_type(const Geometry& geometry, Body&& body) {
+void with_half_type([[maybe_unused]] bool is_bfloat16, Body&& body) {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
   if constexpr (std::is_same_v<Real, float>) {
-    const auto is_bfloat16 = [](const Operand& o) { return o.dtype == DType::kBFloat16; };
-    std::any_of(geometry.operands.begin(), geometry.operands.end(), is_bfloat16)
-        ? body(c10::BFloat16())
-        : body(c10::Half());
+    is_bfloat16 ? body(c10::BFloat16()) : body(c10::Half());
   } else
 #endif
     body(Real());
+}
+
+template <class Real, class Body>
+void with_half_type(const Geometry& geometry, Body&& body) {
+  const auto is_bfloat16 = [](const Operand& o) { return o.dtype == DType::kBFloat16; };
+  with_half_type<Real>(std::any_of(geometry.operands.begin(), geometry.operands.end(), is_bfloat16),
+                       body);
 }
 
 // Returns the block's own memory, if that is a run of a type that map() can use without a copy.

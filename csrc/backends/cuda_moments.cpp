@@ -1,0 +1,46 @@
+// Launches the passes of batch, group, layer and RMS norm, with room for their partial sums.
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "backends/cuda.h"
+#include "cuda/moments/moments.h"
+
+namespace ne::cuda {
+namespace {
+
+int multiprocessors_of(at::Device device) {
+  int count = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device.index()));
+  return count;
+}
+
+}  // namespace
+
+void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  const ColumnTiling tiling = tile_by_columns(plan, pass, multiprocessors_of(device));
+  at::Tensor partials;
+  if (pass == ChannelPass::kGradientSums ||
+      (pass == ChannelPass::kStatistics && !plan.uses_running))
+    partials = allocate({plan.cells() * tiling.parts, 2}, {2, 1}, at::kDouble, device);
+  C10_CUDA_CHECK(launch_channel_pass(
+      plan, pass, tiling, partials.defined() ? static_cast<SumPair*>(partials.data_ptr()) : nullptr,
+      c10::cuda::getCurrentCUDAStream(device.index())));
+}
+
+at::Tensor run(const RowNormPlan& plan, at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  const RowTiling tiling = tile_by_rows(plan, multiprocessors_of(device));
+  at::Tensor partials;
+  if (plan.parameter_grads > 0) {
+    partials = allocate({tiling.blocks, plan.parameter_grads, plan.length},
+                        {plan.parameter_grads * plan.length, plan.length, 1},
+                        plan.in_double ? at::kDouble : at::kFloat, device);
+  }
+  C10_CUDA_CHECK(launch_row_norm(plan, tiling, partials.defined() ? partials.data_ptr() : nullptr,
+                                 c10::cuda::getCurrentCUDAStream(device.index())));
+  return partials;
+}
+
+}  // namespace ne::cuda

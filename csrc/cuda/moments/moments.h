@@ -1,0 +1,63 @@
+// The kernels of the norms that take a mean and a variance. There are two ways to walk a tensor,
+// and each pass of each norm is a short function on top of one of them.
+//
+// Batch and group norm walk columns (column_walk.cuh). The tensor is seen as a matrix in which
+// every column lies within one cell. A thread keeps one vector of columns, and goes down the rows,
+// so its coefficients and sums stay in registers:
+//
+//   (128,64,56,56) channels_last  401408 rows of 64 columns, a column for each channel
+//   the same with 21 channels     8 pixels make a row of 168 columns, which is whole vectors
+//   (4,128,512,512) NCHW          each map is 32768 rows of 8 columns
+//   batch norm of (128,512,7,7)   128 rows of 25088 columns, since the maps are no whole vectors
+//
+// Each direction takes three launches: sums, a small kernel that turns them into coefficients
+// (math/group_statistics.h), and a pass that writes the result.
+//
+// Layer and RMS norm walk rows (row_walk.cuh). A few threads hold a row in registers, so each
+// direction reads its inputs once. For rows of 768 halves, a warp holds 3 vectors in each thread.
+#pragma once
+
+#include "cuda/common/launch.h"
+#include "math/group_statistics.h"
+#include "plan/row_norm_plan.h"
+
+namespace ne::cuda {
+
+// The three ways to see a map as a matrix, in the order of the examples above.
+enum class ColumnsAre : uint8_t { kChannels, kOneVectorOfAMap, kWholeSample };
+
+struct ColumnTiling {
+  ColumnsAre columns;
+  int width;  // elements in a vector
+  // The columns are numbered over three dimensions, innermost first. column_tiling.cpp says what
+  // they are.
+  int64_t sizes[3];
+  int64_t rows;
+  int across, down;  // a block has this many vectors of columns, and this many threads on each
+  int64_t tiles;     // blocks that lie side by side
+  int splits;        // blocks that share the rows
+  int64_t parts;     // partial sums that each cell gets
+};
+
+ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int multiprocessors);
+
+// The two passes that sum need room for `tiling.parts` pairs for each cell.
+cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
+                                const ColumnTiling& tiling, SumPair* partials, cudaStream_t stream);
+
+struct RowTiling {
+  int width;
+  int lanes;       // threads that share a row: a power of two up to a warp, or whole warps
+  int teams;       // rows that a block works on at once
+  int64_t chunks;  // A row that the threads cannot hold is read in chunks, once for each step.
+  int64_t blocks;
+};
+
+RowTiling tile_by_rows(const RowNormPlan& plan, int multiprocessors);
+
+// A plan with a `grad` is a backward pass. It fills `partials`, in the arithmetic's type, as
+// [tiling.blocks][plan.parameter_grads][plan.length].
+cudaError_t launch_row_norm(const RowNormPlan& plan, const RowTiling& tiling, void* partials,
+                            cudaStream_t stream);
+
+}  // namespace ne::cuda

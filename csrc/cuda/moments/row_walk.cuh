@@ -1,0 +1,145 @@
+// A thread's part of the rows of a layer or RMS norm: a few vectors, `lanes` vectors apart.
+#pragma once
+
+#include "cuda/moments/args.h"
+#include "cuda/moments/vector_io.cuh"
+#include "cuda/tuning.h"
+
+namespace ne::cuda {
+
+template <class Real, int kWidth, bool kIsChunked>
+class RowWalk {
+ public:
+  static constexpr int kItems = tuning::row_items(kWidth);
+  using Tile = Real[kItems][kWidth];
+  using Input = Loads<Real, kItems, kWidth>;
+
+  NE_INLINE explicit RowWalk(const RowArgs& args)
+      : args_(args),
+        lanes_(args.tiling.lanes),
+        lane_(lanes_ > kWarp ? threadIdx.x : threadIdx.x & (lanes_ - 1)) {}
+
+  // Every thread of the block goes through all turns, since they sum together.
+  template <class Body>
+  NE_INLINE void each_row(Body&& body) {
+    const int team = lanes_ > kWarp ? 0 : threadIdx.x >> (__ffs(lanes_) - 1);
+#pragma unroll 1
+    for (int64_t first = int64_t{blockIdx.x} * args_.tiling.teams; first < args_.plan.rows;
+         first += row_step()) {
+      row_ = first + team;
+      body();
+    }
+  }
+
+  // One step of a norm, over the whole row. Calls fetch() if the registers do not hold the chunk.
+  template <class Fetch, class Body>
+  NE_INLINE void sweep(bool is_first, Fetch&& fetch, Body&& body) {
+#pragma unroll 1
+    for (int64_t chunk = 0; chunk < (kIsChunked ? args_.tiling.chunks : 1); ++chunk) {
+      if (is_first || kIsChunked) seek(chunk), fetch();
+      body();
+    }
+  }
+
+  // Calls body(item, k) for the elements that exist.
+  template <class Body>
+  NE_INLINE void each(Body&& body) const {
+    each_element<kItems, kWidth>([&](int i, int k) {
+      if (i < live_) body(i, k);
+    });
+  }
+
+  NE_INLINE VectorRun vectors_of(const RowOperand& operand) const {
+    const int64_t unit = operand.dtype < DType::kFloat32    ? 2
+                         : operand.dtype == DType::kFloat32 ? 4
+                                                            : 8;
+    const int64_t column = kWidth == 1 ? operand.column : 1;
+    return {operand.data + (row_ * operand.row + first_column() * column) * unit,
+            lanes_ * kWidth * column * unit, operand.dtype, live_};
+  }
+
+  // Calls body(item, k, value) for a weight or a bias, unless there is none.
+  template <class Body>
+  NE_INLINE void with_parameter(const RowOperand& operand, Body&& body) const {
+    if (operand.data == nullptr) return;
+    const VectorRun run = vectors_of(operand);
+    visit_vector_type<Real, kWidth, 32>(operand.dtype, [&](auto tag) {
+      using T = typename decltype(tag)::Type;
+      Packet<kWidth * sizeof(T)> packets[kItems];
+      Real values[kWidth];
+#pragma unroll
+      for (int i = 0; i < kItems; ++i)
+        load_packet<kWidth * sizeof(T)>(packets[i], run.first + i * run.step, i < live_);
+      each_element<kItems, kWidth>([&](int i, int k) {
+        if (k == 0) unpack<T>(values, packets[i]);
+        body(i, k, values[k]);
+      });
+    });
+  }
+
+  // Asks the L2 cache for the thread's part of its next row.
+  NE_INLINE void prefetch_next_row(const RowOperand& operand) const {
+    if (kWidth == 1 || operand.data == nullptr || row_ + row_step() >= args_.plan.rows) return;
+    RowOperand next = operand;
+    next.data += row_step() * operand.row * (operand.dtype == DType::kFloat32 ? 4 : 2);
+    const VectorRun run = vectors_of(next);
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      if (i < live_) asm volatile("prefetch.global.L2 [%0];" ::"l"(run.first + i * run.step));
+    }
+  }
+
+  template <int kCount>
+  NE_INLINE void average(Real (&sums)[kCount]) const {
+    sum_across_threads(sums, lanes_);
+#pragma unroll
+    for (Real& sum : sums) sum /= Real(args_.plan.length);
+  }
+
+  // Adds up the teams' sums for this chunk, adds them to the block's partial sums, and clears them.
+  NE_INLINE void flush(Tile& sums, int parameter, bool is_first) const {
+    extern __shared__ SumPair shared_sums[];
+    Real* const shared = reinterpret_cast<Real*>(shared_sums);  // [teams][lanes][kWidth]
+    const int64_t length = args_.plan.length, span = lanes_ * kWidth;
+    Real* const partials = static_cast<Real*>(args_.partials) +
+                           (int64_t{blockIdx.x} * args_.plan.parameter_grads + parameter) * length;
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      __syncthreads();
+#pragma unroll
+      for (int k = 0; k < kWidth; ++k)
+        shared[threadIdx.x * kWidth + k] = sums[i][k], sums[i][k] = 0;
+      __syncthreads();
+      const int64_t first = chunk_start_ + i * span;
+#pragma unroll 1
+      for (int j = threadIdx.x; j < span && first + j < length; j += blockDim.x) {
+        Real total = is_first ? 0 : partials[first + j];
+#pragma unroll 4
+        for (int team = 0; team < args_.tiling.teams; ++team) total += shared[team * span + j];
+        partials[first + j] = total;
+      }
+    }
+  }
+
+  NE_INLINE bool is_first_turn() const { return row_ < row_step(); }
+
+ private:
+  NE_INLINE int64_t row_step() const { return int64_t{gridDim.x} * args_.tiling.teams; }
+  NE_INLINE int64_t first_column() const { return chunk_start_ + lane_ * kWidth; }
+
+  NE_INLINE void seek(int64_t chunk) {
+    const int span = lanes_ * kWidth;
+    chunk_start_ = chunk * kItems * span;
+    const int64_t left = row_ < args_.plan.rows ? args_.plan.length - first_column() : 0;
+    live_ = 0;
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) live_ += i * span < left;
+  }
+
+  const RowArgs& args_;
+  const int lanes_, lane_;
+  int64_t row_ = 0, chunk_start_ = 0;
+  int live_ = 0;
+};
+
+}  // namespace ne::cuda

@@ -1,0 +1,79 @@
+// A Standardization describes one call of batch, group, layer or RMS norm. They all shift x to a
+// mean of 0 (except RMS norm) and scale it to a variance of 1, and differ in which elements share
+// those statistics. For x of shape (8,64,7,7):
+//
+//   batch norm                    64 means, each of 8*7*7 elements
+//   group norm in 32 groups       8*32 means, each of 2*7*7
+//   layer or RMS norm over (7,7)  8*64 means, each of 7*7
+//
+// The first two have a weight for each channel, and add the residual after the norm. The others
+// have one for each element of a row, and add the residual before the norm.
+#pragma once
+
+#include "autograd/backward_request.h"
+#include "dispatch/checks.h"
+#include "math/activation.h"
+
+namespace ne {
+
+struct Standardization {
+  enum class Kind : uint8_t { kBatch, kGroup, kLayer, kRms };
+  // The indices of the tensors that can have a gradient.
+  enum Input { kX, kResidual, kWeight, kBias, kInputCount };
+
+  // `sum` is defined for a layer or RMS norm with a residual. `statistics` is what the kernels of
+  // a batch or group norm keep for their backward pass.
+  struct Results {
+    at::Tensor out, sum, statistics;
+  };
+
+  // In the backward pass of a layer or RMS norm, `x` is the sum, and there is no residual. Under a
+  // final ReLU, `out` stands in for the residual.
+  struct Backward {
+    at::Tensor grad, sum_grad, out, statistics;
+    std::array<bool, kInputCount> wanted;
+    bool sums_residual;  // The residual was broadcast.
+  };
+
+  const char* op;
+  Kind kind;
+  at::Tensor x, residual, weight, bias, running_mean, running_var;
+  double eps = 0, momentum = 0;
+  bool uses_running = false;  // a batch norm outside training
+  int64_t groups = 0;         // of a group norm
+  int64_t row_dims = 0;       // the last dimensions that a layer or RMS norm spans
+  Activation activation, sum_activation;
+  at::ScalarType dtype = at::kFloat;  // of the results
+  at::Device device = at::kCPU;
+
+  bool is_by_rows() const { return kind >= Kind::kLayer; }
+  bool saves_out() const { return sum_activation.kind == ActivationKind::kRelu; }
+  at::ScalarType arithmetic() const { return dtype == at::kDouble ? at::kDouble : at::kFloat; }
+
+  // Checks what all the norms ask of their tensors, and sets `dtype` and `device`. (checks.cpp)
+  void check_tensors();
+  void check_channels() const;
+  void check_rows(c10::SymIntArrayRef shape);
+  void set_activations(std::string_view name, c10::ArrayRef<double> parameters,
+                       std::string_view sum_name, c10::ArrayRef<double> sum_parameters);
+
+  // The sizes and strides of the results. (checks.cpp)
+  template <class Int>
+  Layout<Int> out_layout() const;
+  template <class Int>
+  Layout<Int> sum_layout() const;
+
+  // Computes the results with ATen's ops, differentiably and on any device. It updates the running
+  // statistics too. (reference.cpp)
+  Results reference() const;
+
+  // These launch the kernels, for an x that has elements. (channels.cpp and rows.cpp)
+  Results run_by_channels() const;
+  Results run_by_rows() const;
+  ArgTensors backward_by_channels(const Backward& request) const;
+  ArgTensors backward_by_rows(const Backward& request) const;
+
+  Results run() const { return is_by_rows() ? run_by_rows() : run_by_channels(); }
+};
+
+}  // namespace ne
