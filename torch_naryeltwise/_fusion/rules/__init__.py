@@ -1,8 +1,8 @@
 """The rewrite rules, in the order of their use. None of them names a model.
 
-They take a torch.fx graph of plain calls, with the notes that analysis/node_metadata.py lists, and know
-nothing of how it was captured. They fold only what is marked as constant, and their sites record
-gradients where those are on, so a front end with live weights can use them too.
+They take a torch.fx graph of plain calls, with the notes that analysis/node_metadata.py lists, and
+know nothing of how it was captured. They fold only what is marked as constant, and their sites
+record gradients where those are on, so a front end with live weights can use them too.
 """
 
 from dataclasses import dataclass
