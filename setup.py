@@ -142,10 +142,12 @@ class Build(cpp_extension.BuildExtension):
             source.write_text(text)
         flags: Any = copy.deepcopy(extension.extra_compile_args)
         flags["cxx"] += [*unit.flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        # The CPU kernels need not be compiled again when the CUDA toolkit changes.
+        own_headers = [str(SOURCES), *cpp_extension.include_paths()]
         (compiled,) = self.compiler.compile(
             [os.path.relpath(source, ROOT)],
             output_dir=str(folder),
-            include_dirs=extension.include_dirs,
+            include_dirs=own_headers if unit.name.startswith("cpu") else extension.include_dirs,
             extra_postargs=flags,
         )
         return str(compiled)
