@@ -49,7 +49,8 @@ using TwoTerms = Schedule<2, 2, 2, 8>;
 using TwoUnalignedTerms = Schedule<2, 3, 2, 6>;
 // Three batch norms in channels_last reach 99%. With odd channel counts, a fourth input in flight
 // (which spills registers) or a seventh block loses up to 20 percentage points. In float32, this
-// schedule is within 1% of the others for one and two terms as well.
+// schedule is within 1% of TwoTerms, but gates and costly activations would take up to 10% longer
+// than with LoneTerm.
 using ManyTerms = Schedule<3, 2, round_up(kMaxTermsPerLaunch, 3), 6>;
 
 }  // namespace affine

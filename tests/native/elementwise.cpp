@@ -143,7 +143,7 @@ TEST(each_output_element_is_written_once_from_the_right_operands) {
       CHECK(reads_of[expected[0]] == expected);
     }
   }
-  CHECK(kernels.size() == 13);  // all variants; the two scalar ones share a name
+  CHECK(kernels.size() == 12);  // all variants; the two scalar ones share a name
 }
 
 TEST(common_sums_get_the_affine_kernel) {

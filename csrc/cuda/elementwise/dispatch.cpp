@@ -78,6 +78,7 @@ std::optional<cudaError_t> launch_if_affine(const ElementwisePlan& plan, int wid
     return std::nullopt;
   }
   if (has_only_streams(plan, width)) {
+    if (width == 4 && plan.is_lone_term()) return launch_affine<Aligned4, LoneTerm>(plan, stream);
     if (width == 4) return launch_affine<Aligned4, ManyTerms>(plan, stream);
     if (plan.is_lone_term()) return launch_affine<Aligned8, LoneTerm>(plan, stream);
     if (plan.terms.size() <= 2) return launch_affine<Aligned8, TwoTerms>(plan, stream);
@@ -88,14 +89,6 @@ std::optional<cudaError_t> launch_if_affine(const ElementwisePlan& plan, int wid
   return launch_affine<Unaligned8, TwoUnalignedTerms>(plan, stream);
 }
 
-template <class F>
-cudaError_t launch_unaligned(const ElementwisePlan& plan, cudaStream_t stream) {
-  using namespace tuning::generic;
-  if (plan.is_lone_term()) return launch_generic<F, LoneTerm>(plan, stream);
-  if (plan.terms.size() <= 2) return launch_generic<F, TwoTerms>(plan, stream);
-  return launch_generic<F, ManyTerms>(plan, stream);
-}
-
 // The plan's indices and byte offsets must fit 32 bits.
 cudaError_t launch_best_kernel(const ElementwisePlan& plan, cudaStream_t stream) {
   using namespace tuning::generic;
@@ -104,9 +97,12 @@ cudaError_t launch_best_kernel(const ElementwisePlan& plan, cudaStream_t stream)
   if (width == 1) return launch_generic<ScalarFloat, Scalars<float>>(plan, stream);
   if (const auto status = launch_if_affine(plan, width, stream)) return *status;
   // With half as many elements to a vector, the unaligned format's extra work costs no time.
-  if (width == 4) return launch_unaligned<Unaligned4>(plan, stream);
-  if (is_unaligned(plan, width)) return launch_unaligned<Unaligned8>(plan, stream);
-  return launch_generic<Aligned8, ManyAlignedTerms>(plan, stream);
+  if (width == 4 && plan.terms.size() <= 2)
+    return launch_generic<Unaligned4, TwoTerms>(plan, stream);
+  if (width == 4) return launch_generic<Unaligned4, ManyTerms>(plan, stream);
+  if (!is_unaligned(plan, width)) return launch_generic<Aligned8, ManyAlignedTerms>(plan, stream);
+  if (plan.is_lone_term()) return launch_generic<Unaligned8, LoneTerm>(plan, stream);
+  return launch_generic<Unaligned8, ManyTerms>(plan, stream);
 }
 
 ElementwisePlan slice(ElementwisePlan plan, int dim, int64_t start, int64_t size) {

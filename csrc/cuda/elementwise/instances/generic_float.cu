@@ -3,7 +3,6 @@
 
 namespace ne::cuda {
 
-template struct GenericVariant<Unaligned4, tuning::generic::LoneTerm>;
 template struct GenericVariant<Unaligned4, tuning::generic::TwoTerms>;
 template struct GenericVariant<Unaligned4, tuning::generic::ManyTerms>;
 template struct GenericVariant<ScalarFloat, tuning::generic::Scalars<float>>;

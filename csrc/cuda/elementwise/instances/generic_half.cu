@@ -5,7 +5,6 @@ namespace ne::cuda {
 
 template struct GenericVariant<Aligned8, tuning::generic::ManyAlignedTerms>;
 template struct GenericVariant<Unaligned8, tuning::generic::LoneTerm>;
-template struct GenericVariant<Unaligned8, tuning::generic::TwoTerms>;
 template struct GenericVariant<Unaligned8, tuning::generic::ManyTerms>;
 
 }  // namespace ne::cuda
