@@ -5,9 +5,8 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include <atomic>
-
 #include "backends/cuda.h"
+#include "backends/cuda_limits.h"
 #include "cuda/elementwise/elementwise.h"
 #include "cuda/norm/norm.h"
 
@@ -55,17 +54,6 @@ void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, cudaStr
   }
 }
 
-// The device must be the current one. It is asked only once.
-int cluster_blocks_of(c10::DeviceIndex device) {
-  static std::atomic<int> answers[C10_COMPILE_TIME_MAX_GPUS];
-  if (answers[device] == 0) {
-    int most_blocks = 1;
-    C10_CUDA_CHECK(query_cluster_blocks(most_blocks));
-    answers[device] = most_blocks;
-  }
-  return answers[device];
-}
-
 }  // namespace
 
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
@@ -84,7 +72,7 @@ void run(ElementwisePlan plan, const at::Tensor& out) {
 void run(const NormalizePlan& plan, const at::Tensor& out) {
   const c10::cuda::CUDAGuard guard(out.device());
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(out.get_device());
-  const int most_blocks = cluster_blocks_of(out.get_device());
+  const int most_blocks = limits_of(out.get_device()).cluster_blocks;
   const RegisterTiling tiling = tile_in_registers(plan, most_blocks);
   if (const auto status = launch_if_dense(plan, tiling, most_blocks, stream)) {
     C10_CUDA_CHECK(*status);

@@ -4,34 +4,25 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "backends/cuda.h"
+#include "backends/cuda_limits.h"
 #include "cuda/moments/moments.h"
 
 namespace ne::cuda {
-namespace {
-
-int multiprocessors_of(at::Device device) {
-  int count = 0;
-  C10_CUDA_CHECK(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device.index()));
-  return count;
-}
-
-}  // namespace
-
 void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  const ColumnTiling tiling = tile_by_columns(plan, pass, multiprocessors_of(device));
+  const ColumnTiling tiling =
+      tile_by_columns(plan, pass, limits_of(device.index()).multiprocessors);
   at::Tensor partials;
-  if (pass == ChannelPass::kGradientSums ||
-      (pass == ChannelPass::kStatistics && !plan.uses_running))
+  if (plan.takes_sums(pass))
     partials = allocate({plan.cells() * tiling.parts, 2}, {2, 1}, at::kDouble, device);
   C10_CUDA_CHECK(launch_channel_pass(
       plan, pass, tiling, partials.defined() ? static_cast<SumPair*>(partials.data_ptr()) : nullptr,
-      c10::cuda::getCurrentCUDAStream(device.index())));
+      limits_of(device.index()).overlaps_kernels, c10::cuda::getCurrentCUDAStream(device.index())));
 }
 
 at::Tensor run(const RowNormPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  const RowTiling tiling = tile_by_rows(plan, multiprocessors_of(device));
+  const RowTiling tiling = tile_by_rows(plan, limits_of(device.index()).multiprocessors);
   at::Tensor partials;
   if (plan.parameter_grads > 0) {
     partials = allocate({tiling.blocks, plan.parameter_grads, plan.length},

@@ -183,12 +183,13 @@ constexpr int kMostStripeSteps = 256;
 // ---- Batch, group, layer and RMS norm ----
 
 constexpr int kColumnThreads = 256;
-constexpr int column_blocks(bool is_moments) { return is_moments ? 3 : 2; }
+constexpr int column_blocks(bool is_backward) { return is_backward ? 2 : 3; }
+constexpr int kMostStepsAhead = 3;
 constexpr int kColumnVectors = 32;
-constexpr int forward_rows(int width) { return width == 1 ? 8 : 4; }
-constexpr int backward_rows(int width) { return width == 8 ? 2 : 4; }
+constexpr int moments_rows(int width) { return width == 1 ? 8 : 4; }
+constexpr int column_rows(int width) { return width == 8 ? 2 : 4; }
 constexpr int kFewestRows = 8, kMostRows = 128;
-constexpr int kFewestMapThreads = 8;
+constexpr int kFewestMapThreads = 8, kFewestMapRows = 16;
 constexpr int kFewestSampleRows = 8, kFewestPixelsByMap = 512;
 constexpr int kGroupThreads = 256;
 

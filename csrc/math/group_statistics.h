@@ -91,6 +91,7 @@ class GroupFinisher {
     for (int64_t first = 0; first < plan_.group_size; first += Team::size() / width) {
       const int64_t i = first + Team::rank() / width, parts = i < plan_.group_size ? parts_ : 0;
       SumPair sums;
+#pragma unroll 4
       for (int64_t p = lane; p < parts; p += width)
         sums.add(partials_[(first_cell_ + i) * parts + p]);
       sums = Team::sum(sums, width);

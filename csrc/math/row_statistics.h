@@ -17,7 +17,12 @@ struct RowStatistics {
                           Real mean_square)
       : center(center), mean_rest(plan.subtracts_mean ? mean_distance : 0) {
     const Real variance = mean_square - mean_rest * mean_rest;
-    inverse_deviation = 1 / std::sqrt((variance < 0 ? 0 : variance) + Real(plan.eps));
+    const Real padded = (variance < 0 ? 0 : variance) + Real(plan.eps);
+#ifdef __CUDACC__
+    inverse_deviation = rsqrt(padded);
+#else
+    inverse_deviation = 1 / std::sqrt(padded);
+#endif
   }
 
   template <class V>

@@ -49,6 +49,11 @@ enum class ChannelPass : uint8_t {
   kInputGradient,  // writes `dx`
 };
 
+constexpr bool is_backward(ChannelPass pass) { return pass >= ChannelPass::kGradientSums; }
+constexpr bool is_summing(ChannelPass pass) {
+  return pass == ChannelPass::kStatistics || pass == ChannelPass::kGradientSums;
+}
+
 struct ChannelNormPlan {
   int64_t samples, channels, pixels, group_size;
   bool across_samples;      // batch norm
@@ -70,6 +75,11 @@ struct ChannelNormPlan {
   void* inverse_deviations;  // 1 / sqrt(variance + eps) for each group
   void* slopes;              // a CellSlope for each cell
   void* parameter_grads;     // [2][cells]: each cell's share of dweight, and of dbias
+
+  // Whether the pass reads the maps to sum them. With running statistics, the first one does not.
+  bool takes_sums(ChannelPass pass) const {
+    return is_summing(pass) && (is_backward(pass) || !uses_running);
+  }
 
   NE_HOST_DEVICE int64_t cells() const { return (across_samples ? 1 : samples) * channels; }
   NE_HOST_DEVICE int64_t groups() const { return cells() / group_size; }

@@ -120,19 +120,12 @@ ArgTensors Standardization::backward_by_channels(const Backward& request) const 
     plan.dresidual = launcher.input(gradients[kResidual]);
   }
 
-  at::Tensor slopes;
+  at::Tensor slopes, shares;
   if (request.wanted[kWeight] || request.wanted[kBias] || !request.wanted[kX] || !uses_running) {
     slopes = launcher.new_table(2 * plan.cells());
-    at::Tensor shares = launcher.new_table(2 * plan.cells());
+    shares = launcher.new_table(2 * plan.cells());
     plan.slopes = slopes.data_ptr(), plan.parameter_grads = shares.data_ptr();
     launcher.run(ChannelPass::kGradientSums);
-    if (request.wanted[kWeight] || request.wanted[kBias]) {
-      if (plan.cells() > plan.channels) shares = shares.view({2, -1, plan.channels}).sum(1);
-      for (const int i : {kWeight, kBias}) {
-        if (request.wanted[i])
-          gradients[i] = shares.as_strided({plan.channels}, {1}, (i - kWeight) * plan.channels);
-      }
-    }
     // Behind a ReLU, the residual's gradient is exact, and is one tensor to read instead of two.
     if (saves_out() && plan.dresidual.data != nullptr)
       plan.grad = plan.dresidual, plan.out = {}, plan.sum_activation = {};
@@ -142,6 +135,13 @@ ArgTensors Standardization::backward_by_channels(const Backward& request) const 
     gradients[kX] = launcher.new_map(x.scalar_type());
     plan.dx = launcher.input(gradients[kX]);
     launcher.run(ChannelPass::kInputGradient);
+  }
+  if (request.wanted[kWeight] || request.wanted[kBias]) {
+    if (plan.cells() > plan.channels) shares = shares.view({2, -1, plan.channels}).sum(1);
+    for (const int i : {kWeight, kBias}) {
+      if (request.wanted[i])
+        gradients[i] = shares.as_strided({plan.channels}, {1}, (i - kWeight) * plan.channels);
+    }
   }
   return gradients;
 }

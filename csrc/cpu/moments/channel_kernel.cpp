@@ -216,10 +216,9 @@ void run_tasks(const ChannelNormPlan& plan, ChannelPass pass, const ChannelTiles
 template <class Real, class Half>
 void run_channel_pass(const ChannelNormPlan& plan, ChannelPass pass) {
   const ChannelTiles tiles(plan);
-  if (pass == ChannelPass::kNormalize || pass == ChannelPass::kInputGradient)
-    return run_tasks<Real, Half>(plan, pass, tiles, nullptr);
+  if (!is_summing(pass)) return run_tasks<Real, Half>(plan, pass, tiles, nullptr);
   std::vector<SumPair> partials;
-  if (pass == ChannelPass::kGradientSums || !plan.uses_running) {
+  if (plan.takes_sums(pass)) {
     partials.resize(plan.cells() * tiles.parts());
     run_tasks<Real, Half>(plan, pass, tiles, partials.data());
   }

@@ -29,15 +29,22 @@ Kernel<Args> handle_of(void (*kernel)(Args)) {
 struct LaunchShape {
   uint32_t blocks, threads, shared_bytes;
   uint32_t cluster_blocks = 1;  // more than one needs sm_90
+  // The kernel may start before the previous one ends. This needs sm_90 too, and no cluster.
+  bool starts_early = false;
 };
 
 template <class Args>
 cudaError_t launch(Kernel<Args> kernel, const Args& args, const LaunchShape& shape,
                    cudaStream_t stream) {
-  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {shape.cluster_blocks, 1, 1};
-  const cudaLaunchConfig_t config = {shape.blocks, shape.threads, shape.shared_bytes,
-                                     stream,       &cluster,      shape.cluster_blocks > 1};
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {shape.cluster_blocks, 1, 1};
+  if (shape.starts_early) {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config = {
+      shape.blocks, shape.threads, shape.shared_bytes,
+      stream,       &attribute,    shape.cluster_blocks > 1 || shape.starts_early};
   void* arguments[] = {const_cast<Args*>(&args)};
   cudaLaunchKernelExC(&config, kernel.address, arguments);
   return cudaGetLastError();

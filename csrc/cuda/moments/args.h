@@ -10,6 +10,7 @@ struct ColumnOperand {
   char* data;
   DType dtype;
   int64_t strides[3], row;
+  int64_t round;  // from one of a thread's rows to its next; negative if it walks upwards
 };
 
 struct ColumnArgs {
@@ -17,7 +18,11 @@ struct ColumnArgs {
   // A column's cell, and its first place among that cell's partial sums, are linear in its three
   // coordinates. Each such place is followed by those of the other threads on the column.
   uint32_t cell_strides[3], part_strides[3];
-  ColumnOperand x, residual, out, grad, dx, dresidual;
+  // The inputs are x, then any gradient, then any residual or saved result.
+  ColumnOperand inputs[3], result, dresidual;
+  int input_count, steps_ahead;
+  // In a round, each thread on a column takes one row.
+  int whole_rounds, rows_in_last_round;
   ActivationOf<float> activations[2];  // before and after the sum
   ActivationOf<double> double_activations[2];
   bool has_slopes;  // The statistics depend on x, so its gradient has their share too.
@@ -32,7 +37,8 @@ struct GroupArgs {
 };
 
 struct RowArgs {
-  RowNormPlan plan;
+  RowNormPlan plan;  // with its strides in bytes
+  double inverse_length;
   RowTiling tiling;
   void* partials;
 };

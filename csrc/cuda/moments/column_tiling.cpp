@@ -77,7 +77,7 @@ void shape_block(ColumnTiling& tiling) {
     tiling.down = 1;
     while (tiling.down < kThreads && 2 * tiling.down <= tiling.rows &&
            (tiling.down < tuning::kFewestMapThreads ||
-            2 * tiling.down * tuning::kFewestRows <= tiling.rows))
+            2 * tiling.down * tuning::kFewestMapRows <= tiling.rows))
       tiling.down *= 2;
     tiling.across = kThreads / tiling.down;
     return;
@@ -110,29 +110,53 @@ int64_t number_parts(const ChannelNormPlan& plan, const ColumnTiling& tiling, Co
   return parts;
 }
 
+void pack_operands(const ChannelNormPlan& plan, ChannelPass pass, ColumnArgs& args) {
+  const ColumnTiling& tiling = args.tiling;
+  const int64_t round = tiling.splits * tiling.down;
+  args.whole_rounds = tiling.rows / round, args.rows_in_last_round = tiling.rows % round;
+  const auto pack = [&](const MapOperand& map) {
+    ColumnOperand operand = as_columns(map, tiling, size_of(map.dtype));
+    operand.round = operand.row * (is_summing(pass) ? round : -round);
+    return operand;
+  };
+  const auto add_input = [&](const MapOperand& map) {
+    if (map.data != nullptr) args.inputs[args.input_count++] = pack(map);
+  };
+  add_input(plan.x);
+  if (pass == ChannelPass::kNormalize) add_input(plan.residual);
+  if (is_backward(pass)) {
+    add_input(plan.grad);
+    add_input(plan.sum_activation.kind == ActivationKind::kRelu ? plan.out : plan.residual);
+  }
+  args.result = pack(is_backward(pass) ? plan.dx : plan.out), args.dresidual = pack(plan.dresidual);
+}
+
 cudaError_t launch_columns(const ChannelNormPlan& plan, ChannelPass pass,
-                           const ColumnTiling& tiling, SumPair* partials, cudaStream_t stream) {
+                           const ColumnTiling& tiling, SumPair* partials, bool starts_early,
+                           cudaStream_t stream) {
   ColumnArgs args = {tiling};
   number_parts(plan, tiling, args);
-  const auto pack = [&](const MapOperand& map) {
-    return as_columns(map, tiling, size_of(map.dtype));
-  };
-  args.x = pack(plan.x), args.residual = pack(plan.residual), args.out = pack(plan.out);
-  args.grad = pack(plan.grad), args.dx = pack(plan.dx), args.dresidual = pack(plan.dresidual);
+  pack_operands(plan, pass, args);
   args.double_activations[0] = plan.activation, args.double_activations[1] = plan.sum_activation;
   for (int i = 0; i < 2; ++i) args.activations[i] = narrowed<float>(args.double_activations[i]);
   args.has_slopes = !plan.uses_running;
   args.affines = plan.affines, args.slopes = plan.slopes, args.partials = partials;
 
+  constexpr int kThreadBytes = tuning::kColumnThreads * kCellBytes;
+  const int step_cells =
+      args.input_count *
+      (pass == ChannelPass::kStatistics ? tuning::moments_rows : tuning::column_rows)(tiling.width);
+  args.steps_ahead = std::min(kMaxSharedBytes / kThreadBytes / step_cells, tuning::kMostStepsAhead);
+  // The block's sums take the place of the buffers, with a cell for each element of a vector.
+  const uint32_t cells =
+      std::max(tiling.width > 1 ? args.steps_ahead * step_cells : 0, partials ? tiling.width : 0);
   const int64_t blocks = tiling.tiles * tiling.splits;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  const bool sums_in_block = partials != nullptr && tiling.columns != ColumnsAre::kOneVectorOfAMap;
-  const uint32_t shared_bytes =
-      sums_in_block * tuning::kColumnThreads * tiling.width * sizeof(SumPair);
-  const auto kernel_for =
-      pass <= ChannelPass::kNormalize ? forward_column_kernel : backward_column_kernel;
+  const auto kernel_for = is_backward(pass) ? backward_column_kernel : forward_column_kernel;
   return launch(kernel_for(pass, tiling.width, plan.in_double), args,
-                {static_cast<uint32_t>(blocks), tuning::kColumnThreads, shared_bytes}, stream);
+                {static_cast<uint32_t>(blocks), tuning::kColumnThreads, cells * kThreadBytes, 1,
+                 starts_early},
+                stream);
 }
 
 }  // namespace
@@ -143,7 +167,7 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
   tiling.tiles =
       ceil_div(tiling.sizes[0] * tiling.sizes[1] * tiling.sizes[2] / tiling.width, tiling.across);
   // The blocks come in whole waves, so that no multiprocessor runs out of work before the others.
-  const int64_t wave = multiprocessors * tuning::column_blocks(pass == ChannelPass::kStatistics);
+  const int64_t wave = multiprocessors * tuning::column_blocks(is_backward(pass));
   const int64_t steps = ceil_div(tiling.rows, tiling.down);
   const int64_t waves = ceil_div(tiling.tiles * ceil_div(steps, tuning::kMostRows), wave);
   tiling.splits =
@@ -154,20 +178,25 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
 }
 
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
-                                const ColumnTiling& tiling, SumPair* partials,
+                                const ColumnTiling& tiling, SumPair* partials, bool overlaps,
                                 cudaStream_t stream) {
-  if (pass == ChannelPass::kNormalize || pass == ChannelPass::kInputGradient)
-    return launch_columns(plan, pass, tiling, nullptr, stream);
+  // A kernel starts early only behind one of these, since it reads x and the gradient at once.
+  if (!is_summing(pass)) {
+    const bool follows_groups = pass == ChannelPass::kNormalize || !plan.uses_running;
+    return launch_columns(plan, pass, tiling, nullptr, overlaps && follows_groups, stream);
+  }
   uint32_t threads = kWarp;
-  if (pass != ChannelPass::kStatistics || !plan.uses_running) {
-    if (const cudaError_t status = launch_columns(plan, pass, tiling, partials, stream))
+  if (partials != nullptr) {
+    if (const cudaError_t status = launch_columns(plan, pass, tiling, partials, false, stream))
       return status;
-    while (threads < tuning::kGroupThreads && 4 * threads < plan.group_size * tiling.parts)
+    while (threads < tuning::kGroupThreads && 2 * threads < plan.group_size * tiling.parts)
       threads *= 2;
   }
   if (plan.groups() > INT32_MAX) return cudaErrorInvalidConfiguration;
-  return launch(group_kernel_for(pass, plan.in_double), {plan, partials, tiling.parts},
-                {static_cast<uint32_t>(plan.groups()), threads, 0}, stream);
+  return launch(
+      group_kernel_for(pass, plan.in_double), {plan, partials, tiling.parts},
+      {static_cast<uint32_t>(plan.groups()), threads, 0, 1, overlaps && partials != nullptr},
+      stream);
 }
 
 }  // namespace ne::cuda

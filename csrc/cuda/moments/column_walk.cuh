@@ -1,6 +1,7 @@
 // A thread's walk down its vector of columns, kRows rows at a step; moments.h has the picture.
 #pragma once
 
+#include "cuda/common/shared_buffer.cuh"
 #include "cuda/moments/args.h"
 #include "cuda/moments/vector_io.cuh"
 #include "cuda/tuning.h"
@@ -29,41 +30,14 @@ struct Column {
   }
 };
 
+// The inputs' vectors are copied to the thread's SharedBuffer a few steps ahead of their use. Loads
+// into registers could not run as far ahead, since the coefficients take so many of those.
+//
 // With kUpwards the walk starts at the last rows, which the pass before has left in the L2 cache.
-template <class Real, int kWidth, int kRows, bool kUpwards>
+template <class Real, int kWidth, int kRows, int kInputs, bool kUpwards>
 class ColumnWalk {
  public:
   using Tile = Real[kRows][kWidth];
-
-  // An operand whose loads run one step ahead of their use.
-  class Input {
-   public:
-    NE_INLINE Input(const ColumnWalk& walk, const ColumnOperand& operand)
-        : walk_(walk), operand_(operand), top_(walk.top_of(operand)) {
-      if (exists()) loads_.start(walk.rows_of(operand, top_, walk.step_));
-    }
-
-    NE_INLINE bool exists() const { return operand_.data != nullptr; }
-
-    // Calls body(row, k, value) for each element of this step.
-    template <class Body>
-    NE_INLINE void peek(Body&& body) const {
-      loads_.finish(operand_.dtype, body);
-    }
-
-    // Does the same, and starts the next step's loads. It must be called once in each step.
-    template <class Body>
-    NE_INLINE void take(Body&& body) {
-      peek(body);
-      loads_.start(walk_.rows_of(operand_, top_, walk_.step_ + kDirection));
-    }
-
-   private:
-    const ColumnWalk& walk_;
-    const ColumnOperand& operand_;
-    char* const top_;
-    Loads<Real, kRows, kWidth> loads_;
-  };
 
   NE_INLINE explicit ColumnWalk(const ColumnArgs& args)
       : args_(args),
@@ -71,21 +45,53 @@ class ColumnWalk {
         block_(kUpwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x),
         across_(is_down_a_map() ? threadIdx.x / tiling_.down : threadIdx.x % tiling_.across),
         down_(is_down_a_map() ? threadIdx.x % tiling_.down : threadIdx.x / tiling_.across),
-        column_(tiling_, exists(across_) ? vector_at(across_) * kWidth : 0) {
-    const int64_t left = tiling_.rows - first_row();
-    const bool has_work = exists(across_) && down_ < tiling_.down && left > 0;
-    rows_ = has_work ? (left + row_step() - 1) / row_step() : 0;
-    step_ = kUpwards ? (rows_ + kRows - 1) / kRows - 1 : 0;
+        column_(tiling_, exists(across_) ? vector_at(across_) * kWidth : 0),
+        buffer_(args.steps_ahead * args.input_count * kRows) {
+    const bool has_work = exists(across_) && down_ < tiling_.down;
+    rows_ = has_work ? args.whole_rounds + (first_row() < args.rows_in_last_round) : 0;
+    left_ = rows_;
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) next_[i] = first_of(args.inputs[i]);
+    if constexpr (kWidth > 1) {
+#pragma unroll 1
+      for (int step = 0; step < args.steps_ahead; ++step)
+        start_copies(step * args.input_count, rows_ - step * kRows);
+    }
   }
 
-  // The number of rows that the thread has in all, and in this step.
+  // The number of rows that the thread has in all, and that are left at the start of this step.
   NE_INLINE int rows() const { return rows_; }
-  NE_INLINE int live() const { return live_at(step_); }
+  NE_INLINE int left() const { return left_; }
 
   template <class Body>
   NE_INLINE void each_step(Body&& body) {
 #pragma unroll 1
-    for (; live() > 0; step_ += kDirection) body();
+    for (; left_ > 0; left_ -= kRows) {
+      if constexpr (kWidth > 1) await_copies();
+      body();
+      if constexpr (kWidth > 1) {
+        start_copies(stage_, left_ - args_.steps_ahead * kRows);
+        stage_ += args_.input_count;
+        if (stage_ == args_.steps_ahead * args_.input_count) stage_ = 0;
+      } else {
+#pragma unroll
+        for (int i = 0; i < kInputs; ++i) next_[i] += kRows * args_.inputs[i].round;
+      }
+    }
+  }
+
+  // Calls body(row, k, value) for each element of an input in this step. Beyond the thread's last
+  // row, the values mean nothing.
+  template <class Body>
+  NE_INLINE void read(int input, Body&& body) const {
+    const ColumnOperand& operand = args_.inputs[input];
+    Loads<Real, kRows, kWidth> loads;
+    if constexpr (kWidth == 1) {
+      loads.start({next_[input], operand.round, operand.dtype, left_});
+    } else {
+      loads.take(buffer_.from((stage_ + input) * kRows));
+    }
+    loads.finish(operand.dtype, body);
   }
 
   template <class Body>
@@ -110,18 +116,24 @@ class ColumnWalk {
     });
   }
 
-  NE_INLINE char* top_of(const ColumnOperand& operand) const {
-    return operand.data + column_.offset(operand.strides) + first_row() * operand.row;
+  // The address of the thread's vector in the row at which it starts.
+  NE_INLINE char* first_of(const ColumnOperand& operand) const {
+    const int64_t row =
+        first_row() + (kUpwards ? (rows_ - 1) * int64_t{tiling_.splits * tiling_.down} : 0);
+    return operand.data + column_.offset(operand.strides) + row * operand.row;
   }
 
-  NE_INLINE void write(const ColumnOperand& operand, char* top, const Tile& values) const {
-    store_vectors(rows_of(operand, top, step_), values);
+  // Writes this step's rows at `next`, and moves that on.
+  NE_INLINE void write(const ColumnOperand& operand, char*& next, const Tile& values) const {
+    store_vectors({next, operand.round, operand.dtype, left_}, values);
+    next += kRows * operand.round;
   }
 
   // Adds up the threads' sums, which are by element, and writes the block's partial sums.
   NE_INLINE void write_sums(const SumPair (&sums)[kWidth]) const {
     if (is_down_a_map()) return write_sums_by_warp(sums);
     extern __shared__ SumPair shared_sums[];  // [kWidth][threads]
+    __syncthreads();  // Other threads may still be reading their buffers there.
 #pragma unroll
     for (int k = 0; k < kWidth; ++k) shared_sums[k * blockDim.x + threadIdx.x] = sums[k];
     __syncthreads();
@@ -139,8 +151,6 @@ class ColumnWalk {
   }
 
  private:
-  static constexpr int kDirection = kUpwards ? -1 : 1;
-
   NE_INLINE bool is_down_a_map() const { return tiling_.columns == ColumnsAre::kOneVectorOfAMap; }
   NE_INLINE uint32_t split() const { return block_ / uint32_t(tiling_.tiles); }
   NE_INLINE int64_t vector_at(int across) const {
@@ -151,14 +161,27 @@ class ColumnWalk {
   }
 
   // The blocks that share the rows take turns, so the whole grid moves through memory together.
-  NE_INLINE int64_t first_row() const { return int64_t{split()} * tiling_.down + down_; }
-  NE_INLINE int64_t row_step() const { return int64_t{tiling_.splits} * tiling_.down; }
+  NE_INLINE int first_row() const { return split() * tiling_.down + down_; }
 
-  NE_INLINE int live_at(int step) const { return kUpwards && step < 0 ? 0 : rows_ - step * kRows; }
+  NE_INLINE void start_copies(int stage, int rows) {
+#pragma unroll
+    for (int i = 0; i < kInputs && (i == 0 || i < args_.input_count); ++i) {
+      const ColumnOperand& operand = args_.inputs[i];
+#pragma unroll
+      for (int row = 0; row < kRows; ++row, next_[i] += operand.round) {
+        const SharedBuffer cell = buffer_.from((stage + i) * kRows + row);
+        const bool is_narrow = kWidth == 4 && operand.dtype != DType::kFloat32;
+        if (row < rows) is_narrow ? cell.start_copy<8>(next_[i]) : cell.start_copy<16>(next_[i]);
+      }
+    }
+    SharedBuffer::end_batch();
+  }
 
-  NE_INLINE VectorRun rows_of(const ColumnOperand& operand, char* top, int step) const {
-    const int64_t bytes = row_step() * operand.row;
-    return {top + step * kRows * bytes, bytes, operand.dtype, live_at(step)};
+  // The instruction takes only a constant.
+  NE_INLINE void await_copies() const {
+    static_assert(tuning::kMostStepsAhead == 3);
+    if (args_.steps_ahead == 3) return SharedBuffer::await_all_but(2);
+    args_.steps_ahead == 2 ? SharedBuffer::await_all_but(1) : SharedBuffer::await_all_but(0);
   }
 
   NE_INLINE SumPair* parts_of(const Column& column) const {
@@ -180,9 +203,12 @@ class ColumnWalk {
   const ColumnArgs& args_;
   const ColumnTiling& tiling_;
   const uint32_t block_;
-  const int across_, down_;  // the thread's place in the block
-  const Column column_;      // of the vector's first element
-  int rows_, step_;
+  const int across_, down_;    // the thread's place in the block
+  const Column column_;        // of the vector's first element
+  const SharedBuffer buffer_;  // [steps ahead][inputs][kRows]
+  char* next_[kInputs];        // the next row of each input that has not been asked for
+  int rows_, left_;
+  int stage_ = 0;  // this step's first input in the buffer
 };
 
 // The cells' coefficients for a thread's vector.

@@ -38,6 +38,18 @@ template <class Real, bool kIsBackward>
 __global__ void __launch_bounds__(tuning::kGroupThreads)
     group_kernel(const __grid_constant__ GroupArgs args) {
   const GroupFinisher<Real, BlockTeam> finisher(args.plan, args.partials, args.parts, blockIdx.x);
+  // The parameters can be on their way while the sums are still being taken.
+  const ChannelNormPlan& plan = args.plan;
+  const int64_t channel = blockIdx.x * plan.group_size % plan.channels;
+  const auto prefetch = [&](const VectorOperand& vector) {
+    const int bytes = vector.dtype < DType::kFloat32 ? 2 : vector.dtype == DType::kFloat32 ? 4 : 8;
+    if (vector.data != nullptr)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(vector.data + channel * vector.stride * bytes));
+  };
+  prefetch(plan.weight), prefetch(plan.bias), prefetch(plan.running_mean),
+      prefetch(plan.running_var);
+  await_previous_kernel();
+  let_next_kernel_start();
   kIsBackward ? finisher.find_slopes() : finisher.find_affines();
 }
 

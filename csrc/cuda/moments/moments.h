@@ -41,9 +41,11 @@ struct ColumnTiling {
 
 ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int multiprocessors);
 
-// The two passes that sum need room for `tiling.parts` pairs for each cell.
+// If the plan has sums to take in this pass, `partials` has room for `tiling.parts` for each cell.
+// With `overlaps`, which needs sm_90, a kernel starts before the previous one has ended.
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
-                                const ColumnTiling& tiling, SumPair* partials, cudaStream_t stream);
+                                const ColumnTiling& tiling, SumPair* partials, bool overlaps,
+                                cudaStream_t stream);
 
 struct RowTiling {
   int width;

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, tuning::kRowMinBlocks)
     walk.sweep(!plan.subtracts_mean, fetch, [&] {
       Real distances = 0, squares = 0;
       walk.each([&](int i, int k) {
-        const Real distance = values[i][k] - center;
+        const Real distance = walk.distance(values[i][k], center, i);
         distances += distance, squares = Lanes<Real>::fma(distance, distance, squares);
       });
       sums[0] += distances, sums[1] += squares;
@@ -57,8 +57,7 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, tuning::kRowMinBlocks)
     walk.average(sums);
     const RowStatistics<Real> row(plan, center, sums[0], sums[1]);
     walk.sweep(false, fetch, [&] {
-      each_element<Walk::kItems, kWidth>(
-          [&](int i, int k) { values[i][k] = row.normalize(values[i][k]); });
+      walk.each([&](int i, int k) { values[i][k] = row.normalize(values[i][k]); });
       walk.with_parameter(plan.weight, [&](int i, int k, Real weight) { values[i][k] *= weight; });
       walk.with_parameter(plan.bias, [&](int i, int k, Real bias) { values[i][k] += bias; });
       store_vectors(walk.vectors_of(plan.out), values);
@@ -74,7 +73,7 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, 1)
   using L = Lanes<Real>;
   const RowNormPlan& plan = args.plan;
   Walk walk(args);
-  typename Walk::Tile values, grad, dweight = {}, dbias = {};
+  typename Walk::Tile values, grad, weights, dweight = {}, dbias = {};
   typename Walk::Input sum_grad;
   const auto fetch = [&] {
     typename Walk::Input x, incoming;
@@ -82,6 +81,10 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, 1)
     if (plan.sum_grad.data != nullptr) sum_grad.start(walk.vectors_of(plan.sum_grad));
     walk.prefetch_next_row(plan.x), walk.prefetch_next_row(plan.grad),
         walk.prefetch_next_row(plan.sum_grad);
+    if (kIsChunked || walk.is_first_turn()) {
+      walk.each([&](int i, int k) { weights[i][k] = 1; });
+      walk.with_parameter(plan.weight, [&](int i, int k, Real weight) { weights[i][k] = weight; });
+    }
     x.finish(plan.x.dtype, [&](int i, int k, Real value) { values[i][k] = value; });
     incoming.finish(plan.grad.dtype, [&](int i, int k, Real value) { grad[i][k] = value; });
   };
@@ -93,15 +96,12 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, 1)
     const Real center = find_center(plan, walk, fetch, values);
     Real sums[4] = {};
     walk.sweep(!plan.subtracts_mean, fetch, [&] {
-      typename Walk::Tile weighted;
-      each_element<Walk::kItems, kWidth>([&](int i, int k) { weighted[i][k] = grad[i][k]; });
-      walk.with_parameter(plan.weight,
-                          [&](int i, int k, Real weight) { weighted[i][k] *= weight; });
       Real own[4] = {};
       walk.each([&](int i, int k) {
-        const Real distance = values[i][k] - center;
+        const Real distance = walk.distance(values[i][k], center, i);
         own[0] += distance, own[1] = L::fma(distance, distance, own[1]);
-        own[2] += weighted[i][k], own[3] = L::fma(weighted[i][k], distance, own[3]);
+        const Real weighted = grad[i][k] * weights[i][k];
+        own[2] += weighted, own[3] = L::fma(weighted, distance, own[3]);
       });
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[j] += own[j];
@@ -109,15 +109,16 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, 1)
     walk.average(sums);
     const RowGradient<Real> row({plan, center, sums[0], sums[1]}, plan, sums[2], sums[3]);
     walk.sweep(false, fetch, [&] {
-      walk.each([&](int i, int k) {
-        values[i][k] = row.normalize(values[i][k]);
-        dweight[i][k] = L::fma(grad[i][k], values[i][k], dweight[i][k]), dbias[i][k] += grad[i][k];
-      });
+      // A row beyond the last has a variance of 0, and with an eps of 0 would spoil the sums.
+      if (walk.has_elements()) {
+        walk.each([&](int i, int k) {
+          const Real normalized = row.normalize(values[i][k]), incoming = grad[i][k];
+          dweight[i][k] = L::fma(incoming, normalized, dweight[i][k]), dbias[i][k] += incoming;
+          grad[i][k] = row.input_gradient(normalized, incoming * weights[i][k]);
+        });
+      }
       if (kIsChunked) flush(walk.is_first_turn());
       if (plan.dx.data == nullptr) return;
-      walk.with_parameter(plan.weight, [&](int i, int k, Real weight) { grad[i][k] *= weight; });
-      each_element<Walk::kItems, kWidth>(
-          [&](int i, int k) { grad[i][k] = row.input_gradient(values[i][k], grad[i][k]); });
       if (plan.sum_grad.data != nullptr)
         sum_grad.finish(plan.sum_grad.dtype,
                         [&](int i, int k, Real value) { grad[i][k] += value; });

@@ -52,8 +52,14 @@ cudaError_t launch_row_norm(const RowNormPlan& plan, const RowTiling& tiling, vo
                             cudaStream_t stream) {
   const uint32_t threads = tiling.lanes * tiling.teams;
   const uint32_t shared_bytes = partials ? threads * tiling.width * (plan.in_double ? 8 : 4) : 0;
-  return launch(row_kernel_for(plan.grad.data != nullptr, tiling, plan.in_double),
-                {plan, tiling, partials},
+  RowArgs args = {plan, 1.0 / plan.length, tiling, partials};
+  RowNormPlan& in_bytes = args.plan;
+  for (RowOperand* operand :
+       {&in_bytes.x, &in_bytes.residual, &in_bytes.sum, &in_bytes.out, &in_bytes.weight,
+        &in_bytes.bias, &in_bytes.grad, &in_bytes.sum_grad, &in_bytes.dx}) {
+    operand->row *= size_of(operand->dtype), operand->column *= size_of(operand->dtype);
+  }
+  return launch(row_kernel_for(plan.grad.data != nullptr, tiling, plan.in_double), args,
                 {static_cast<uint32_t>(tiling.blocks), threads, shared_bytes}, stream);
 }
 

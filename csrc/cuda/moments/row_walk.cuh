@@ -41,21 +41,20 @@ class RowWalk {
     }
   }
 
-  // Calls body(item, k) for the elements that exist.
   template <class Body>
-  NE_INLINE void each(Body&& body) const {
-    each_element<kItems, kWidth>([&](int i, int k) {
-      if (i < live_) body(i, k);
-    });
+  static NE_INLINE void each(Body&& body) {
+    each_element<kItems, kWidth>(body);
   }
 
-  NE_INLINE VectorRun vectors_of(const RowOperand& operand) const {
-    const int64_t unit = operand.dtype < DType::kFloat32    ? 2
-                         : operand.dtype == DType::kFloat32 ? 4
-                                                            : 8;
-    const int64_t column = kWidth == 1 ? operand.column : 1;
-    return {operand.data + (row_ * operand.row + first_column() * column) * unit,
-            lanes_ * kWidth * column * unit, operand.dtype, live_};
+  // Beyond the row's end the inputs read as zeros, and this keeps them zeros.
+  NE_INLINE Real distance(Real value, Real center, int item) const {
+    return value - (item < live_ ? center : 0);
+  }
+  NE_INLINE bool has_elements() const { return live_ > 0; }
+
+  NE_INLINE VectorRun vectors_of(const RowOperand& operand, int64_t rows_ahead = 0) const {
+    return {operand.data + (row_ + rows_ahead) * operand.row + first_column() * operand.column,
+            lanes_ * kWidth * operand.column, operand.dtype, live_};
   }
 
   // Calls body(item, k, value) for a weight or a bias, unless there is none.
@@ -80,9 +79,7 @@ class RowWalk {
   // Asks the L2 cache for the thread's part of its next row.
   NE_INLINE void prefetch_next_row(const RowOperand& operand) const {
     if (kWidth == 1 || operand.data == nullptr || row_ + row_step() >= args_.plan.rows) return;
-    RowOperand next = operand;
-    next.data += row_step() * operand.row * (operand.dtype == DType::kFloat32 ? 4 : 2);
-    const VectorRun run = vectors_of(next);
+    const VectorRun run = vectors_of(operand, row_step());
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
       if (i < live_) asm volatile("prefetch.global.L2 [%0];" ::"l"(run.first + i * run.step));
@@ -93,7 +90,7 @@ class RowWalk {
   NE_INLINE void average(Real (&sums)[kCount]) const {
     sum_across_threads(sums, lanes_);
 #pragma unroll
-    for (Real& sum : sums) sum /= Real(args_.plan.length);
+    for (Real& sum : sums) sum *= inverse_length_;
   }
 
   // Adds up the teams' sums for this chunk, adds them to the block's partial sums, and clears them.
@@ -138,6 +135,7 @@ class RowWalk {
 
   const RowArgs& args_;
   const int lanes_, lane_;
+  const Real inverse_length_ = args_.inverse_length;
   int64_t row_ = 0, chunk_start_ = 0;
   int live_ = 0;
 };

@@ -1,9 +1,8 @@
 // Moves a thread's vectors between memory, in a type that is known at run time, and registers.
 #pragma once
 
-#include "cuda/common/launch.h"
-#include "cuda/common/packet.cuh"
 #include "cuda/common/scalar_lanes.cuh"
+#include "cuda/common/shared_buffer.cuh"
 
 namespace ne::cuda {
 
@@ -45,6 +44,12 @@ class Loads {
                                                    : load(TypeTag<float>{});
   }
 
+  // Takes vectors that have arrived in consecutive cells.
+  NE_INLINE void take(SharedBuffer cells) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) packets_[i] = cells.from(i).packet();
+  }
+
   // Calls body(i, k, value) for each element.
   template <class Body>
   NE_INLINE void finish(DType dtype, Body&& body) const {
@@ -70,6 +75,21 @@ NE_INLINE void store_vectors(const VectorRun& run, const Real (&values)[kCount][
       store_vector<typename decltype(tag)::Type>(run.first + i * run.step, values[i], i < run.live);
     }
   });
+}
+
+// From sm_90 on, a kernel may start while the one before it still runs, which hides the time that a
+// launch takes. The earlier kernel allows that, and the later one waits before it reads its
+// results.
+NE_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+NE_INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Adds up the values over each run of `width` threads, and gives all of them the totals. The width

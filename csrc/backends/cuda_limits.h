@@ -1,0 +1,34 @@
+// What a GPU offers, as far as the tilings depend on it.
+#pragma once
+
+#include <c10/cuda/CUDAException.h>
+#include <c10/util/CallOnce.h>
+
+#include "cuda/norm/norm.h"
+
+namespace ne::cuda {
+
+struct DeviceLimits {
+  int multiprocessors, cluster_blocks;
+  bool overlaps_kernels;
+};
+
+// The device must be the current one. It is asked only once.
+inline const DeviceLimits& limits_of(c10::DeviceIndex device) {
+  static c10::once_flag asked[C10_COMPILE_TIME_MAX_GPUS];
+  static DeviceLimits answers[C10_COMPILE_TIME_MAX_GPUS];
+  DeviceLimits& limits = answers[device];
+  c10::call_once(asked[device], [&] {
+    int driver = 0;
+    C10_CUDA_CHECK(cudaDriverGetVersion(&driver));
+    C10_CUDA_CHECK(
+        cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+    C10_CUDA_CHECK(query_cluster_blocks(limits.cluster_blocks));
+    // Clusters show that the kernels were compiled for sm_90. Graphs hold overlaps from CUDA 12.3
+    // on.
+    limits.overlaps_kernels = limits.cluster_blocks > 1 && driver >= 12030;
+  });
+  return limits;
+}
+
+}  // namespace ne::cuda
