@@ -60,10 +60,11 @@ NE_LOOP void scale_rows(const Block out, Activate activate, RowTerm<T> term) {
   constexpr bool kIsBare = std::is_same_v<Activate, Identity>;
   T* to = reinterpret_cast<T*>(out.data);
   for (int64_t row = 0; row < out.rows; ++row, to += out.row_stride, term.next_row()) {
-    const auto at = [&, x = term.x, scale = term.scale.at(0), bias = term.bias.at(0)](int64_t i) {
+    const T* const x = term.x;
+    const auto at = [&, x, scale = term.scale.at(0), bias = term.bias.at(0)](int64_t i) {
       return activate(at::vec::fmadd(load_vector<float>(x + i), scale, bias));
     };
-    compute_row<kIsBare>(to, out.columns, [&, x = term.x](int64_t i, Floats& low, Floats& high) {
+    compute_row<kIsBare>(to, out.columns, [&](int64_t i, Floats& low, Floats& high) {
       if constexpr (!kIsBare) prefetch_ahead(x + i, kChunk<float>);
       low = at(i), high = at(i + Floats::size());
     });
