@@ -43,18 +43,18 @@ ColumnTiling matrix_of(const ChannelNormPlan& plan, int width) {
 
 bool has_aligned_vectors(const MapOperand& map, const ColumnTiling& tiling) {
   const int width = tiling.width, bytes = width * size_of(map.dtype);
-  const auto [data, dtype, strides, row] = as_columns(map, tiling, 1);
+  const ColumnOperand operand = as_columns(map, tiling, 1);
   const auto keeps_alignment = [&](int64_t size, int64_t step) {
     return size == 1 || step % width == 0;
   };
-  const int64_t* const sizes = tiling.sizes;
+  const int64_t *const sizes = tiling.sizes, *const strides = operand.strides;
   // A vector may run on into the second dimension if the operand does.
   const bool is_run = sizes[1] == 1 || strides[1] == sizes[0];
-  return bytes <= 16 && reinterpret_cast<uintptr_t>(data) % bytes == 0 &&
+  return bytes <= 16 && reinterpret_cast<uintptr_t>(map.data) % bytes == 0 &&
          (strides[0] == 1 || sizes[0] == 1) &&
          (is_run ? sizes[0] * sizes[1] % width == 0
                  : sizes[0] % width == 0 && strides[1] % width == 0) &&
-         keeps_alignment(sizes[2], strides[2]) && keeps_alignment(tiling.rows, row);
+         keeps_alignment(sizes[2], strides[2]) && keeps_alignment(tiling.rows, operand.row);
 }
 
 ColumnTiling widest_matrix(const ChannelNormPlan& plan) {

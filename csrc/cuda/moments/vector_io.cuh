@@ -92,14 +92,19 @@ NE_INLINE void await_previous_kernel() {
 #endif
 }
 
-// Adds up the values over each run of `width` threads, and gives all of them the totals. The width
-// is a power of two up to a warp, or whole warps. All threads of the block must call this.
+// Adds up the values over each run of `width` lanes, a power of two, and gives all of them the totals.
 template <class Real, int kCount>
-NE_INLINE void sum_across_threads(Real (&values)[kCount], int width) {
+NE_INLINE void sum_across_lanes(Real (&values)[kCount], int width) {
   for (int distance = 1; distance < min(width, kWarp); distance *= 2) {
 #pragma unroll
     for (Real& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
   }
+}
+
+// Here the width may also be whole warps. All threads of the block must call this.
+template <class Real, int kCount>
+NE_INLINE void sum_across_threads(Real (&values)[kCount], int width) {
+  sum_across_lanes(values, width);
   if (width <= kWarp) return;
   __shared__ Real of_warps[kCount][16];
   const int warp = threadIdx.x / kWarp, warps = width / kWarp, first = warp - warp % warps;
