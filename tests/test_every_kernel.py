@@ -49,6 +49,11 @@ def add_layer_norm(m, new):
     return m.add_layer_norm(x, new(), x.shape[1:], new(vector=True), new(vector=True))[0]
 
 
+def rms_norm(m, new):
+    x = new()
+    return m.rms_norm(x, x.shape[1:], new(vector=True))
+
+
 ELEMENTWISE = {
     **{f"{count} silu": terms(count, "silu") for count in (1, 2, 4)},
     **{f"{count} scaled": terms(count) for count in (1, 2, 4)},
@@ -95,7 +100,8 @@ CASES = {
         for layout in ("contiguous", "channels_last", "misaligned")
     },
     **{
-        f"add_layer_norm {shape}": (add_layer_norm, shape, "contiguous")
+        f"{call.__name__} {shape}": (call, shape, "contiguous")
+        for call in (add_layer_norm, rms_norm)
         for shape in [(101, 96), (3, 2048), (5, 100), (7, 51), (2, 9224), (2, 3077)]
     },
 }

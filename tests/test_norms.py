@@ -72,14 +72,18 @@ def test_views(norm, layout, device):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("place", ["activation", "sum_activation", "both"])
 def test_each_activation(name, place, device, dtype):
+    """The formula runs on the CPU, since PyTorch's CUDA hardswish has a float32 sixth in float64."""
     places = ["activation", "sum_activation"] if place == "both" else [place]
     options = dict.fromkeys(places, ACTIVATIONS[name][0])
-    x, y = (leaf((3, 8, 2, 4), dtype, device, "channels_last") for _ in range(2))
-    weight, bias = (leaf(8, dtype, device) for _ in range(2))
-    check(
-        lambda m: batch_norm(m, x, weight, bias, residual=y, **options), dtype, x, y, weight, bias
-    )
-    check(lambda m: group_norm(m, x, weight, **options), dtype, x, weight)
+    leaves = [leaf((3, 8, 2, 4), dtype, layout="channels_last") for _ in range(2)]
+    leaves += [leaf(8, dtype) for _ in range(2)]
+
+    def call(m, norm, adds):
+        x, y, weight, bias = (tensor.to(device if m is ne else "cpu") for tensor in leaves)
+        return norm(m, x, weight, bias, residual=y if adds else None, **options).cpu()
+
+    check(lambda m: call(m, batch_norm, adds=True), dtype, *leaves)
+    check(lambda m: call(m, group_norm, adds=False), dtype, *leaves)
 
 
 @pytest.mark.parametrize("norm", CHANNEL_NORMS)

@@ -189,11 +189,13 @@ constexpr int kColumnVectors = 32;
 constexpr int moments_rows(int width) { return width == 1 ? 8 : 4; }
 constexpr int column_rows(int width) { return width == 8 ? 2 : 4; }
 constexpr int kFewestRows = 8, kMostRows = 128;
-constexpr int kFewestMapThreads = 8, kFewestMapRows = 16;
+constexpr int kFewestMapThreads = 8, kFewestMapRows = 32;
 constexpr int kFewestSampleRows = 8, kFewestPixelsByMap = 512;
+constexpr int kWavePercent = 85;
 constexpr int kGroupThreads = 256;
 
-constexpr int kRowThreads = 128, kRowMaxThreads = 384, kRowMinBlocks = 2;
+constexpr int kRowThreads = 128, kRowMaxThreads = 384, kRowMinBlocks = 3;
+constexpr int kForwardAhead = 4, kBackwardAhead = 2;
 constexpr int row_items(int width) { return width == 8 ? 3 : width == 4 ? 4 : 8; }
 
 }  // namespace ne::cuda::tuning

@@ -1,23 +1,22 @@
-// What a layer or RMS norm makes of a row's means. Distances are measured from a center, which is
-// the row's mean as far as Real can hold it, or 0 in an RMS norm.
+// What a layer or RMS norm makes of the means over a row. Distances are measured from a center,
+// which is the row's mean as far as Real can hold it. In an RMS norm, the center, the mean distance
+// and the mean of g all count as 0.
 #pragma once
 
 #include <cmath>
 
 #include "math/lanes.h"
-#include "plan/row_norm_plan.h"
 
 namespace ne {
 
 template <class Real>
 struct RowStatistics {
-  Real center, mean_rest, inverse_deviation;
+  Real mean_distance, inverse_deviation;
 
-  NE_INLINE RowStatistics(const RowNormPlan& plan, Real center, Real mean_distance,
-                          Real mean_square)
-      : center(center), mean_rest(plan.subtracts_mean ? mean_distance : 0) {
-    const Real variance = mean_square - mean_rest * mean_rest;
-    const Real padded = (variance < 0 ? 0 : variance) + Real(plan.eps);
+  NE_INLINE RowStatistics(Real mean_square, Real mean_distance, double eps)
+      : mean_distance(mean_distance) {
+    const Real variance = mean_square - mean_distance * mean_distance;
+    const Real padded = (variance < 0 ? 0 : variance) + Real(eps);
 #ifdef __CUDACC__
     inverse_deviation = rsqrt(padded);
 #else
@@ -26,8 +25,8 @@ struct RowStatistics {
   }
 
   template <class V>
-  NE_INLINE V normalize(V x) const {
-    return Lanes<V>::fma(x - V(center), V(inverse_deviation), V(-mean_rest * inverse_deviation));
+  NE_INLINE V normalize(V distance) const {
+    return Lanes<V>::fma(distance, V(inverse_deviation), V(-mean_distance * inverse_deviation));
   }
 };
 
@@ -36,12 +35,11 @@ template <class Real>
 struct RowGradient : RowStatistics<Real> {
   Real slope, offset;
 
-  NE_INLINE RowGradient(const RowStatistics<Real>& row, const RowNormPlan& plan, Real mean_g,
-                        Real mean_g_distance)
+  NE_INLINE RowGradient(const RowStatistics<Real>& row, Real mean_g_distance, Real mean_g)
       : RowStatistics<Real>(row) {
-    const Real inverse = row.inverse_deviation, shared_g = plan.subtracts_mean ? mean_g : 0;
-    slope = -inverse * ((mean_g_distance - row.mean_rest * shared_g) * inverse);
-    offset = -inverse * shared_g;
+    const Real inverse = row.inverse_deviation;
+    slope = -inverse * ((mean_g_distance - row.mean_distance * mean_g) * inverse);
+    offset = -inverse * mean_g;
   }
 
   template <class V>

@@ -39,9 +39,10 @@ class RowWorker {
           const V d = keep(V::loadu(x + i) - V(center));
           return std::array{d, d * d};
         });
-        const RowStatistics<Real> row(plan_, center, distance, square);
+        const RowStatistics<Real> row(square, plan_.subtracts_mean ? distance : 0, plan_.eps);
         for (int64_t i = 0; i < pitch_; i += V::size()) {
-          L::fma(row.normalize(V::loadu(x + i)), V::loadu(&weight_[i]), V::loadu(&bias[i]))
+          L::fma(row.normalize(V::loadu(x + i) - V(center)), V::loadu(&weight_[i]),
+                 V::loadu(&bias[i]))
               .store(x + i);
         }
       }
@@ -65,9 +66,11 @@ class RowWorker {
           const V d = keep(V::loadu(x + i) - V(center)), g = keep(weighted(i));
           return std::array{d, d * d, g, g * d};
         });
-        const RowGradient<Real> row({plan_, center, distance, square}, plan_, g, dot);
+        const RowGradient<Real> row({square, plan_.subtracts_mean ? distance : 0, plan_.eps}, dot,
+                                    plan_.subtracts_mean ? g : 0);
         for (int64_t i = 0; i < pitch_; i += V::size()) {
-          const V normalized = row.normalize(V::loadu(x + i)), incoming = V::loadu(grad + i);
+          const V normalized = row.normalize(V::loadu(x + i) - V(center)),
+                  incoming = V::loadu(grad + i);
           L::fma(incoming, normalized, V::loadu(dweight + i)).store(dweight + i);
           (incoming + V::loadu(dbias + i)).store(dbias + i);
           row.input_gradient(normalized, weighted(i)).store(x + i);

@@ -47,6 +47,6 @@ struct RowArgs {
 Kernel<ColumnArgs> forward_column_kernel(ChannelPass pass, int width, bool in_double);
 Kernel<ColumnArgs> backward_column_kernel(ChannelPass pass, int width, bool in_double);
 Kernel<GroupArgs> group_kernel_for(ChannelPass pass, bool in_double);
-Kernel<RowArgs> row_kernel_for(bool is_backward, const RowTiling& tiling, bool in_double);
+Kernel<RowArgs> row_kernel_for(const RowNormPlan& plan, const RowTiling& tiling);
 
 }  // namespace ne::cuda

@@ -89,6 +89,19 @@ void shape_block(ColumnTiling& tiling) {
   tiling.across = tiling.down == kThreads / across ? across : kThreads / tiling.down;
 }
 
+// A wave is the blocks that the GPU holds at once. A last wave that is far from full would leave
+// the memory underused for as long as a block runs.
+int splits_for(const ColumnTiling& tiling, int64_t wave) {
+  const int64_t steps = ceil_div(tiling.rows, tiling.down);
+  const int64_t most = std::max<int64_t>(steps / tuning::kFewestRows, 1);
+  for (int64_t waves = ceil_div(tiling.tiles * ceil_div(steps, tuning::kMostRows), wave);;
+       ++waves) {
+    const int64_t splits = waves * wave / tiling.tiles;
+    if (splits >= most || 100 * splits * tiling.tiles >= tuning::kWavePercent * waves * wave)
+      return std::min(splits, most);
+  }
+}
+
 // A block leaves one partial sum for each column. Down a map, each warp leaves one for all eight.
 int64_t parts_of_column(const ColumnTiling& tiling) {
   const bool by_warp = tiling.columns == ColumnsAre::kOneVectorOfAMap;
@@ -166,12 +179,7 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
   shape_block(tiling);
   tiling.tiles =
       ceil_div(tiling.sizes[0] * tiling.sizes[1] * tiling.sizes[2] / tiling.width, tiling.across);
-  // The blocks come in whole waves, so that no multiprocessor runs out of work before the others.
-  const int64_t wave = multiprocessors * tuning::column_blocks(is_backward(pass));
-  const int64_t steps = ceil_div(tiling.rows, tiling.down);
-  const int64_t waves = ceil_div(tiling.tiles * ceil_div(steps, tuning::kMostRows), wave);
-  tiling.splits =
-      std::min(waves * wave / tiling.tiles, std::max<int64_t>(steps / tuning::kFewestRows, 1));
+  tiling.splits = splits_for(tiling, multiprocessors * tuning::column_blocks(is_backward(pass)));
   ColumnArgs unused;
   tiling.parts = number_parts(plan, tiling, unused);
   return tiling;

@@ -49,10 +49,12 @@ cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
 
 struct RowTiling {
   int width;
-  int lanes;       // threads that share a row: a power of two up to a warp, or whole warps
-  int teams;       // rows that a block works on at once
-  int64_t chunks;  // A row that the threads cannot hold is read in chunks, once for each step.
-  int64_t blocks;
+  int lanes;  // threads that share a row: a power of two up to a warp, or whole warps
+  int teams;  // rows that a block works on at once
+  // A row that the threads cannot hold is read in chunks, once for each step of the norm.
+  bool is_chunked;
+  int64_t chunks, blocks;
+  int rows_ahead;  // the distance at which rows are prefetched
 };
 
 RowTiling tile_by_rows(const RowNormPlan& plan, int multiprocessors);

@@ -1,7 +1,7 @@
 // Layer and RMS norm, forward and backward.
 //
-// Both first find a rough mean, the center. The distances from it then give what is left of the
-// mean, and the variance, without the cancellation that a large mean would cause.
+// A layer norm first finds a rough mean, the center. The distances from it then give what is left
+// of the mean, and the variance, without the cancellation that a large mean would cause.
 #pragma once
 
 #include "cuda/moments/row_walk.cuh"
@@ -9,27 +9,35 @@
 
 namespace ne::cuda {
 
-template <class Walk, class Fetch, class Real, int kItems, int kWidth>
-NE_INLINE Real find_center(const RowNormPlan& plan, Walk& walk, Fetch&& fetch,
-                           const Real (&values)[kItems][kWidth]) {
-  if (!plan.subtracts_mean) return 0;
-  Real sum[1] = {};
-  walk.sweep(true, fetch, [&] { walk.each([&](int i, int k) { sum[0] += values[i][k]; }); });
-  walk.average(sum);
-  return sum[0];
+// Turns the values that load() leaves in `values` into distances from the row's center. The result
+// is a function that loads them so again, for a row in chunks.
+template <bool kSubtractsMean, class Walk, class Load, class Real, int kItems, int kWidth>
+NE_INLINE auto load_distances(Walk& walk, Load load, Real (&values)[kItems][kWidth]) {
+  Real center[1] = {};
+  if constexpr (kSubtractsMean) {
+    walk.sweep(true, load, [&] { walk.each([&](int i, int k) { center[0] += values[i][k]; }); });
+    walk.average(center);
+  }
+  const auto subtract = [&walk, &values, mean = center[0]] {
+    // Beyond the row's end the inputs read as zeros, and must stay zeros.
+    if (kSubtractsMean) walk.each([&](int i, int k) { values[i][k] -= walk.has(i) ? mean : 0; });
+  };
+  subtract();
+  return [=] { load(), subtract(); };
 }
 
-template <class Real, int kWidth, bool kIsChunked>
-__global__ void __launch_bounds__(tuning::kRowMaxThreads, tuning::kRowMinBlocks)
+template <class Real, int kWidth, bool kIsChunked, bool kSubtractsMean>
+__global__ void __launch_bounds__(tuning::kRowMaxThreads, kIsChunked ? 1 : tuning::kRowMinBlocks)
     row_norm_kernel(const __grid_constant__ RowArgs args) {
   using Walk = RowWalk<Real, kWidth, kIsChunked>;
   const RowNormPlan& plan = args.plan;
   Walk walk(args);
-  typename Walk::Tile values;
-  const auto fetch = [&] {
+  typename Walk::Tile values = {};
+  const auto load = [&] {
     typename Walk::Input x, residual;
     x.start(walk.vectors_of(plan.x));
     if (plan.residual.data != nullptr) residual.start(walk.vectors_of(plan.residual));
+    walk.prefetch(plan.x), walk.prefetch(plan.residual);
     x.finish(plan.x.dtype, [&](int i, int k, Real value) { values[i][k] = value; });
     if (plan.residual.data == nullptr) return;
     residual.finish(plan.residual.dtype, [&](int i, int k, Real value) { values[i][k] += value; });
@@ -44,43 +52,42 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, tuning::kRowMinBlocks)
     });
   };
   walk.each_row([&] {
-    const Real center = find_center(plan, walk, fetch, values);
-    Real sums[2] = {};
-    walk.sweep(!plan.subtracts_mean, fetch, [&] {
-      Real distances = 0, squares = 0;
+    const auto fetch = load_distances<kSubtractsMean>(walk, load, values);
+    Real sums[1 + kSubtractsMean] = {};  // of the squares, and of the distances
+    walk.sweep(!kSubtractsMean, fetch, [&] {
+      Real own[2] = {};
       walk.each([&](int i, int k) {
-        const Real distance = walk.distance(values[i][k], center, i);
-        distances += distance, squares = Lanes<Real>::fma(distance, distance, squares);
+        own[0] = Lanes<Real>::fma(values[i][k], values[i][k], own[0]), own[1] += values[i][k];
       });
-      sums[0] += distances, sums[1] += squares;
+      add_to(sums, own);
     });
     walk.average(sums);
-    const RowStatistics<Real> row(plan, center, sums[0], sums[1]);
+    const RowStatistics<Real> row(sums[0], kSubtractsMean ? sums[kSubtractsMean] : 0, plan.eps);
     walk.sweep(false, fetch, [&] {
       walk.each([&](int i, int k) { values[i][k] = row.normalize(values[i][k]); });
       walk.with_parameter(plan.weight, [&](int i, int k, Real weight) { values[i][k] *= weight; });
-      walk.with_parameter(plan.bias, [&](int i, int k, Real bias) { values[i][k] += bias; });
+      if (kSubtractsMean)
+        walk.with_parameter(plan.bias, [&](int i, int k, Real bias) { values[i][k] += bias; });
       store_vectors(walk.vectors_of(plan.out), values);
     });
   });
 }
 
 // A thread keeps to the same columns in all of its rows, and sums their parameters' gradients.
-template <class Real, int kWidth, bool kIsChunked>
+template <class Real, int kWidth, bool kIsChunked, bool kSubtractsMean>
 __global__ void __launch_bounds__(tuning::kRowMaxThreads, 1)
     row_gradient_kernel(const __grid_constant__ RowArgs args) {
   using Walk = RowWalk<Real, kWidth, kIsChunked>;
   using L = Lanes<Real>;
   const RowNormPlan& plan = args.plan;
   Walk walk(args);
-  typename Walk::Tile values, grad, weights, dweight = {}, dbias = {};
+  typename Walk::Tile values = {}, grad, weights, dweight = {}, dbias = {};
   typename Walk::Input sum_grad;
-  const auto fetch = [&] {
+  const auto load = [&] {
     typename Walk::Input x, incoming;
     x.start(walk.vectors_of(plan.x)), incoming.start(walk.vectors_of(plan.grad));
     if (plan.sum_grad.data != nullptr) sum_grad.start(walk.vectors_of(plan.sum_grad));
-    walk.prefetch_next_row(plan.x), walk.prefetch_next_row(plan.grad),
-        walk.prefetch_next_row(plan.sum_grad);
+    walk.prefetch(plan.x), walk.prefetch(plan.grad), walk.prefetch(plan.sum_grad);
     if (kIsChunked || walk.is_first_turn()) {
       walk.each([&](int i, int k) { weights[i][k] = 1; });
       walk.with_parameter(plan.weight, [&](int i, int k, Real weight) { weights[i][k] = weight; });
@@ -90,27 +97,26 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, 1)
   };
   const auto flush = [&](bool is_first) {
     if (plan.parameter_grads > 0) walk.flush(dweight, 0, is_first);
-    if (plan.parameter_grads > 1) walk.flush(dbias, 1, is_first);
+    if (kSubtractsMean && plan.parameter_grads > 1) walk.flush(dbias, 1, is_first);
   };
   walk.each_row([&] {
-    const Real center = find_center(plan, walk, fetch, values);
-    Real sums[4] = {};
-    walk.sweep(!plan.subtracts_mean, fetch, [&] {
+    const auto fetch = load_distances<kSubtractsMean>(walk, load, values);
+    Real sums[kSubtractsMean ? 4 : 2] = {};
+    walk.sweep(!kSubtractsMean, fetch, [&] {
       Real own[4] = {};
       walk.each([&](int i, int k) {
-        const Real distance = walk.distance(values[i][k], center, i);
-        own[0] += distance, own[1] = L::fma(distance, distance, own[1]);
-        const Real weighted = grad[i][k] * weights[i][k];
-        own[2] += weighted, own[3] = L::fma(weighted, distance, own[3]);
+        const Real distance = values[i][k], weighted = grad[i][k] * weights[i][k];
+        own[0] = L::fma(distance, distance, own[0]), own[1] = L::fma(weighted, distance, own[1]);
+        own[2] += distance, own[3] += weighted;
       });
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j] += own[j];
+      add_to(sums, own);
     });
     walk.average(sums);
-    const RowGradient<Real> row({plan, center, sums[0], sums[1]}, plan, sums[2], sums[3]);
+    const RowGradient<Real> row({sums[0], kSubtractsMean ? sums[2 * kSubtractsMean] : 0, plan.eps},
+                                sums[1], kSubtractsMean ? sums[3 * kSubtractsMean] : 0);
     walk.sweep(false, fetch, [&] {
       // A row beyond the last has a variance of 0, and with an eps of 0 would spoil the sums.
-      if (walk.has_elements()) {
+      if (walk.has(0)) {
         walk.each([&](int i, int k) {
           const Real normalized = row.normalize(values[i][k]), incoming = grad[i][k];
           dweight[i][k] = L::fma(incoming, normalized, dweight[i][k]), dbias[i][k] += incoming;

@@ -7,12 +7,23 @@
 
 namespace ne::cuda {
 
+// Adds the first of the terms to the sums, as many as there are sums.
+template <class Real, int kSums, int kTerms>
+NE_INLINE void add_to(Real (&sums)[kSums], const Real (&terms)[kTerms]) {
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) sums[i] += terms[i];
+}
+
+// With kIsChunked, rows may have any length and number.
 template <class Real, int kWidth, bool kIsChunked>
 class RowWalk {
  public:
   static constexpr int kItems = tuning::row_items(kWidth);
   using Tile = Real[kItems][kWidth];
   using Input = Loads<Real, kItems, kWidth>;
+  // These kernels are short of instructions, and addresses in 64 bits would take a tenth of them.
+  using Index = std::conditional_t<kIsChunked, int64_t, uint32_t>;
+  using Wide = std::conditional_t<kIsChunked, int64_t, uint64_t>;
 
   NE_INLINE explicit RowWalk(const RowArgs& args)
       : args_(args),
@@ -24,7 +35,7 @@ class RowWalk {
   NE_INLINE void each_row(Body&& body) {
     const int team = lanes_ > kWarp ? 0 : threadIdx.x >> (__ffs(lanes_) - 1);
 #pragma unroll 1
-    for (int64_t first = int64_t{blockIdx.x} * args_.tiling.teams; first < args_.plan.rows;
+    for (Index first = Index(blockIdx.x) * args_.tiling.teams; first < rows();
          first += row_step()) {
       row_ = first + team;
       body();
@@ -46,15 +57,13 @@ class RowWalk {
     each_element<kItems, kWidth>(body);
   }
 
-  // Beyond the row's end the inputs read as zeros, and this keeps them zeros.
-  NE_INLINE Real distance(Real value, Real center, int item) const {
-    return value - (item < live_ ? center : 0);
-  }
-  NE_INLINE bool has_elements() const { return live_ > 0; }
+  NE_INLINE bool has(int item) const { return item < live_; }
 
-  NE_INLINE VectorRun vectors_of(const RowOperand& operand, int64_t rows_ahead = 0) const {
-    return {operand.data + (row_ + rows_ahead) * operand.row + first_column() * operand.column,
-            lanes_ * kWidth * operand.column, operand.dtype, live_};
+  NE_INLINE VectorRun vectors_of(const RowOperand& operand, Index rows_ahead = 0) const {
+    const Index column = operand.column;
+    return {operand.data + Wide(row_ + rows_ahead) * Index(operand.row) +
+                Index(first_column() * column),
+            Index(lanes_ * kWidth * column), operand.dtype, live_};
   }
 
   // Calls body(item, k, value) for a weight or a bias, unless there is none.
@@ -76,10 +85,13 @@ class RowWalk {
     });
   }
 
-  // Asks the L2 cache for the thread's part of its next row.
-  NE_INLINE void prefetch_next_row(const RowOperand& operand) const {
-    if (kWidth == 1 || operand.data == nullptr || row_ + row_step() >= args_.plan.rows) return;
-    const VectorRun run = vectors_of(operand, row_step());
+  // Asks the L2 cache for a later row, so that the memory is busy while this one is computed.
+  NE_INLINE void prefetch(const RowOperand& operand) const {
+    const Index ahead = args_.tiling.rows_ahead;
+    if (kWidth == 1 || kIsChunked || operand.data == nullptr || ahead == 0 ||
+        row_ + ahead >= rows())
+      return;
+    const VectorRun run = vectors_of(operand, ahead);
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
       if (i < live_) asm volatile("prefetch.global.L2 [%0];" ::"l"(run.first + i * run.step));
@@ -121,22 +133,23 @@ class RowWalk {
   NE_INLINE bool is_first_turn() const { return row_ < row_step(); }
 
  private:
-  NE_INLINE int64_t row_step() const { return int64_t{gridDim.x} * args_.tiling.teams; }
-  NE_INLINE int64_t first_column() const { return chunk_start_ + lane_ * kWidth; }
+  NE_INLINE Index rows() const { return args_.plan.rows; }
+  NE_INLINE Index row_step() const { return Index(gridDim.x) * args_.tiling.teams; }
+  NE_INLINE Index first_column() const { return chunk_start_ + lane_ * kWidth; }
 
   NE_INLINE void seek(int64_t chunk) {
     const int span = lanes_ * kWidth;
     chunk_start_ = chunk * kItems * span;
-    const int64_t left = row_ < args_.plan.rows ? args_.plan.length - first_column() : 0;
+    const Index length = row_ < rows() ? args_.plan.length : 0;
     live_ = 0;
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) live_ += i * span < left;
+    for (int i = 0; i < kItems; ++i) live_ += first_column() + i * span < length;
   }
 
   const RowArgs& args_;
   const int lanes_, lane_;
   const Real inverse_length_ = args_.inverse_length;
-  int64_t row_ = 0, chunk_start_ = 0;
+  Index row_ = 0, chunk_start_ = 0;
   int live_ = 0;
 };
 

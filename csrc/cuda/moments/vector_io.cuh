@@ -92,7 +92,8 @@ NE_INLINE void await_previous_kernel() {
 #endif
 }
 
-// Adds up the values over each run of `width` lanes, a power of two, and gives all of them the totals.
+// Adds up the values over each run of `width` lanes, a power of two, and gives all of them the
+// totals.
 template <class Real, int kCount>
 NE_INLINE void sum_across_lanes(Real (&values)[kCount], int width) {
   for (int distance = 1; distance < min(width, kWarp); distance *= 2) {

@@ -81,7 +81,8 @@ def written_arguments(
         return [*args[: 2 if name.startswith("embedding") else 1]] or [*kwargs.values()]
     if "batch_norm" in name or "instance_norm" in name:
         is_functional = getattr(function, "__module__", None) == "torch.nn.functional"
-        first = 1 if is_functional else 3
+        is_own = str(function).startswith("torch_naryeltwise.")
+        first = 1 if is_functional or is_own else 3
         if kwargs.get("use_input_stats") or _argument(args, kwargs, "training", 5) is True:
             return [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
     return [_argument(args, kwargs, *place) for place in _declared_writes(name)]

@@ -37,7 +37,8 @@ class _Role(enum.Enum):
 _TRUSTED_MODULES = {
     "abc", "enum", "types", "typing", "numpy._core.fromnumeric",
     "torch._VF", "torch._jit_internal", "torch._ops", "torch._tensor",
-    "torch.functional", "torch.nn.functional", "torch.overrides", "torch_naryeltwise._ops",
+    "torch.functional", "torch.nn.functional", "torch.overrides",
+    "torch_naryeltwise._norms", "torch_naryeltwise._ops",
 }
 # fmt: on
 _TRUSTED_FUNCTIONS = {

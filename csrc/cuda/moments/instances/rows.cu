@@ -4,21 +4,21 @@
 namespace ne::cuda {
 
 template <class Real, int kWidth, bool kIsChunked>
-static Kernel<RowArgs> kernel_for(bool is_backward) {
-  return handle_of(is_backward ? row_gradient_kernel<Real, kWidth, kIsChunked>
-                               : row_norm_kernel<Real, kWidth, kIsChunked>);
+static Kernel<RowArgs> kernel_for(const RowNormPlan& plan) {
+  if (plan.grad.data != nullptr) {
+    return handle_of(plan.subtracts_mean ? row_gradient_kernel<Real, kWidth, kIsChunked, true>
+                                         : row_gradient_kernel<Real, kWidth, kIsChunked, false>);
+  }
+  return handle_of(plan.subtracts_mean ? row_norm_kernel<Real, kWidth, kIsChunked, true>
+                                       : row_norm_kernel<Real, kWidth, kIsChunked, false>);
 }
 
-// The chunked kernels take short rows too, but read them several times.
-Kernel<RowArgs> row_kernel_for(bool is_backward, const RowTiling& tiling, bool in_double) {
-  if (in_double) return kernel_for<double, 1, true>(is_backward);
-  if (tiling.chunks > 1) {
-    return tiling.width == 1 ? kernel_for<float, 1, true>(is_backward)
-                             : kernel_for<float, 4, true>(is_backward);
-  }
-  if (tiling.width == 1) return kernel_for<float, 1, false>(is_backward);
-  return tiling.width == 4 ? kernel_for<float, 4, false>(is_backward)
-                           : kernel_for<float, 8, false>(is_backward);
+Kernel<RowArgs> row_kernel_for(const RowNormPlan& plan, const RowTiling& tiling) {
+  if (plan.in_double) return kernel_for<double, 1, true>(plan);
+  if (tiling.is_chunked)
+    return tiling.width == 1 ? kernel_for<float, 1, true>(plan) : kernel_for<float, 4, true>(plan);
+  if (tiling.width == 1) return kernel_for<float, 1, false>(plan);
+  return tiling.width == 4 ? kernel_for<float, 4, false>(plan) : kernel_for<float, 8, false>(plan);
 }
 
 }  // namespace ne::cuda
