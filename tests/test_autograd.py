@@ -86,7 +86,7 @@ def test_torch_func_in_place(device):
     torch.testing.assert_close(torch.func.vmap(ours)(x, y), theirs(x, y))
 
 
-# Of x, y and the vector v, which need gradients, a constant c, the result r, and a norm's statistics s.
+# Of x, y and the vector v, which need gradients, a constant c, the result r, and statistics s.
 SAVED = [
     (lambda x, y, v, c: ne.eltwise([x, y, c], coeffs=[1, 2, 3]), ""),
     (lambda x, y, v, c: ne.eltwise([x, y], "mean"), ""),

@@ -226,3 +226,20 @@ def test_what_a_trace_would_lose(function):
             with torch.autocast("cpu", torch.bfloat16):
                 results.append(contender(x))
         torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_packages_own_norms_in_a_model(training):
+    def function(m, x):
+        state = m.bn.running_mean, m.bn.running_var, m.bn.weight, m.bn.bias
+        y = ne.batch_norm(x, *state, training, activation="relu", residual=x)
+        return (m.bn2(ne.add_layer_norm(y, x, x.shape[-1])[0]) + x).relu()
+
+    model, x = Parts(function), images()
+    fused = ne.fuse(model, (x,))
+    fused.load_state_dict(model.state_dict())
+    for side in (6, 6, 9):
+        x = images(side=side)
+        with torch.no_grad():
+            torch.testing.assert_close(fused(x), model(x))
+        torch.testing.assert_close(fused.bn.running_var, model.bn.running_var)

@@ -145,6 +145,13 @@ CALLS = [
         lambda x: F.silu(x * x[0, :, :1, :1] + 1 + x),
     ),
     (lambda x: ne.normalize_bbox(x, 2.0), lambda x: 2 * F.normalize(x)),
+    (lambda x: ne.group_norm(x, 2, residual=x), lambda x: F.group_norm(x, 2) + x),
+    (
+        lambda x: ne.batch_norm(x, None, None, training=True),
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ),
+    (lambda x: ne.add_layer_norm(x, x, 7)[0], lambda x: F.layer_norm(x + x, [7])),
+    (lambda x: ne.rms_norm(x, x.shape[-1:], eps=0.5), lambda x: F.rms_norm(x, [7], eps=0.5)),
     *((written(write), written(native_write)) for write in WRITES),
     (fill_a_buffer, filled_buffer),
     (written(WRITES[0], lambda y: y[1, 2:5]), written(native_write, lambda y: y[1, 2:5])),

@@ -72,7 +72,7 @@ def test_views(norm, layout, device):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("place", ["activation", "sum_activation", "both"])
 def test_each_activation(name, place, device, dtype):
-    """The formula runs on the CPU, since PyTorch's CUDA hardswish has a float32 sixth in float64."""
+    """The formula runs on the CPU, since PyTorch's CUDA hardswish is inexact in float64."""
     places = ["activation", "sum_activation"] if place == "both" else [place]
     options = dict.fromkeys(places, ACTIVATIONS[name][0])
     leaves = [leaf((3, 8, 2, 4), dtype, layout="channels_last") for _ in range(2)]

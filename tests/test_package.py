@@ -38,5 +38,6 @@ def test_another_torch_gets_both_versions_and_the_command():
 def test_the_demo_covers_every_family():
     run = python("-m", "torch_naryeltwise")
     assert run.returncode == 0, run.stderr
-    for family in ("eltwise", "shortcut", "activation_sum", "fused_sum", "normalize_bbox"):
+    families = ["eltwise", "shortcut", "activation_sum", "fused_sum", "normalize_bbox"]
+    for family in [*families, "group_norm"]:
         assert f"\n{family}: " in run.stdout

@@ -42,6 +42,10 @@ _FAMILIES: dict[str, tuple[Formula, Formula]] = {
         lambda x, y, n, s, b: ne.normalize_bbox(x, s),
         lambda x, y, n, s, b: F.normalize(x).mul_(s.view(-1, 1, 1)),
     ),
+    "group_norm: silu(gn(x)) + y": (
+        lambda x, y, n, s, b: ne.group_norm(x, 32, s, b, activation="silu", residual=y),
+        lambda x, y, n, s, b: F.silu(F.group_norm(x, 32, s, b), inplace=True).add_(y),
+    ),
 }
 
 
