@@ -26,7 +26,7 @@ option(CMAKE_UNITY_BUILD "Compile the C++ files of each target as one" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 include_directories(csrc)
 link_libraries(torch)
-add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fopenmp-simd;-Wno-psabi>")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER sources EXCLUDE REGEX "csrc/(backends|cuda|python)/")

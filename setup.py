@@ -44,7 +44,7 @@ from torch.utils import cpp_extension  # noqa: E402
 
 # The warnings are those of ATen's headers. Python's own flags ask for debug information, which
 # doubles the build's time.
-CXX_FLAGS = ["-O2", "-ftree-vectorize", "-g0", "-fvisibility=hidden", "-Wno-psabi"]
+CXX_FLAGS = ["-O2", "-ftree-vectorize", "-fopenmp-simd", "-g0", "-fvisibility=hidden", "-Wno-psabi"]
 CXX_FLAGS += ["-Wno-unknown-pragmas", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 CXX_FLAGS += ["-Wno-unknown-warning-option"]
 NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden"]

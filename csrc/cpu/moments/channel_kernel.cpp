@@ -31,30 +31,21 @@ class CellSums {
     const int64_t channels = tile.channels(), pixels = tile.pixels();
     if (channels_innermost) {
       for (int64_t first = 0; first < channels * pixels; first += channels) {
-#pragma GCC ivdep
+#pragma omp simd
         for (int64_t c = 0; c < channels; ++c) {
-          const auto [a, b] = pair_at(first + c, c);
-          firsts_[c] += a, seconds_[c] += b;
+          const auto terms = pair_at(first + c, c);
+          firsts_[c] += terms.first, seconds_[c] += terms.second;
         }
       }
       return;
     }
     for (int64_t c = 0; c < channels; ++c) {
-      constexpr int kLanes = 16;
-      double firsts[kLanes] = {}, seconds[kLanes] = {}, first = 0, second = 0;
-      int64_t i = c * pixels;
-      for (; i + kLanes <= (c + 1) * pixels; i += kLanes) {
-#pragma GCC unroll 4
-        for (int k = 0; k < kLanes; ++k) {
-          const auto [a, b] = pair_at(i + k, c);
-          firsts[k] += a, seconds[k] += b;
-        }
+      double first = 0, second = 0;
+#pragma omp simd reduction(+ : first, second)
+      for (int64_t i = c * pixels; i < (c + 1) * pixels; ++i) {
+        const auto terms = pair_at(i, c);
+        first += terms.first, second += terms.second;
       }
-      for (; i < (c + 1) * pixels; ++i) {
-        const auto [a, b] = pair_at(i, c);
-        first += a, second += b;
-      }
-      for (int k = 0; k < kLanes; ++k) first += firsts[k], second += seconds[k];
       firsts_[c] += first, seconds_[c] += second;
     }
   }
@@ -234,7 +225,11 @@ void run_channel_pass(const ChannelNormPlan& plan, ChannelPass pass) {
 }  // namespace
 
 void run(const ChannelNormPlan& plan, ChannelPass pass) {
+#ifdef CPU_CAPABILITY_DEFAULT
   if (plan.in_double) return run_channel_pass<double, double>(plan, pass);
+#else
+  if (plan.in_double) return DEFAULT::run(plan, pass);
+#endif
   with_half_type<float>(plan.x.dtype == DType::kBFloat16,
                         [&](auto half) { run_channel_pass<float, decltype(half)>(plan, pass); });
 }

@@ -7,6 +7,8 @@
 // so the result does not depend on the number of threads.
 //
 // Layer and RMS norm (row_kernel.cpp) read a row once, and finish it while it is in the cache.
+//
+// float64 is compiled for the baseline instruction set only, which keeps the build short.
 #pragma once
 
 #include "cpu/common/block_io.h"

@@ -200,8 +200,12 @@ void run_row_norm(const RowNormPlan& plan, int64_t parts, double* partials) {
 }  // namespace
 
 void run(const RowNormPlan& plan, int64_t parts, double* partials) {
-  plan.in_double ? run_row_norm<double>(plan, parts, partials)
-                 : run_row_norm<float>(plan, parts, partials);
+#ifdef CPU_CAPABILITY_DEFAULT
+  if (plan.in_double) return run_row_norm<double>(plan, parts, partials);
+#else
+  if (plan.in_double) return DEFAULT::run(plan, parts, partials);
+#endif
+  run_row_norm<float>(plan, parts, partials);
 }
 
 }  // namespace ne::cpu::CPU_CAPABILITY
