@@ -56,7 +56,7 @@ def test_shapes(norm, shape, layout, device, dtype):
     result = check(
         lambda m: norm(m, x, weight, bias, activation="silu", residual=y), dtype, x, y, weight, bias
     )
-    assert result.stride() == x.stride() or shape[1] == 1
+    assert result.stride() == (x if len(shape) > 3 else x.contiguous()).stride() or shape[1] == 1
 
 
 @pytest.mark.parametrize("norm", [batch_norm, group_norm])
@@ -253,6 +253,30 @@ def test_known_answers_for_a_weight_of_zero_or_less(device):
     weight = torch.tensor([0.0, 2], device=device, requires_grad=True)
     ne.rms_norm(torch.tensor([3.0, 4], device=device), 2, weight).sum().backward()
     assert weight.grad.tolist() == pytest.approx([0.8485, 1.1314], abs=1e-4)
+
+
+def test_rows_of_one_element_have_no_gradient(device):
+    x = leaf((1000, 1), device=device)
+    ne.layer_norm(x, 1, eps=1e-12).backward(torch.randn_like(x))
+    assert not x.grad.any()
+
+
+def test_a_long_row_of_equal_terms(device):
+    x = torch.full((1 << 25,), 0.1, device=device)
+    assert ne.rms_norm(x, len(x), eps=0).sub_(1).abs_().max() < 2e-6
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_frozen_norms_gradient_uses_the_statistics_of_its_own_call(create_graph, device):
+    x, weight, running = (
+        leaf((4, 8), device=device),
+        leaf(8, device=device),
+        torch.rand(2, 8, device=device),
+    )
+    result, exact = (m.batch_norm(x, *running, weight, activation="silu") for m in (ne, formulas))
+    ne.batch_norm(x * 9, *running, training=True)
+    found = torch.autograd.grad(result.sum(), [x, weight], create_graph=create_graph)
+    torch.testing.assert_close(found, torch.autograd.grad(exact.sum(), [x, weight]))
 
 
 def test_the_last_rows_count(device):

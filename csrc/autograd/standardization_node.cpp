@@ -28,6 +28,7 @@ ArgTensors backward_by_formula(Norm call, const Norm::Backward& request) {
   at::Tensor grad = request.grad;
   if (call.saves_out())
     grad = at::threshold_backward(grad, request.out, 0), call.sum_activation = {};
+  if (call.uses_running && request.statistics.defined()) call.take_running_from(request.statistics);
   ArgTensors gradients(Norm::kInputCount);
   variable_list inputs;
   {
@@ -80,7 +81,8 @@ struct Standardize : torch::autograd::Function<Standardize> {
         call.residual.defined() && call.residual.sym_sizes() != call.x.sym_sizes();
     if (sum.defined()) call.x = sum;
     if (call.saves_out() || call.sum_activation.is_identity()) call.residual.reset();
-    if (!call.uses_running) call.running_mean.reset(), call.running_var.reset();
+    if (!call.uses_running || statistics.defined())
+      call.running_mean.reset(), call.running_var.reset();
     const auto take = [](at::Tensor& tensor) { return std::exchange(tensor, at::Tensor()); };
     context->save_for_backward({take(call.x), take(call.residual), take(call.weight),
                                 take(call.bias), take(call.running_mean), take(call.running_var),

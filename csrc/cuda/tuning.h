@@ -190,7 +190,7 @@ constexpr int moments_rows(int width) { return width == 1 ? 8 : 4; }
 constexpr int column_rows(int width) { return width == 8 ? 2 : 4; }
 constexpr int kFewestRows = 8, kMostRows = 128;
 constexpr int kFewestMapThreads = 8, kFewestMapRows = 32;
-constexpr int kFewestSampleRows = 8, kFewestPixelsByMap = 512;
+constexpr int kFewestSampleRows = 8, kFewestPixelsByMap = 512, kMostPixelsPerSample = 64;
 constexpr int kWavePercent = 85;
 constexpr int kGroupThreads = 256;
 

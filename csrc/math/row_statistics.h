@@ -33,19 +33,18 @@ struct RowStatistics {
 // Here g is the incoming gradient times the weight.
 template <class Real>
 struct RowGradient : RowStatistics<Real> {
-  Real slope, offset;
+  Real mean_g, mean_g_normalized;
 
   NE_INLINE RowGradient(const RowStatistics<Real>& row, Real mean_g_distance, Real mean_g)
-      : RowStatistics<Real>(row) {
-    const Real inverse = row.inverse_deviation;
-    slope = -inverse * ((mean_g_distance - row.mean_distance * mean_g) * inverse);
-    offset = -inverse * mean_g;
-  }
+      : RowStatistics<Real>(row),
+        mean_g(mean_g),
+        mean_g_normalized((mean_g_distance - row.mean_distance * mean_g) * row.inverse_deviation) {}
 
+  // Scaling last keeps a gradient of 0 exact, however small the deviation is.
   template <class V>
   NE_INLINE V input_gradient(V normalized, V g) const {
-    using L = Lanes<V>;
-    return L::fma(g, V(this->inverse_deviation), L::fma(normalized, V(slope), V(offset)));
+    return Lanes<V>::fma(normalized, V(-mean_g_normalized), g - V(mean_g)) *
+           V(this->inverse_deviation);
   }
 };
 

@@ -23,7 +23,8 @@ class ChannelLauncher {
 
   ChannelNormPlan plan = {};
 
-  // A map is read where it lies, unless its pixels have no single stride, as in a crop.
+  // A map is read where it lies, unless its pixels have no single stride, as in a crop, or it is
+  // transposed against the result, which would leave the kernels without vectors.
   MapOperand input(const at::Tensor& given) {
     if (!given.defined()) return {};
     const at::Tensor& tensor = tensors_.readable(given);
@@ -32,8 +33,12 @@ class ChannelLauncher {
     };
     const std::optional<int64_t> pixel = stride(2, layout_.rank());
     if (!pixel) return copy_of(tensor);
+    const int64_t channel = *stride(1, 2);
+    const auto [inner, outer] =
+        plan.channels_innermost ? std::pair(channel, *pixel) : std::pair(*pixel, channel);
+    if (inner > 1 && outer == 1 && plan.channels > 1 && plan.pixels > 1) return copy_of(tensor);
     const Operand operand = operand_at(tensor);
-    return {operand.data, operand.dtype, *stride(0, 1), *stride(1, 2), *pixel};
+    return {operand.data, operand.dtype, *stride(0, 1), channel, *pixel};
   }
 
   MapOperand copy_of(const at::Tensor& tensor) {
@@ -98,6 +103,12 @@ Standardization::Results Standardization::run_by_channels() const {
   launcher.run(ChannelPass::kStatistics);
   launcher.run(ChannelPass::kNormalize);
   return results;
+}
+
+void Standardization::take_running_from(const at::Tensor& statistics) {
+  const int64_t affines = 4 * x.size(1);
+  running_mean = statistics.slice(0, 0, affines, 4);
+  running_var = statistics.slice(0, affines).pow(-2), eps = 0;
 }
 
 ArgTensors Standardization::backward_by_channels(const Backward& request) const {

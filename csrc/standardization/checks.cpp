@@ -65,19 +65,17 @@ void Standardization::set_activations(std::string_view name, c10::ArrayRef<doubl
                                       c10::ArrayRef<double> sum_parameters) {
   activation = parse_activation(op, name, parameters);
   sum_activation = parse_activation(op, sum_name, sum_parameters);
-  // The backward pass computes the first activation again, and so need not save the result.
+  // Without a residual, a lone sum_activation can be the first one. The backward pass computes that
+  // again from x, and so need not save the result.
   if (!residual.defined() && activation.is_identity()) std::swap(activation, sum_activation);
 }
 
 template <class Int>
 Layout<Int> Standardization::out_layout() const {
   const Layout<Int> given = Layout<Int>::of(x);
-  const int rank = given.rank();
-  Dims<int> order = row_major_order(rank);
+  Dims<int> order = row_major_order(given.rank());
   const bool channels_innermost =
-      !is_by_rows() &&
-      (rank == 4 || rank == 5 ? x.suggest_memory_format() != at::MemoryFormat::Contiguous
-                              : rank > 2 && given.strides[1] == 1 && given.strides[rank - 1] > 1);
+      !is_by_rows() && x.suggest_memory_format() != at::MemoryFormat::Contiguous;
   if (channels_innermost) std::rotate(order.begin(), order.end() - 2, order.end() - 1);
   return dense_layout(given.sizes, order);
 }

@@ -86,7 +86,7 @@ Standardization::Results Standardization::reference() const {
   value = activation_reference(value, activation);
   if (!is_by_rows() && residual.defined()) value = value.add(widened(residual));
   value = activation_reference(value, sum_activation).to(dtype);
-  results.out = is_by_rows() ? value.contiguous() : value;
+  results.out = is_by_rows() || (x.dim() != 4 && x.dim() != 5) ? value.contiguous() : value;
   return results;
 }
 

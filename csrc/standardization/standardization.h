@@ -73,6 +73,9 @@ struct Standardization {
   ArgTensors backward_by_channels(const Backward& request) const;
   ArgTensors backward_by_rows(const Backward& request) const;
 
+  // Stands in for running statistics that may have moved on since the forward pass.
+  void take_running_from(const at::Tensor& statistics);
+
   Results run() const { return is_by_rows() ? run_by_rows() : run_by_channels(); }
 };
 

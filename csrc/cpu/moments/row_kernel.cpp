@@ -1,4 +1,4 @@
-// Layer and RMS norm. A few rows at a time are read into buffers, each padded to whole chunks.
+// Layer and RMS norm. A few rows at a time are read into buffers, each padded to whole vectors.
 #include "cpu/common/parallel.h"
 #include "cpu/kernels.h"
 #include "cpu/moments/moments.h"

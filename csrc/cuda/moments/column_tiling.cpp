@@ -31,8 +31,10 @@ ColumnTiling matrix_of(const ChannelNormPlan& plan, int width) {
             plan.pixels % pixels == 0 ? plan.pixels / pixels : 0};
   }
   const bool is_whole = plan.pixels % width == 0;
+  const int64_t most_pixels =
+      is_whole ? tuning::kFewestPixelsByMap : tuning::kMostPixelsPerSample * plan.samples;
   if (plan.across_samples && plan.samples >= tuning::kFewestSampleRows &&
-      (!is_whole || plan.pixels < tuning::kFewestPixelsByMap)) {
+      plan.pixels < most_pixels) {
     return {ColumnsAre::kWholeSample, width, {plan.pixels, plan.channels, 1}, plan.samples};
   }
   return {ColumnsAre::kOneVectorOfAMap,
@@ -102,7 +104,7 @@ int splits_for(const ColumnTiling& tiling, int64_t wave) {
   }
 }
 
-// A block leaves one partial sum for each column. Down a map, each warp leaves one for all eight.
+// A block leaves one partial sum for each column. Down a map, each warp leaves one for them all.
 int64_t parts_of_column(const ColumnTiling& tiling) {
   const bool by_warp = tiling.columns == ColumnsAre::kOneVectorOfAMap;
   return tiling.splits * (by_warp ? ceil_div(tiling.down, kWarp) : 1);
@@ -160,7 +162,7 @@ cudaError_t launch_columns(const ChannelNormPlan& plan, ChannelPass pass,
       args.input_count *
       (pass == ChannelPass::kStatistics ? tuning::moments_rows : tuning::column_rows)(tiling.width);
   args.steps_ahead = std::min(kMaxSharedBytes / kThreadBytes / step_cells, tuning::kMostStepsAhead);
-  // The block's sums take the place of the buffers, with a cell for each element of a vector.
+  // The block's sums take the place of the buffers, with 16 bytes for each element of a vector.
   const uint32_t cells =
       std::max(tiling.width > 1 ? args.steps_ahead * step_cells : 0, partials ? tiling.width : 0);
   const int64_t blocks = tiling.tiles * tiling.splits;
@@ -188,7 +190,8 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
                                 const ColumnTiling& tiling, SumPair* partials, bool overlaps,
                                 cudaStream_t stream) {
-  // A kernel starts early only behind one of these, since it reads x and the gradient at once.
+  // A kernel that starts early reads its maps before it waits. So it may only follow the group
+  // kernel, which writes none of them, and which has itself waited for the kernel before it.
   if (!is_summing(pass)) {
     const bool follows_groups = pass == ChannelPass::kNormalize || !plan.uses_running;
     return launch_columns(plan, pass, tiling, nullptr, overlaps && follows_groups, stream);

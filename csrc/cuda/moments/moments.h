@@ -2,16 +2,17 @@
 // and each pass of each norm is a short function on top of one of them.
 //
 // Batch and group norm walk columns (column_walk.cuh). The tensor is seen as a matrix in which
-// every column lies within one cell. A thread keeps one vector of columns, and goes down the rows,
-// so its coefficients and sums stay in registers:
+// every column has one scale and one shift (it lies within one cell; see channel_norm_plan.h). A
+// thread keeps one vector of columns, and goes down the rows, so its coefficients and sums stay in
+// registers:
 //
 //   (128,64,56,56) channels_last  401408 rows of 64 columns, a column for each channel
 //   the same with 21 channels     8 pixels make a row of 168 columns, which is whole vectors
 //   (4,128,512,512) NCHW          each map is 32768 rows of 8 columns
 //   batch norm of (128,512,7,7)   128 rows of 25088 columns, since the maps are no whole vectors
 //
-// Each direction takes three launches: sums, a small kernel that turns them into coefficients
-// (math/group_statistics.h), and a pass that writes the result.
+// In training, each direction takes three launches: sums, a small kernel that turns them into
+// coefficients (math/group_statistics.h), and a pass that writes the result.
 //
 // Layer and RMS norm walk rows (row_walk.cuh). A few threads hold a row in registers, so each
 // direction reads its inputs once. For rows of 768 halves, a warp holds 3 vectors in each thread.
@@ -23,7 +24,7 @@
 
 namespace ne::cuda {
 
-// The three ways to see a map as a matrix, in the order of the examples above.
+// What the columns of the matrix are: the first two examples above, the third, and the last.
 enum class ColumnsAre : uint8_t { kChannels, kOneVectorOfAMap, kWholeSample };
 
 struct ColumnTiling {

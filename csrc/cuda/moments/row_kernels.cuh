@@ -13,12 +13,12 @@ namespace ne::cuda {
 // is a function that loads them so again, for a row in chunks.
 template <bool kSubtractsMean, class Walk, class Load, class Real, int kItems, int kWidth>
 NE_INLINE auto load_distances(Walk& walk, Load load, Real (&values)[kItems][kWidth]) {
-  Real center[1] = {};
+  typename Walk::Total center[1] = {};
   if constexpr (kSubtractsMean) {
     walk.sweep(true, load, [&] { walk.each([&](int i, int k) { center[0] += values[i][k]; }); });
     walk.average(center);
   }
-  const auto subtract = [&walk, &values, mean = center[0]] {
+  const auto subtract = [&walk, &values, mean = Real(center[0])] {
     // Beyond the row's end the inputs read as zeros, and must stay zeros.
     if (kSubtractsMean) walk.each([&](int i, int k) { values[i][k] -= walk.has(i) ? mean : 0; });
   };
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, kIsChunked ? 1 : tunin
   };
   walk.each_row([&] {
     const auto fetch = load_distances<kSubtractsMean>(walk, load, values);
-    Real sums[1 + kSubtractsMean] = {};  // of the squares, and of the distances
+    typename Walk::Total sums[1 + kSubtractsMean] = {};  // of the squares, and of the distances
     walk.sweep(!kSubtractsMean, fetch, [&] {
       Real own[2] = {};
       walk.each([&](int i, int k) {
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, 1)
   };
   walk.each_row([&] {
     const auto fetch = load_distances<kSubtractsMean>(walk, load, values);
-    Real sums[kSubtractsMean ? 4 : 2] = {};
+    typename Walk::Total sums[kSubtractsMean ? 4 : 2] = {};
     walk.sweep(!kSubtractsMean, fetch, [&] {
       Real own[4] = {};
       walk.each([&](int i, int k) {
@@ -112,8 +112,9 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, 1)
       add_to(sums, own);
     });
     walk.average(sums);
-    const RowGradient<Real> row({sums[0], kSubtractsMean ? sums[2 * kSubtractsMean] : 0, plan.eps},
-                                sums[1], kSubtractsMean ? sums[3 * kSubtractsMean] : 0);
+    const RowGradient<Real> row(
+        RowStatistics<Real>(sums[0], kSubtractsMean ? sums[2 * kSubtractsMean] : 0, plan.eps),
+        sums[1], kSubtractsMean ? sums[3 * kSubtractsMean] : 0);
     walk.sweep(false, fetch, [&] {
       // A row beyond the last has a variance of 0, and with an eps of 0 would spoil the sums.
       if (walk.has(0)) {

@@ -8,8 +8,8 @@
 namespace ne::cuda {
 
 // Adds the first of the terms to the sums, as many as there are sums.
-template <class Real, int kSums, int kTerms>
-NE_INLINE void add_to(Real (&sums)[kSums], const Real (&terms)[kTerms]) {
+template <class Total, class Real, int kSums, int kTerms>
+NE_INLINE void add_to(Total (&sums)[kSums], const Real (&terms)[kTerms]) {
 #pragma unroll
   for (int i = 0; i < kSums; ++i) sums[i] += terms[i];
 }
@@ -21,6 +21,8 @@ class RowWalk {
   static constexpr int kItems = tuning::row_items(kWidth);
   using Tile = Real[kItems][kWidth];
   using Input = Loads<Real, kItems, kWidth>;
+  // Sums over many chunks would lose their last digits in float.
+  using Total = std::conditional_t<kIsChunked, double, Real>;
   // These kernels are short of instructions, and addresses in 64 bits would take a tenth of them.
   using Index = std::conditional_t<kIsChunked, int64_t, uint32_t>;
   using Wide = std::conditional_t<kIsChunked, int64_t, uint64_t>;
@@ -99,10 +101,10 @@ class RowWalk {
   }
 
   template <int kCount>
-  NE_INLINE void average(Real (&sums)[kCount]) const {
+  NE_INLINE void average(Total (&sums)[kCount]) const {
     sum_across_threads(sums, lanes_);
 #pragma unroll
-    for (Real& sum : sums) sum *= inverse_length_;
+    for (Total& sum : sums) sum *= inverse_length_;
   }
 
   // Adds up the teams' sums for this chunk, adds them to the block's partial sums, and clears them.
@@ -148,7 +150,7 @@ class RowWalk {
 
   const RowArgs& args_;
   const int lanes_, lane_;
-  const Real inverse_length_ = args_.inverse_length;
+  const Total inverse_length_ = args_.inverse_length;
   Index row_ = 0, chunk_start_ = 0;
   int live_ = 0;
 };
