@@ -18,7 +18,7 @@ def _eltwise(m, inputs, op, **out):
 
 
 def _row(x, v):
-    return torch.cat([v] * 4)[: x.shape[-1]]
+    return torch.cat([v] * 25)[: x.shape[-1]]
 
 
 OUT_CALLS = {
@@ -42,7 +42,7 @@ CALLS = {
     "frozen_batch_norm": lambda m, x, y, v: m.batch_norm(
         x, torch.ones_like(v), torch.full_like(v, 4), v, residual=y
     ),
-    "group_norm": lambda m, x, y, v: m.group_norm(x, 2, v, activation="gelu", residual=y),
+    "group_norm": lambda m, x, y, v: m.group_norm(x, 1, v, activation="gelu", residual=y),
     "layer_norm": lambda m, x, y, v: m.layer_norm(x, x.shape[-1:], _row(x, v), _row(x, v)),
     "add_rms_norm": lambda m, x, y, v: m.add_rms_norm(x, y, x.shape[-1:], _row(x, v))[0],
 }

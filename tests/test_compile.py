@@ -49,7 +49,10 @@ class Everything(torch.nn.Module):
 
 
 def our_nodes(graph):
-    return [str(node.target) for node in graph.nodes if "torch_naryeltwise" in str(node.target)]
+    """Functionalisation wraps an op that may write, and makes it the first argument."""
+    wrapped = [node.args[0] for node in graph.nodes if "auto_functionalized" in str(node.target)]
+    names = map(str, [node.target for node in graph.nodes] + wrapped)
+    return [name for name in names if "torch_naryeltwise" in name]
 
 
 @pytest.mark.parametrize("make", OP_CALLS)

@@ -70,7 +70,10 @@ def optional_tensors(draw, count, shape):
 
 def channel_norm(draw):
     """Its values are no eighths, so at a kink the formula could take the other side."""
-    shape = [*draw.shape, 5][: max(len(draw.shape), 2)]
+    if len(draw.shape) == 1:
+        draw.shape.append(5)
+        draw.layout = draw.new_layout()
+    shape = draw.shape
     x, parameters = draw.tensor(shape), optional_tensors(draw, 2, shape[1:2])
     residual = draw.choice([None, draw.tensor, draw.tensor, draw.broadcast])
     options = {"activation": draw.choice(SMOOTH), "sum_activation": draw.mostly(None, SMOOTH)}
@@ -110,7 +113,7 @@ def row_norm(draw):
 
     def both(m):
         def call(x, residual, *rest, **options):
-            return torch.stack(getattr(m, f"add_{name}")(x, residual, *rest, **options))
+            return torch.cat(getattr(m, f"add_{name}")(x, residual, *rest, **options))
 
         return call
 
@@ -138,7 +141,7 @@ def check(family, draw):
     result = op(*arguments, **options)
     assert_matches(result, exact, dtype)
 
-    meta = op(*tree_map(on_meta, arguments), **options)
+    meta = op(*tree_map(on_meta, arguments), **tree_map(on_meta, options))
     assert (meta.shape, meta.stride(), meta.dtype) == (result.shape, result.stride(), dtype)
 
     if draw.leaves:

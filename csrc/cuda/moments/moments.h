@@ -55,7 +55,6 @@ struct RowTiling {
   // A row that the threads cannot hold is read in chunks, once for each step of the norm.
   bool is_chunked;
   int64_t chunks, blocks;
-  int rows_ahead;  // the distance at which rows are prefetched
 };
 
 RowTiling tile_by_rows(const RowNormPlan& plan, int multiprocessors);

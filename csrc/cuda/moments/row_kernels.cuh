@@ -37,7 +37,6 @@ __global__ void __launch_bounds__(tuning::kRowMaxThreads, kIsChunked ? 1 : tunin
     typename Walk::Input x, residual;
     x.start(walk.vectors_of(plan.x));
     if (plan.residual.data != nullptr) residual.start(walk.vectors_of(plan.residual));
-    walk.prefetch(plan.x), walk.prefetch(plan.residual);
     x.finish(plan.x.dtype, [&](int i, int k, Real value) { values[i][k] = value; });
     if (plan.residual.data == nullptr) return;
     residual.finish(plan.residual.dtype, [&](int i, int k, Real value) { values[i][k] += value; });

@@ -55,8 +55,6 @@ RowTiling tile_by_rows(const RowNormPlan& plan, int multiprocessors) {
   const int64_t resident = multiprocessors * (kMostThreads / (tiling.lanes * tiling.teams));
   tiling.blocks =
       std::min<int64_t>(ceil_div(plan.rows, tiling.teams), is_backward ? resident : INT32_MAX);
-  tiling.rows_ahead =
-      resident * tiling.teams * (is_backward ? tuning::kBackwardAhead : tuning::kForwardAhead) / 2;
   return tiling;
 }
 

@@ -87,13 +87,11 @@ class RowWalk {
     });
   }
 
-  // Asks the L2 cache for a later row, so that the memory is busy while this one is computed.
+  // Asks the L2 cache for the thread's next row, so that the memory is busy while this one is
+  // computed.
   NE_INLINE void prefetch(const RowOperand& operand) const {
-    const Index ahead = args_.tiling.rows_ahead;
-    if (kWidth == 1 || kIsChunked || operand.data == nullptr || ahead == 0 ||
-        row_ + ahead >= rows())
-      return;
-    const VectorRun run = vectors_of(operand, ahead);
+    if (kWidth == 1 || kIsChunked || operand.data == nullptr || row_ + row_step() >= rows()) return;
+    const VectorRun run = vectors_of(operand, row_step());
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
       if (i < live_) asm volatile("prefetch.global.L2 [%0];" ::"l"(run.first + i * run.step));
