@@ -193,6 +193,27 @@ def test_the_add_forms_normalise_the_sum_as_it_is_returned(layout, device, dtype
         assert torch.equal(torch.autograd.grad(total, y, x)[0], x)
 
 
+@pytest.mark.parametrize("given", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("wanted", [torch.half, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_out_dtype_is_the_type_of_the_norm_and_not_of_the_sum(given, wanted, layout, device):
+    x, y = (leaf((4, 8, 6, 40), given, device, layout) for _ in range(2))
+    calls = [
+        lambda m, **more: batch_norm(m, x, residual=y, sum_activation="relu", **more),
+        lambda m, **more: group_norm(m, x, activation="silu", residual=y, **more),
+        lambda m, **more: m.layer_norm(x, [40], **more),
+        lambda m, **more: m.add_rms_norm(x, y, [40], None, 1e-6, **more)[0],
+    ]
+    for call in calls:
+        result, exact = call(ne, out_dtype=wanted), call(formulas)
+        assert_matches(result, exact, wanted)
+        assert_same_gradients(result, exact, [x] if call is calls[2] else [x, y])
+    assert ne.add_layer_norm(x, y, 40, out_dtype=wanted)[1].dtype == given
+    for wrong in (torch.double, torch.int32, "half"):
+        with pytest.raises(TypeError, match="layer_norm: out_dtype"):
+            ne.layer_norm(x, 40, out_dtype=wrong)
+
+
 def test_pytorchs_own_results_and_defaults(device, dtype):
     x, weight = randn((3, 6, 4), dtype, device) * 1e-3, randn((6,), dtype, device)
     assert_matches(ne.rms_norm(x, 4), F.rms_norm(x, [4]), dtype)

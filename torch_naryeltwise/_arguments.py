@@ -47,6 +47,12 @@ def flag(op: str, argument: str, value: object) -> bool:
     return bool(value)
 
 
+def optional_dtype(op: str, argument: str, value: object) -> object:
+    if not (value is None or isinstance(value, (torch.dtype, torch.fx.Proxy))):
+        raise wrong_type(op, argument, "a torch.dtype", value)
+    return value
+
+
 def shape(op: str, argument: str, value: Any) -> Any:
     """A sequence of sizes, or one size. Under tracing, they may be symbolic."""
     if isinstance(value, torch.fx.Proxy):

@@ -91,12 +91,25 @@ def _tensors(op: str, **named: Any) -> list[Any]:
 
 
 def _channel_norm(
-    op: str, x: Any, norm: list[Any], activation: Any, residual: Any, sum_activation: Any
+    op: str,
+    x: Any,
+    norm: list[Any],
+    activation: Any,
+    residual: Any,
+    sum_activation: Any,
+    dtype: Any,
 ) -> Tensor:
     inner, parameters = encode_activation(op, activation)
     outer, sum_parameters = encode_activation(op, sum_activation)
     arguments = _arguments.tensor(op, "x", x), *norm, inner, *_tensors(op, residual=residual), outer
-    return _call(op, None, *arguments, parameters=parameters, sum_parameters=sum_parameters)
+    return _call(
+        op,
+        None,
+        *arguments,
+        parameters=parameters,
+        sum_parameters=sum_parameters,
+        out_dtype=_arguments.optional_dtype(op, "out_dtype", dtype),
+    )
 
 
 def batch_norm(
@@ -124,7 +137,9 @@ def group_norm(x: Any, num_groups: Any, weight: Any, bias: Any, eps: Any, *rest:
     return _channel_norm(op, x, norm, *rest)
 
 
-def _row_norm(op: str, inputs: dict[str, Any], shape: Any, eps: Any, **parameters: Any) -> Any:
+def _row_norm(
+    op: str, inputs: dict[str, Any], shape: Any, eps: Any, dtype: Any, **parameters: Any
+) -> Any:
     return _routing.call(
         op,
         "default",
@@ -132,27 +147,32 @@ def _row_norm(op: str, inputs: dict[str, Any], shape: Any, eps: Any, **parameter
         _arguments.shape(op, "normalized_shape", shape),
         *_tensors(op, **parameters),
         None if eps is None and "rms" in op else _arguments.number(op, "eps", eps),
+        out_dtype=_arguments.optional_dtype(op, "out_dtype", dtype),
     )
 
 
-def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor:
-    result: Tensor = _row_norm("layer_norm", {"x": x}, shape, eps, weight=weight, bias=bias)
+def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any, dtype: Any) -> Tensor:
+    result: Tensor = _row_norm("layer_norm", {"x": x}, shape, eps, dtype, weight=weight, bias=bias)
     return result
 
 
-def rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Tensor:
-    result: Tensor = _row_norm("rms_norm", {"x": x}, shape, eps, weight=weight)
+def rms_norm(x: Any, shape: Any, weight: Any, eps: Any, dtype: Any) -> Tensor:
+    result: Tensor = _row_norm("rms_norm", {"x": x}, shape, eps, dtype, weight=weight)
     return result
 
 
 def add_layer_norm(
-    x: Any, residual: Any, shape: Any, weight: Any, bias: Any, eps: Any
+    x: Any, residual: Any, shape: Any, weight: Any, bias: Any, eps: Any, dtype: Any
 ) -> tuple[Tensor, Tensor]:
     inputs = {"x": x, "residual": residual}
-    results = _row_norm("add_layer_norm", inputs, shape, eps, weight=weight, bias=bias)
+    results = _row_norm("add_layer_norm", inputs, shape, eps, dtype, weight=weight, bias=bias)
     return results[0], results[1]
 
 
-def add_rms_norm(x: Any, residual: Any, shape: Any, weight: Any, eps: Any) -> tuple[Tensor, Tensor]:
-    results = _row_norm("add_rms_norm", {"x": x, "residual": residual}, shape, eps, weight=weight)
+def add_rms_norm(
+    x: Any, residual: Any, shape: Any, weight: Any, eps: Any, dtype: Any
+) -> tuple[Tensor, Tensor]:
+    results = _row_norm(
+        "add_rms_norm", {"x": x, "residual": residual}, shape, eps, dtype, weight=weight
+    )
     return results[0], results[1]

@@ -16,8 +16,8 @@ inline Standardization::Results evaluate(const Standardization& call) {
       !is_negated(call.running_var))
     return call.run();
   Standardization::Results results = call.reference();
-  results.out =
-      allocate<int64_t>({call.out_layout<int64_t>(), call.dtype, call.device}).copy_(results.out);
+  results.out = allocate<int64_t>({call.out_layout<int64_t>(), call.out_dtype, call.device})
+                    .copy_(results.out);
   return results;
 }
 
@@ -51,11 +51,11 @@ class NormFamily<describe, Return> {
 
   static Return meta(Args... args) {
     const Standardization call = describe(args...);
-    const auto empty = [&](Layout<c10::SymInt> layout) {
-      return allocate<c10::SymInt>({std::move(layout), call.dtype, call.device});
+    const auto empty = [&](Layout<c10::SymInt> layout, at::ScalarType dtype) {
+      return allocate<c10::SymInt>({std::move(layout), dtype, call.device});
     };
-    return returned({empty(call.out_layout<c10::SymInt>()),
-                     kHasSum ? empty(call.sum_layout<c10::SymInt>()) : at::Tensor()});
+    return returned({empty(call.out_layout<c10::SymInt>(), call.out_dtype),
+                     kHasSum ? empty(call.sum_layout<c10::SymInt>(), call.dtype) : at::Tensor()});
   }
 
   static Return autograd(c10::DispatchKeySet keys, Args... args) {

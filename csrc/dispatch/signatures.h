@@ -7,6 +7,7 @@ namespace ne {
 
 using Numbers = c10::ArrayRef<double>;
 using OptionalTensor = std::optional<at::Tensor>;
+using OptionalType = std::optional<at::ScalarType>;
 
 using NormAndSum = std::tuple<at::Tensor, at::Tensor>;
 
@@ -47,17 +48,17 @@ using NormalizeHandles = OpHandles<const at::Tensor&, const OptionalTensor&, dou
 using BatchNorm = at::Tensor(const at::Tensor&, const OptionalTensor&, const OptionalTensor&,
                              const OptionalTensor&, const OptionalTensor&, bool, double, double,
                              std::string_view, const OptionalTensor&, std::string_view, Numbers,
-                             Numbers);
+                             Numbers, OptionalType);
 using GroupNorm = at::Tensor(const at::Tensor&, int64_t, const OptionalTensor&,
                              const OptionalTensor&, double, std::string_view, const OptionalTensor&,
-                             std::string_view, Numbers, Numbers);
+                             std::string_view, Numbers, Numbers, OptionalType);
 using LayerNorm = at::Tensor(const at::Tensor&, c10::SymIntArrayRef, const OptionalTensor&,
-                             const OptionalTensor&, double);
+                             const OptionalTensor&, double, OptionalType);
 using RmsNorm = at::Tensor(const at::Tensor&, c10::SymIntArrayRef, const OptionalTensor&,
-                           std::optional<double>);
+                           std::optional<double>, OptionalType);
 using AddLayerNorm = NormAndSum(const at::Tensor&, const at::Tensor&, c10::SymIntArrayRef,
-                                const OptionalTensor&, const OptionalTensor&, double);
+                                const OptionalTensor&, const OptionalTensor&, double, OptionalType);
 using AddRmsNorm = NormAndSum(const at::Tensor&, const at::Tensor&, c10::SymIntArrayRef,
-                              const OptionalTensor&, std::optional<double>);
+                              const OptionalTensor&, std::optional<double>, OptionalType);
 
 }  // namespace ne

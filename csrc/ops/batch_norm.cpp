@@ -9,7 +9,8 @@ Standardization describe_batch_norm(const at::Tensor& x, const OptionalTensor& r
                                     const OptionalTensor& bias, bool training, double momentum,
                                     double eps, std::string_view activation,
                                     const OptionalTensor& residual, std::string_view sum_activation,
-                                    Numbers parameters, Numbers sum_parameters) {
+                                    Numbers parameters, Numbers sum_parameters,
+                                    OptionalType out_dtype) {
   const char* op = "batch_norm";
   Standardization call = {op,
                           Standardization::Kind::kBatch,
@@ -22,7 +23,7 @@ Standardization describe_batch_norm(const at::Tensor& x, const OptionalTensor& r
                           eps,
                           momentum,
                           !training};
-  call.check_tensors();
+  call.check_tensors(out_dtype);
   call.check_channels();
   call.set_activations(activation, parameters, sum_activation, sum_parameters);
   const bool has_running = call.running_mean.defined();
@@ -54,7 +55,7 @@ TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
       "Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
       "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-05, "
       "str activation='identity', Tensor? residual=None, str sum_activation='identity', *, "
-      "float[] parameters=[], float[] sum_parameters=[]");
+      "float[] parameters=[], float[] sum_parameters=[], ScalarType? out_dtype=None");
 }
 
 }  // namespace ne

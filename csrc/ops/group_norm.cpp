@@ -8,12 +8,13 @@ Standardization describe_group_norm(const at::Tensor& x, int64_t num_groups,
                                     const OptionalTensor& weight, const OptionalTensor& bias,
                                     double eps, std::string_view activation,
                                     const OptionalTensor& residual, std::string_view sum_activation,
-                                    Numbers parameters, Numbers sum_parameters) {
+                                    Numbers parameters, Numbers sum_parameters,
+                                    OptionalType out_dtype) {
   const char* op = "group_norm";
   Standardization call = {
       op, Standardization::Kind::kGroup, x, given(residual), given(weight), given(bias)};
   call.eps = eps, call.groups = num_groups;
-  call.check_tensors();
+  call.check_tensors(out_dtype);
   call.check_channels();
   call.set_activations(activation, parameters, sum_activation, sum_parameters);
   TORCH_CHECK(num_groups > 0 && x.sym_size(1) % num_groups == 0, op, ": num_groups is ", num_groups,
@@ -32,7 +33,7 @@ TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
       m, "group_norm",
       "Tensor x, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, "
       "str activation='identity', Tensor? residual=None, str sum_activation='identity', *, "
-      "float[] parameters=[], float[] sum_parameters=[]");
+      "float[] parameters=[], float[] sum_parameters=[], ScalarType? out_dtype=None");
 }
 
 }  // namespace ne

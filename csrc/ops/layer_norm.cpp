@@ -8,46 +8,53 @@ namespace {
 
 using Shape = c10::SymIntArrayRef;
 
-Standardization describe_rows(Standardization call, Shape shape, std::optional<double> eps) {
-  call.check_tensors();
+Standardization describe_rows(Standardization call, Shape shape, std::optional<double> eps,
+                              OptionalType out_dtype) {
+  call.check_tensors(out_dtype);
   call.check_rows(shape);
   call.eps = eps.value_or(call.dtype == at::kDouble ? DBL_EPSILON : FLT_EPSILON);
   return call;
 }
 
 Standardization describe_layer_norm(const at::Tensor& x, Shape shape, const OptionalTensor& weight,
-                                    const OptionalTensor& bias, double eps) {
+                                    const OptionalTensor& bias, double eps,
+                                    OptionalType out_dtype) {
   return describe_rows(
-      {"layer_norm", Standardization::Kind::kLayer, x, {}, given(weight), given(bias)}, shape, eps);
+      {"layer_norm", Standardization::Kind::kLayer, x, {}, given(weight), given(bias)}, shape, eps,
+      out_dtype);
 }
 
 Standardization describe_rms_norm(const at::Tensor& x, Shape shape, const OptionalTensor& weight,
-                                  std::optional<double> eps) {
-  return describe_rows({"rms_norm", Standardization::Kind::kRms, x, {}, given(weight)}, shape, eps);
+                                  std::optional<double> eps, OptionalType out_dtype) {
+  return describe_rows({"rms_norm", Standardization::Kind::kRms, x, {}, given(weight)}, shape, eps,
+                       out_dtype);
 }
 
 Standardization describe_add_layer_norm(const at::Tensor& x, const at::Tensor& residual,
                                         Shape shape, const OptionalTensor& weight,
-                                        const OptionalTensor& bias, double eps) {
+                                        const OptionalTensor& bias, double eps,
+                                        OptionalType out_dtype) {
   TORCH_CHECK_TYPE(residual.defined(), "add_layer_norm: residual must be a tensor");
   return describe_rows(
       {"add_layer_norm", Standardization::Kind::kLayer, x, residual, given(weight), given(bias)},
-      shape, eps);
+      shape, eps, out_dtype);
 }
 
 Standardization describe_add_rms_norm(const at::Tensor& x, const at::Tensor& residual, Shape shape,
-                                      const OptionalTensor& weight, std::optional<double> eps) {
+                                      const OptionalTensor& weight, std::optional<double> eps,
+                                      OptionalType out_dtype) {
   TORCH_CHECK_TYPE(residual.defined(), "add_rms_norm: residual must be a tensor");
   return describe_rows({"add_rms_norm", Standardization::Kind::kRms, x, residual, given(weight)},
-                       shape, eps);
+                       shape, eps, out_dtype);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
+  const std::string type = ", *, ScalarType? out_dtype=None";
   const std::string layer =
-      "SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05";
-  const std::string rms = "SymInt[] normalized_shape, Tensor? weight=None, float? eps=None";
+      "SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05" + type;
+  const std::string rms = "SymInt[] normalized_shape, Tensor? weight=None, float? eps=None" + type;
   NormFamily<describe_layer_norm>::define(m, "layer_norm", "Tensor x, " + layer);
   NormFamily<describe_rms_norm>::define(m, "rms_norm", "Tensor x, " + rms);
   NormFamily<describe_add_layer_norm, NormAndSum>::define(m, "add_layer_norm",

@@ -117,7 +117,7 @@ py::object call_norm(const char* name, const Unpacker& unpack, const Args&... ar
 
 py::object batch_norm(handle x, handle mean, handle variance, handle weight, handle bias,
                       handle training, handle momentum, handle eps, handle activation,
-                      handle residual, handle sum_activation) {
+                      handle residual, handle sum_activation, handle out_dtype) {
   Unpacker unpack("batch_norm");
   const NamedActivation inner = unpack.activation(activation),
                         outer = unpack.activation(sum_activation);
@@ -126,46 +126,51 @@ py::object batch_norm(handle x, handle mean, handle variance, handle weight, han
                               unpack.optional_tensor(bias), unpack.flag(training),
                               unpack.number(momentum), unpack.number(eps), inner.name,
                               unpack.optional_tensor(residual), outer.name, inner.parameters,
-                              outer.parameters);
+                              outer.parameters, unpack.optional_type(out_dtype));
 }
 
 py::object group_norm(handle x, handle groups, handle weight, handle bias, handle eps,
-                      handle activation, handle residual, handle sum_activation) {
+                      handle activation, handle residual, handle sum_activation, handle out_dtype) {
   Unpacker unpack("group_norm");
   const NamedActivation inner = unpack.activation(activation),
                         outer = unpack.activation(sum_activation);
   return call_norm<GroupNorm>("group_norm", unpack, unpack.tensor(x), unpack.integer(groups),
                               unpack.optional_tensor(weight), unpack.optional_tensor(bias),
                               unpack.number(eps), inner.name, unpack.optional_tensor(residual),
-                              outer.name, inner.parameters, outer.parameters);
+                              outer.name, inner.parameters, outer.parameters,
+                              unpack.optional_type(out_dtype));
 }
 
-py::object layer_norm(handle x, handle shape, handle weight, handle bias, handle eps) {
+py::object layer_norm(handle x, handle shape, handle weight, handle bias, handle eps,
+                      handle out_dtype) {
   Unpacker unpack("layer_norm");
   return call_norm<LayerNorm>("layer_norm", unpack, unpack.tensor(x), unpack.shape(shape),
                               unpack.optional_tensor(weight), unpack.optional_tensor(bias),
-                              unpack.number(eps));
+                              unpack.number(eps), unpack.optional_type(out_dtype));
 }
 
-py::object rms_norm(handle x, handle shape, handle weight, handle eps) {
+py::object rms_norm(handle x, handle shape, handle weight, handle eps, handle out_dtype) {
   Unpacker unpack("rms_norm");
   return call_norm<RmsNorm>("rms_norm", unpack, unpack.tensor(x), unpack.shape(shape),
-                            unpack.optional_tensor(weight), unpack.optional_number(eps));
+                            unpack.optional_tensor(weight), unpack.optional_number(eps),
+                            unpack.optional_type(out_dtype));
 }
 
 py::object add_layer_norm(handle x, handle residual, handle shape, handle weight, handle bias,
-                          handle eps) {
+                          handle eps, handle out_dtype) {
   Unpacker unpack("add_layer_norm");
-  return call_norm<AddLayerNorm>(
-      "add_layer_norm", unpack, unpack.tensor(x), unpack.tensor(residual), unpack.shape(shape),
-      unpack.optional_tensor(weight), unpack.optional_tensor(bias), unpack.number(eps));
+  return call_norm<AddLayerNorm>("add_layer_norm", unpack, unpack.tensor(x),
+                                 unpack.tensor(residual), unpack.shape(shape),
+                                 unpack.optional_tensor(weight), unpack.optional_tensor(bias),
+                                 unpack.number(eps), unpack.optional_type(out_dtype));
 }
 
-py::object add_rms_norm(handle x, handle residual, handle shape, handle weight, handle eps) {
+py::object add_rms_norm(handle x, handle residual, handle shape, handle weight, handle eps,
+                        handle out_dtype) {
   Unpacker unpack("add_rms_norm");
   return call_norm<AddRmsNorm>("add_rms_norm", unpack, unpack.tensor(x), unpack.tensor(residual),
                                unpack.shape(shape), unpack.optional_tensor(weight),
-                               unpack.optional_number(eps));
+                               unpack.optional_number(eps), unpack.optional_type(out_dtype));
 }
 
 void bind(py::object term_type, py::object encode_activation) {

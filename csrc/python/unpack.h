@@ -4,6 +4,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/TracerMode.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Size.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -76,6 +77,11 @@ class Unpacker {
 
   std::optional<double> optional_number(py::handle object) {
     return object.is_none() ? std::nullopt : std::optional(number(object));
+  }
+
+  OptionalType optional_type(py::handle object) {
+    if (object.is_none() || !expect(THPDtype_Check(object.ptr()))) return std::nullopt;
+    return reinterpret_cast<THPDtype*>(object.ptr())->scalar_type;
   }
 
   bool flag(py::handle object) {

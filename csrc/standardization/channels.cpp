@@ -92,7 +92,7 @@ Standardization::Results Standardization::run_by_channels() const {
   ChannelLauncher launcher(*this);
   ChannelNormPlan& plan = launcher.plan;
   Results results = {
-      launcher.new_map(dtype), {}, launcher.new_table(4 * plan.cells() + plan.groups())};
+      launcher.new_map(out_dtype), {}, launcher.new_table(4 * plan.cells() + plan.groups())};
   plan.out = launcher.input(results.out);
   launcher.use_statistics(results.statistics);
   if (running_mean.defined() && !uses_running) {
@@ -138,7 +138,8 @@ ArgTensors Standardization::backward_by_channels(const Backward& request) const 
     plan.slopes = slopes.data_ptr(), plan.parameter_grads = shares.data_ptr();
     launcher.run(ChannelPass::kGradientSums);
     // Behind a ReLU, the residual's gradient is exact, and is one tensor to read instead of two.
-    if (saves_out() && plan.dresidual.data != nullptr)
+    if (saves_out() && plan.dresidual.data != nullptr &&
+        (dtype == out_dtype || dtype == at::kFloat))
       plan.grad = plan.dresidual, plan.out = {}, plan.sum_activation = {};
     plan.dresidual = {};
   }

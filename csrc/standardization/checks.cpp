@@ -4,7 +4,7 @@
 
 namespace ne {
 
-void Standardization::check_tensors() {
+void Standardization::check_tensors(std::optional<at::ScalarType> wanted_dtype) {
   TORCH_CHECK_TYPE(x.defined(), op, ": x must be a tensor");
   TensorChecker checker(op);
   using Named = std::pair<const char*, const at::Tensor*>;
@@ -20,6 +20,15 @@ void Standardization::check_tensors() {
                      " must be a floating-point tensor, but has type ", tensor->scalar_type());
   }
   device = checker.device(), dtype = x.scalar_type();
+  // As in PyTorch, a 0-D tensor counts as a number.
+  if (residual.defined() && residual.dim() > 0)
+    dtype = at::promoteTypes(dtype, residual.scalar_type());
+  out_dtype = wanted_dtype.value_or(dtype);
+  const bool is_narrow =
+      out_dtype == at::kHalf || out_dtype == at::kBFloat16 || out_dtype == at::kFloat;
+  TORCH_CHECK_TYPE(
+      dtype == at::kDouble ? out_dtype == dtype : is_narrow, op, ": out_dtype is ", out_dtype,
+      ", but must be float64 for float64 inputs, and otherwise float16, bfloat16 or float32");
   if (!residual.defined()) return;
   const c10::SymIntArrayRef sizes = x.sym_sizes(), others = residual.sym_sizes();
   const auto fits = [](const c10::SymInt& other, const c10::SymInt& size) {
@@ -29,8 +38,6 @@ void Standardization::check_tensors() {
                   std::equal(others.rbegin(), others.rend(), sizes.rbegin(), fits),
               op, ": residual has shape ", others, ", which does not broadcast to the shape of x, ",
               sizes);
-  // As in PyTorch, a 0-D tensor counts as a number.
-  if (residual.dim() > 0) dtype = at::promoteTypes(dtype, residual.scalar_type());
 }
 
 void Standardization::check_channels() const {

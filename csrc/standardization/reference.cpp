@@ -85,7 +85,7 @@ Standardization::Results Standardization::reference() const {
   if (bias.defined()) value = value.add(shaped(bias));
   value = activation_reference(value, activation);
   if (!is_by_rows() && residual.defined()) value = value.add(widened(residual));
-  value = activation_reference(value, sum_activation).to(dtype);
+  value = activation_reference(value, sum_activation).to(out_dtype);
   results.out = is_by_rows() || (x.dim() != 4 && x.dim() != 5) ? value.contiguous() : value;
   return results;
 }

@@ -58,7 +58,7 @@ class RowLauncher {
 Standardization::Results Standardization::run_by_rows() const {
   RowLauncher launcher(*this);
   RowNormPlan& plan = launcher.plan;
-  Results results = {launcher.new_rows(dtype)};
+  Results results = {launcher.new_rows(out_dtype)};
   plan.x = launcher.input(x), plan.bias = launcher.input(bias),
   plan.out = launcher.input(results.out);
   if (!residual.defined()) return launcher.run(), results;

@@ -43,15 +43,16 @@ struct Standardization {
   int64_t groups = 0;         // of a group norm
   int64_t row_dims = 0;       // the last dimensions that a layer or RMS norm spans
   Activation activation, sum_activation;
-  at::ScalarType dtype = at::kFloat;  // of the results
+  at::ScalarType dtype = at::kFloat;      // of x + residual
+  at::ScalarType out_dtype = at::kFloat;  // the same, unless the caller asks for another
   at::Device device = at::kCPU;
 
   bool is_by_rows() const { return kind >= Kind::kLayer; }
   bool saves_out() const { return sum_activation.kind == ActivationKind::kRelu; }
   at::ScalarType arithmetic() const { return dtype == at::kDouble ? at::kDouble : at::kFloat; }
 
-  // Checks what all the norms ask of their tensors, and sets `dtype` and `device`. (checks.cpp)
-  void check_tensors();
+  // Checks what all the norms ask of their tensors, and sets the types and the device. (checks.cpp)
+  void check_tensors(std::optional<at::ScalarType> wanted_dtype);
   void check_channels() const;
   void check_rows(c10::SymIntArrayRef shape);
   void set_activations(std::string_view name, c10::ArrayRef<double> parameters,
