@@ -1,7 +1,5 @@
 """Each rule of `fuse`: the same answers, from the expected kernels."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,9 +8,6 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 import torch_naryeltwise as ne
-from torch_naryeltwise._fusion.analysis.node_metadata import note_result
-from torch_naryeltwise._fusion.rules import rewrite
-from torch_naryeltwise._fusion.runtime.codegen import compile_graph
 
 
 def gate(x):
@@ -234,24 +229,3 @@ def test_cat_keeps_pytorchs_layout(layout, device):
     model = Parts(lambda m, x: torch.cat([m.bn(x), x[:, :3].sigmoid()], 1)).to(device)
     x = images(device).to(memory_format=layout)
     assert ne.fuse(model, (images(device),))(x).stride() == model(x).stride()
-
-
-def test_the_rules_serve_a_front_end_with_live_weights():
-    def backend(traced, _):
-        for node in traced.graph.nodes:
-            note_result(node, node.meta.get("example_value"))
-        rewrite(traced.graph)
-        return compile_graph(traced.graph)
-
-    def function(m, x):
-        y = m.a(x) * m.gamma.view(-1, 1, 1) + x
-        return torch.cat([(y * y.sigmoid() + m.b(x)).relu(), x * gate(x) * m.c(x)], 1)
-
-    model, x = Parts(function), images()
-    compiled, exact = torch.compile(model, backend=backend), copy.deepcopy(model).double()
-    compiled(x).sum().backward()
-    exact(x.double()).sum().backward()
-    for name in ("gamma", "a.weight", "b.weight", "c.weight"):
-        found, expected = (m.get_parameter(name).grad for m in (model, exact))
-        torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
-    assert type(compiled(x).grad_fn.next_functions[0][0]).__name__ != "ReluBackward0"

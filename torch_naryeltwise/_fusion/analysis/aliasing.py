@@ -13,6 +13,7 @@ from functools import cache
 import torch
 from torch import fx
 
+from ..runtime.sites import Site
 from .node_metadata import is_plain_value
 from .op_table import name_of, read
 
@@ -32,8 +33,8 @@ def allocates(node: fx.Node) -> bool:
     if node.op in ("placeholder", "get_attr", "output") or writes(node):
         return False
     if op := read(node):
-        return op.kind != "getitem"
-    return _is_allocating(name_of(node))
+        return op.kind not in ("getitem", "identity")
+    return isinstance(node.target, Site) or _is_allocating(name_of(node))
 
 
 @cache
@@ -52,6 +53,14 @@ def is_read_only_by(node: fx.Node, *users: fx.Node) -> bool:
     return all(reader in users for reader in readers(node))
 
 
+def _may_share_outside(node: fx.Node) -> bool:
+    """A batch norm's counter is written in each step, and is no view of a floating-point input."""
+    if node.op == "get_attr":
+        return "constant" not in node.meta
+    is_counter = node.meta.get("is_weight") and node.meta.get("is_discrete")
+    return node.op == "placeholder" and not (is_plain_value(node) or is_counter)
+
+
 class Aliasing:
     """Holds for the graph as it is now, and while nodes are only erased or lose their writes."""
 
@@ -60,7 +69,7 @@ class Aliasing:
         self._parent: dict[fx.Node | None, fx.Node | None] = {}  # None is the world outside
         self._is_unshared: dict[fx.Node, bool] = {}
         for node in self.place:
-            if node.op == "placeholder" and not is_plain_value(node):
+            if _may_share_outside(node):
                 self._join(node, None)
             elif not (allocates(node) or is_plain_value(node) or node.op == "output"):
                 op = read(node)
@@ -68,12 +77,17 @@ class Aliasing:
                     if isinstance(source, fx.Node) and not is_plain_value(source):
                         self._join(node, source)
         self._writes: dict[fx.Node | None, list[int]] = defaultdict(list)
+        self._updates: dict[fx.Node | None, list[int]] = defaultdict(list)  # of running statistics
+        self._switches = [place for x, place in self.place.items() if x.meta.get("switches_mode")]
         self._returned: set[fx.Node | None] = set()
         for node, place in self.place.items():
             if node.op == "output":
                 self._returned = set(map(self.group, node.all_input_nodes))
             elif writes(node):
                 self._writes[self.group(node)].append(place)
+            elif op := read(node):
+                for group in set(map(self.group, op.updates)):
+                    self._updates[group].append(place)
 
     def group(self, node: fx.Node | None) -> fx.Node | None:
         """One node stands for all that may share its memory."""
@@ -96,12 +110,20 @@ class Aliasing:
 
     def is_ever_written(self, node: fx.Node) -> bool:
         """The caller may write into a result."""
-        return self.group(node) in self._writes or self.group(node) in self._returned
+        return self.group(node) in self._writes or self.is_returned(node)
+
+    def is_returned(self, node: fx.Node) -> bool:
+        return self.group(node) in self._returned
+
+    def is_written_after(self, node: fx.Node, start: fx.Node) -> bool:
+        places = self._writes.get(self.group(node))
+        return places is not None and places[-1] > self.place[start]
 
     def can_postpone(self, operands: Iterable[fx.Node], start: fx.Node, end: fx.Node) -> bool:
-        """Whether the operands hold the same values at `end` as at `start`."""
-        for operand in operands:
-            places = self._writes.get(self.group(operand), [])
+        """Whether a call on the operands does the same at `end` as at `start`."""
+        groups = set(map(self.group, operands))
+        changes = [table.get(x, []) for x in groups for table in (self._writes, self._updates)]
+        for places in (*changes, self._switches):
             following = bisect_right(places, self.place[start])
             if following < len(places) and places[following] < self.place[end]:
                 return False

@@ -6,6 +6,11 @@
 | "value" | the result, where that is a size or the like |
 | "writes" | True if the call writes into an argument |
 | "constant" | the tensor of a frozen weight; without it, a weight is an input like any other |
+| "is_weight" | True for a parameter or a buffer that is an input |
+| "records_gradients" | True if the result requires grad |
+| "switches_mode" | True for a call, such as the start of `no_grad`, that nothing may move across |
+| "has_symbolic_width" | True if dimension 1 may vary, and the graph could not stop where it does |
+| "stays" | the reason, if the call must stay as it is |
 | "scope", "module" | the innermost module that made the call, and its path |
 """
 
@@ -14,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PLAIN_VALUES = (int, float, complex, torch.Size)
 
 
@@ -34,7 +39,7 @@ def note_result(node: fx.Node, result: Any) -> None:
             node.meta["value"] = result
     elif not (result.is_floating_point() or result.is_complex()):
         node.meta["is_discrete"] = True
-    elif result.layout is torch.strided and not result.is_nested and result.dtype in _FLOATS:
+    elif result.layout is torch.strided and not result.is_nested and result.dtype in FLOATS:
         node.meta["floats"] = TensorFacts(
             result.shape, result.stride(), result.dtype, result.device
         )
@@ -53,6 +58,14 @@ def shape_of(node: fx.Node) -> torch.Size:
 def dtype_of(node: fx.Node) -> torch.dtype:
     facts: TensorFacts = node.meta["floats"]
     return facts.dtype
+
+
+def layout_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return shape_of(node), node.meta["floats"].strides
+
+
+def records_gradients(node: fx.Node) -> bool:
+    return bool(node.meta.get("records_gradients"))
 
 
 def is_plain_value(node: fx.Node) -> bool:

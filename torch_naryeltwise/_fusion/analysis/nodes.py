@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from ..runtime.guards import expect
-from .node_metadata import is_plain_value, note_result
+from .node_metadata import TensorFacts, is_plain_value, note_result, records_gradients
 from .op_table import is_number, name_of
 
 
@@ -75,6 +75,15 @@ def add_constant(user: fx.Node, tensor: Tensor) -> fx.Node:
         node = user.graph.create_node("get_attr", "constant")
     node.meta["constant"] = tensor
     note_result(node, tensor)
+    return node
+
+
+def add_call(like: fx.Node, facts: TensorFacts, target: Any, *arguments: Any) -> fx.Node:
+    """A new call at the graph's insertion point, in the scope of `like`. A string is a method."""
+    kind = "call_method" if isinstance(target, str) else "call_function"
+    node = like.graph.create_node(kind, target, arguments)
+    wanted = any(map(records_gradients, nodes_in(arguments))) and records_gradients(like)
+    node.meta.update(floats=facts, scope=like.meta.get("scope", ""), records_gradients=wanted)
     return node
 
 

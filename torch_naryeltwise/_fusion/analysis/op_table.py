@@ -24,9 +24,14 @@ class Op:
     operands: tuple[Any, ...]
     options: dict[str, Any] = field(default_factory=dict)
     in_place: bool = False
+    updates: tuple[fx.Node, ...] = ()  # the running statistics that it writes
 
 
 Reader = Callable[..., Op | None]
+
+# The options of these kinds are the arguments of this package's norm, in its order.
+CHANNEL_NORMS = ("batch_norm", "group_norm", "instance_norm")
+ROW_NORMS = ("layer_norm", "rms_norm")
 
 
 def is_number(value: object) -> bool:
@@ -53,6 +58,11 @@ def _clamp(input: Any, min: Any = None, max: Any = None, inplace: bool = False) 
     return _activation(input, "clipped_relu", inplace, floor=floor, ceiling=ceiling)
 
 
+def _clamp_call(input: Any, min: Any = None, max: Any = None) -> Op | None:
+    op = _clamp(input, min, max)
+    return op and replace(op, options={**op.options, "passes_gradient_at_bounds": True})
+
+
 def _add(input: Any, other: Any, *, alpha: Any = 1, sign: int = 1) -> Op | None:
     return Op("add", (input, other), {"alpha": sign * alpha}) if is_number(alpha) else None
 
@@ -67,10 +77,49 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Op | None:
-    if training is not False or running_mean is None or not is_number(eps):
+    if not isinstance(training, bool):
         return None
     tensors = {"mean": running_mean, "variance": running_var, "weight": weight, "bias": bias}
-    return Op("batch_norm", (input,), {**tensors, "eps": eps})
+    options = {**tensors, "training": training, "momentum": momentum, "eps": eps}
+    updates = (running_mean, running_var) if training and running_mean is not None else ()
+    return Op("batch_norm", (input,), options, updates=updates)
+
+
+def _group_norm(
+    input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Op:
+    options = {"groups": num_groups, "weight": weight, "bias": bias, "eps": eps}
+    return Op("group_norm", (input,), options)
+
+
+def _instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: Any = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Op | None:
+    if use_input_stats is not True or running_mean is not None or running_var is not None:
+        return None
+    return Op("instance_norm", (input,), {"weight": weight, "bias": bias, "eps": eps})
+
+
+def _layer_norm(
+    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Op:
+    options = {"shape": normalized_shape, "weight": weight, "bias": bias, "eps": eps}
+    return Op("layer_norm", (input,), options)
+
+
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Op:
+    return Op("rms_norm", (input,), {"shape": normalized_shape, "weight": weight, "eps": eps})
+
+
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Op | None:
+    return Op("identity", (input,)) if training is False or (is_number(p) and p == 0) else None
 
 
 def _convolution(is_transposed: bool) -> Reader:
@@ -127,12 +176,18 @@ _READERS: dict[str, Reader] = {
     "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False: _clamp(
         input, min_val, max_val, inplace
     ),
-    **dict.fromkeys(["clamp", "clip", "clamp_min"], _clamp),
+    **dict.fromkeys(["clamp", "clip", "clamp_min"], _clamp_call),
     "softplus": lambda input, beta=1, threshold=20: (
         Op("softplus", (input,)) if (beta, threshold) == (1, 20) else None
     ),
     **{f"conv{rank}d": _convolution(False) for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _convolution(True) for rank in (1, 2, 3)},
+    "linear": lambda input, weight, bias=None: Op(
+        "linear", (input,), {"weight": weight, "bias": bias}
+    ),
+    "group_norm": _group_norm,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
     **dict.fromkeys(["cat", "concat", "concatenate"], _cat),
     "pad": lambda input, pad, mode="constant", value=None: (
         Op("zero_pad", (input,), {"pad": pad}) if mode == "constant" and not value else None
@@ -162,6 +217,8 @@ _FUNCTIONS: dict[object, tuple[Reader, bool]] = {
         and (space, spelling) != (operator, "concat")
     },
     F.batch_norm: (_batch_norm, False),
+    F.instance_norm: (_instance_norm, False),
+    F.dropout: (_dropout, False),
     F.normalize: (_normalize, False),
     add_to_first_channels: (lambda wide, narrow, widths: Op("shortcut", (wide, narrow)), False),
 }
@@ -192,5 +249,5 @@ def _read(node: fx.Node) -> Op | None:
 def name_of(node: fx.Node) -> str:
     if node.target is getattr:
         return str(node.args[1])
-    name = node.target if isinstance(node.target, str) else node.target.__name__
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     return name[2:-2] if name.startswith("__") else name.partition(".")[0]

@@ -25,10 +25,12 @@ MAY_RETURN_INPUT = {"contiguous"}
 # Sizes or numeric arguments can decide the rank of these calls' results.
 MAY_VARY_IN_RANK = {"squeeze", "flatten", "tensordot"}
 
-_CHANGES_METADATA = {
-    "__set__", "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_", "t_",
-    "transpose_", "swapaxes_", "swapdims_", "requires_grad_", "detach_", "share_memory_",
-    "register_hook", "backward", "grad",
+_CHANGES_LAYOUT = {
+    "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_", "t_", "transpose_",
+    "swapaxes_", "swapdims_",
+}
+_CHANGES_METADATA = _CHANGES_LAYOUT | {
+    "__set__", "requires_grad_", "detach_", "share_memory_", "register_hook", "backward", "grad",
 }
 # fmt: on
 _IN_PLACE = re.compile(r"[^_]_$|^__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift))__$")
@@ -55,6 +57,11 @@ def name_of_function(function: Callable[..., Any]) -> str:
         return name
     is_getter = function.__name__ == "__get__"
     return function.__self__.__name__ if is_getter else function.__name__  # type: ignore[attr-defined]
+
+
+def changes_layout(name: str) -> bool:
+    """Whether the call changes the sizes or strides of its first argument."""
+    return name in _CHANGES_LAYOUT
 
 
 def refuse_effects(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

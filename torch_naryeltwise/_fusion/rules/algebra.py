@@ -64,19 +64,24 @@ class Term:
 
     x: fx.Node | float
     scale: Constant | fx.Node | None = None
-    bias: Constant | None = None
+    bias: Constant | fx.Node | None = None
     activation: Activation | None = None
     coeff: float = 1.0
     has_learned_bias: bool = False  # that of a convolution or a batch norm
 
     def is_affine_in_constants(self) -> bool:
-        return self.activation is None and self.coeff == 1 and not isinstance(self.scale, fx.Node)
+        has_nodes = isinstance(self.scale, fx.Node) or isinstance(self.bias, fx.Node)
+        return self.activation is None and self.coeff == 1 and not has_nodes
+
+    def constant_bias(self) -> Constant:
+        assert isinstance(self.bias, (Tensor, float))
+        return self.bias
 
     def times(self, factor: Constant, may_rewrite: bool) -> "Term | None":
         if self.is_affine_in_constants() and self._can_multiply_out(factor, may_rewrite):
             own: Any = 1.0 if self.scale is None else self.scale
             scale = _product(own, factor)
-            bias = None if self.bias is None else self.bias * factor
+            bias = None if self.bias is None else self.constant_bias() * factor
             return None if scale is None else replace(self, scale=scale, bias=bias)
         coeff = _product(self.coeff, factor) if isinstance(factor, float) else None
         return None if coeff is None else replace(self, coeff=float(coeff))
@@ -84,11 +89,13 @@ class Term:
     def _can_multiply_out(self, factor: Constant, may_rewrite: bool) -> bool:
         if self.bias is None or is_power_of_two(factor):
             return True
-        scaled = largest(self.bias * factor)
+        scaled = largest(self.constant_bias() * factor)
         if self.has_learned_bias:
             return may_rewrite and scaled <= LARGEST_LEARNED_BIAS
         return (
-            may_rewrite and scaled <= _LARGEST_SCALED_BIAS and largest(self.bias) <= _LARGEST_BIAS
+            may_rewrite
+            and scaled <= _LARGEST_SCALED_BIAS
+            and largest(self.constant_bias()) <= _LARGEST_BIAS
         )
 
     def plus(self, offset: Constant, may_rewrite: bool) -> "Term | None":
@@ -98,7 +105,7 @@ class Term:
             return replace(self, bias=offset * self.coeff)
         is_moderate = _SMALLEST_MERGED_OFFSET <= largest(offset) <= _LARGEST_BIAS
         if may_rewrite and self.has_learned_bias and is_moderate:
-            return replace(self, bias=self.bias + offset * self.coeff)
+            return replace(self, bias=self.constant_bias() + offset * self.coeff)
         return None
 
 
@@ -115,7 +122,7 @@ class Sum:
         return Sum((Term(x, scale),))
 
     def operands(self) -> list[fx.Node]:
-        parts = (part for term in self.terms for part in (term.x, term.scale))
+        parts = (part for term in self.terms for part in (term.x, term.scale, term.bias))
         return list(dict.fromkeys(part for part in parts if isinstance(part, fx.Node)))
 
     def lone_term(self) -> Term | None:
@@ -154,6 +161,11 @@ class Sum:
         """Through a bias, which only a sum of one term can add last."""
         term = self.lone_term()
         return self.with_term(term and term.plus(offset, may_rewrite))
+
+    def biased(self, bias: fx.Node) -> "Sum | None":
+        term = self.lone_term()
+        has_room = term and term.bias is None and term.activation is None and term.coeff == 1
+        return self.with_term(replace(term, bias=bias)) if term and has_room else None
 
     def plus(self, other: "Sum") -> "Sum":
         """Neither has an outer activation, and one of them has a single term, which goes last."""

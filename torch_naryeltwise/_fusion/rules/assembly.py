@@ -1,18 +1,31 @@
 """Carries out a plan on its graph, and reports what was done and what was left."""
 
+import operator
 from itertools import takewhile
+from typing import Any
 
 from torch import fx, nn
 
 from ..analysis.aliasing import is_read_only_by
-from ..analysis.node_metadata import dtype_of, floats
+from ..analysis.node_metadata import dtype_of, floats, records_gradients
 from ..analysis.nodes import calls_of, library_module_of
-from ..analysis.op_table import name_of, read
+from ..analysis.op_table import CHANNEL_NORMS, ROW_NORMS, name_of, read
 from ..report import Report
+from ..runtime.sites import Site
 from . import convolutions
 from .fusion_plan import Fusion, FusionPlan
 
-_COUNTED = ("batch_norm", "add", "mul", "div", "max", "min", "activation", "normalize")
+_COUNTED = (
+    *CHANNEL_NORMS,
+    *ROW_NORMS,
+    "add",
+    "mul",
+    "div",
+    "max",
+    "min",
+    "activation",
+    "normalize",
+)
 
 
 def assemble(plan: FusionPlan) -> Report:
@@ -57,7 +70,8 @@ def _may_overwrite(plan: FusionPlan, fusion: Fusion) -> bool:
     """That saves an allocation, and on the CPU a trip to memory."""
     first = fusion.operands[0]
     return (
-        dtype_of(first) == dtype_of(fusion.nodes[-1])
+        dtype_of(first) == fusion.site.dtype
+        and not records_gradients(first)
         and is_read_only_by(first, *fusion.nodes)
         and plan.aliasing.is_private(first, *fusion.nodes)
     )
@@ -67,9 +81,24 @@ def _install(fusion: Fusion) -> None:
     for conv in fusion.biased_convolutions:
         convolutions.replace_parameters(conv, bias=None)
     *others, node = fusion.nodes
-    node.op, node.target = "call_function", fusion.site
-    node.args, node.kwargs, node.meta = tuple(fusion.operands), {}, {}
+    arguments = (*fusion.operands, *fusion.arguments)
+    if second := fusion.second_result:
+        with node.graph.inserting_before(node):
+            pair = node.graph.call_function(fusion.site, arguments)
+        node.append(second)
+        others.remove(second)
+        _become(second, operator.getitem, (pair, 1))
+        _become(node, operator.getitem, (pair, 0))
+    else:
+        _become(node, fusion.site, arguments)
+    node.meta["floats"] = node.meta["floats"]._replace(dtype=fusion.site.dtype)
     _erase(others)
+
+
+def _become(node: fx.Node, function: Any, arguments: tuple[Any, ...]) -> None:
+    """The node itself stays, since other fusions refer to it."""
+    node.op, node.target, node.args, node.kwargs = "call_function", function, arguments, {}
+    node.meta = {"floats": floats(node), "records_gradients": records_gradients(node)}
 
 
 def _erase(nodes: list[fx.Node]) -> None:
@@ -82,8 +111,8 @@ def _why_left(plan: FusionPlan, node: fx.Node) -> str | None:
         return None
     if read(node, *_COUNTED):
         return plan.skips.get(node, "no neighbour can share its kernel, and alone it is as fast")
-    if name_of(node) == "batch_norm":
-        return "it takes its statistics from the batch"
+    if name_of(node) in (*CHANNEL_NORMS, *ROW_NORMS) and not isinstance(node.target, Site):
+        return "this package has no such form of the norm"
     if type(library_module_of(node)).__module__ == nn.ReLU.__module__:
         return "this package has no such activation"
     return None

@@ -2,9 +2,10 @@
 
 from torch import fx
 
-from ..analysis.node_metadata import dtype_of, floats, shape_of
+from ..analysis.node_metadata import dtype_of, floats, records_gradients, shape_of
 from ..analysis.nodes import is_sole_use
 from ..analysis.op_table import read
+from ..runtime.norm_sites import Norm
 from ..runtime.sites import Concatenation, Site
 from .fusion_plan import Fusion, FusionPlan
 
@@ -12,7 +13,7 @@ from .fusion_plan import Fusion, FusionPlan
 def fuse_concatenations(plan: FusionPlan) -> None:
     for node in plan.graph.nodes:
         cat = read(node, "cat")
-        if cat is None or not all(map(floats, (node, *cat.operands))):
+        if cat is None or records_gradients(node) or not all(map(floats, (node, *cat.operands))):
             continue
         if any(len(shape_of(x)) != len(shape_of(node)) for x in cat.operands):
             continue  # cat ignores an empty vector
@@ -38,7 +39,7 @@ def _can_write(plan: FusionPlan, part: fx.Node, cat: fx.Node) -> bool:
     fusion = plan.fusions.get(part)
     return (
         fusion is not None
-        and not isinstance(fusion.site, Concatenation)
+        and not isinstance(fusion.site, (Concatenation, Norm))
         and fusion.site.has_natural_type
         and dtype_of(part) == dtype_of(cat)
         and is_sole_use(part, cat)

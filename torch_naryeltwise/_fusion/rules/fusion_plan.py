@@ -1,15 +1,17 @@
 """A graph while the rules work on it: what they have decided to fuse, and what to skip."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx
 
 from ..analysis.aliasing import Aliasing
-from ..analysis.node_metadata import dtype_of, floats, shape_of
+from ..analysis.node_metadata import dtype_of, floats, layout_of, records_gradients, shape_of
 from ..analysis.op_table import Op, is_number, read
+from ..analysis.readers import Readers
 from ..analysis.sensitivity import Sensitivity
 from ..runtime.guards import UncoveredCallError
-from ..runtime.layouts import Layout, Step
+from ..runtime.layouts import Step
 from ..runtime.sites import Site
 
 # One CUDA launch takes this many, and each keeps its memory until the site has run.
@@ -25,40 +27,57 @@ class Fusion:
     nodes: list[fx.Node]
     biased_convolutions: list[fx.Node] = field(default_factory=list)  # whose bias it adds
     is_faster: bool = True  # than the nodes, even where it cannot write into a cat's result
+    arguments: tuple[Any, ...] = ()  # that the site takes after its operands
+    second_result: fx.Node | None = None  # one of the nodes, which has other readers too
 
 
 class FusionPlan:
     def __init__(self, graph: fx.Graph, has_unseen_readers: bool) -> None:
         self.graph = graph
         self.aliasing = Aliasing(graph)
+        self.readers = Readers(graph)
         self.sensitivity = Sensitivity(graph, self.aliasing, has_unseen_readers)
         self.fusions: dict[fx.Node, Fusion] = {}
         self.skips: dict[fx.Node, str] = {}
         self.folds: list[tuple[list[fx.Node], fx.Node]] = []  # nodes, and their convolution
         self._taken: set[fx.Node] = set()
 
-    def renew_aliasing(self) -> None:
+    def renew_analyses(self) -> None:
         """The idioms turn writes and views into plain calls, which lets more be fused."""
-        self.aliasing = Aliasing(self.graph)
+        self.aliasing, self.readers = Aliasing(self.graph), Readers(self.graph)
 
-    def add(self, fusion: Fusion) -> None:
+    def add(self, fusion: Fusion) -> bool:
         """Teaches the site what its nodes would give, and keeps it if it can match that."""
         site, nodes = fusion.site, sorted(fusion.nodes, key=self.aliasing.place.__getitem__)
-        site.steps = _steps(fusion.operands, nodes)
-        site.set_types(
-            dtype_of(nodes[-1]), [(dtype_of(x), len(shape_of(x))) for x in fusion.operands]
-        )
+        site.steps = site.steps or _steps(fusion.operands, nodes)
+        types = [(dtype_of(x), len(shape_of(x))) for x in fusion.operands]
+        site.set_types(dtype_of(nodes[-1]), self.readers.type_needed(nodes[-1]), types)
+        if self._may_save_what_is_overwritten(fusion, nodes[-1]):
+            reason = "its backward pass would need a tensor that the model overwrites"
+            self.skips.update(dict.fromkeys(nodes, reason))
+            return False
         try:
             site.layout(tuple(map(layout_of, fusion.operands)))
         except UncoveredCallError as error:
             self.skips.update(dict.fromkeys(nodes, str(error)))
-        else:
-            self.keep(fusion)
+            return False
+        self.keep(fusion)
+        return True
+
+    def _may_save_what_is_overwritten(self, fusion: Fusion, last: fx.Node) -> bool:
+        """The model's own calls may save other tensors, such as autocast's copies."""
+        saved = [fusion.second_result] if fusion.second_result else fusion.operands
+        return records_gradients(last) and any(
+            self.aliasing.is_written_after(x, last) and not _is_from_weights(x) for x in saved
+        )
 
     def keep(self, fusion: Fusion) -> None:
         fusion.nodes.sort(key=self.aliasing.place.__getitem__)
         self.fusions[fusion.nodes[-1]] = fusion
         self._taken.update(fusion.nodes)
+
+    def is_taken(self, node: fx.Node) -> bool:
+        return node in self._taken
 
     def fusible(self, node: fx.Node, *kinds: str) -> Op | None:
         """The node's operation, if it is of these kinds and a site could do it."""
@@ -71,6 +90,8 @@ class FusionPlan:
         return op
 
     def _obstacle(self, node: fx.Node, op: Op) -> str | None:
+        if "stays" in node.meta:
+            return str(node.meta["stays"])
         result = floats(node)
         tensors = [x for x in op.operands if not is_number(x)]
         if result is None or not all(map(floats, tensors)):
@@ -81,13 +102,19 @@ class FusionPlan:
             return "it works on constants and 0-D tensors"
         if op.in_place and not self.aliasing.is_private(op.operands[0], node):
             return "it writes in place, and that may be seen through another name"
+        has_own_ties = op.kind in ("max", "min") or op.options.get("passes_gradient_at_bounds")
+        if has_own_ties and records_gradients(node):
+            return "its gradient at a tie or a bound differs from that of this package's op"
         if not self.sensitivity.may_round_once(node):
             return "a later call, such as floor or a comparison, would magnify any other rounding"
         return None
 
 
-def layout_of(node: fx.Node) -> Layout:
-    return shape_of(node), node.meta["floats"].strides
+def _is_from_weights(node: fx.Node) -> bool:
+    """A weight or a view of one."""
+    while node.op == "call_method" and not node.meta.get("writes"):
+        node = node.all_input_nodes[0]
+    return bool(node.meta.get("is_weight"))
 
 
 def _steps(operands: list[fx.Node], nodes: list[fx.Node]) -> list[Step]:

@@ -9,12 +9,12 @@ from typing import Any
 from torch import fx
 
 from ..analysis.aliasing import Aliasing, readers
-from ..analysis.node_metadata import dtype_of, floats, is_plain_value, shape_of
+from ..analysis.node_metadata import dtype_of, floats, is_plain_value, layout_of, shape_of
 from ..analysis.nodes import add_value, condense, is_sole_use, pin_numbers, value_of
 from ..analysis.op_table import Op, add_to_first_channels, name_of, read
 from ..runtime import layouts
 from ..runtime.guards import UncoveredCallError, expect
-from .fusion_plan import FusionPlan, layout_of
+from .fusion_plan import FusionPlan
 
 _ALL = slice(None)
 
@@ -67,7 +67,9 @@ def _rejoined(node: fx.Node, add: Op, head: fx.Node, narrow: fx.Node, aliasing: 
         return False
     if tail.args[0] is not wide or not is_sole_use(tail, cat) or shape_of(cat) != shape_of(wide):
         return False
-    if not aliasing.can_postpone([wide, narrow], node, cat):
+    if not aliasing.can_postpone([wide, narrow], node, cat) or not _shares_mode(
+        aliasing, [head, tail, cat]
+    ):
         return False
     pin_numbers([head.args[1], tail.args[1]])
     _condense([head, node, tail, cat], wide, narrow)
@@ -95,7 +97,7 @@ def _assigned(node: fx.Node, add: Op, head: fx.Node, narrow: fx.Node, aliasing: 
     later = [user for user in readers(wide) if aliasing.place[user] > aliasing.place[last]]
     if not aliasing.is_private(wide, *nodes, *later):
         return False
-    if not aliasing.can_postpone([wide, narrow], node, last):
+    if not aliasing.can_postpone([wide, narrow], node, last) or not _shares_mode(aliasing, nodes):
         return False
     pin_numbers([x.args[1] for x in nodes if x is not node])
     wide.replace_all_uses_with(last, later.__contains__)
@@ -105,6 +107,11 @@ def _assigned(node: fx.Node, add: Op, head: fx.Node, narrow: fx.Node, aliasing: 
 
 
 _SHORTCUTS = (_padded, _rejoined, _assigned)
+
+
+def _shares_mode(aliasing: Aliasing, nodes: list[fx.Node]) -> bool:
+    """A slice that was taken under `no_grad` passes no gradient on."""
+    return all(aliasing.can_postpone([], node, nodes[-1]) for node in nodes)
 
 
 def _condense(nodes: list[fx.Node], wide: fx.Node, narrow: fx.Node) -> None:
@@ -139,7 +146,9 @@ def _guard_zeros(zeros: fx.Node, narrow: fx.Node, cat: fx.Node) -> None:
 
 
 def _is_narrower(narrow: fx.Node, wide: fx.Node) -> bool:
-    if not (floats(narrow) and floats(wide)) or "constant" in {*narrow.meta, *wide.meta}:
+    if not (floats(narrow) and floats(wide)):
+        return False
+    if {"constant", "has_symbolic_width"} & {*narrow.meta, *wide.meta}:
         return False
     few, many = shape_of(narrow), shape_of(wide)
     return (

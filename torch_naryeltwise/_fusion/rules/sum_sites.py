@@ -80,10 +80,10 @@ def _fusion(total: Sum) -> Fusion:
         is_number = isinstance(term.x, float)
         x = torch.tensor(term.x, dtype=dtype, device="cpu") if is_number else refer(term.x)
         return TermPlan(
-            x, refer(term.scale), refer(term.bias), _briefly(term.activation), term.coeff
+            x, refer(term.scale), refer(term.bias), briefly(term.activation), term.coeff
         )
 
-    terms, activation = [lay_out(term) for term in total.terms], _briefly(total.activation)
+    terms, activation = [lay_out(term) for term in total.terms], briefly(total.activation)
     site = FusedSum(terms, activation)
     if total.is_shortcut:
         site = Shortcut(terms, activation, [shape_of(term.x)[1] for term in total.terms])  # type: ignore[arg-type]
@@ -96,6 +96,6 @@ def _fusion(total: Sum) -> Fusion:
     )
 
 
-def _briefly(activation: Activation | None) -> str | Activation | None:
+def briefly(activation: Activation | None) -> str | Activation | None:
     """The wrappers take a name fastest."""
     return activation.name if activation and not activation.parameters else activation

@@ -4,6 +4,7 @@ The graph is read from the top. Each node becomes a sum, and takes in the sums o
 where it is their only reader.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from torch import Tensor, fx
 
 from ..analysis.aliasing import is_read_only_by
-from ..analysis.node_metadata import shape_of
+from ..analysis.node_metadata import dtype_of, records_gradients, shape_of
 from ..analysis.nodes import constant_of, is_sole_use, nodes_in
-from ..analysis.op_table import Op, read
+from ..analysis.op_table import Op, is_number, read
 from .algebra import (
     LARGEST_LEARNED_BIAS,
     Constant,
@@ -30,6 +31,8 @@ Step = Callable[[Sum], Sum | None]
 
 # Each step copies the sum so far, so a limit keeps the time in step with the model.
 _MOST_NODES = 256
+# For these PyTorch saves at most the result, which the next layer saves anyway.
+_NEED_NO_INPUT = ("power", "tanh", "sigmoid", "leaky_relu")
 
 
 def fuse_sums(plan: FusionPlan) -> None:
@@ -54,7 +57,10 @@ class _Sums:
     def extend(self, operand: fx.Node, user: fx.Node, step: Step) -> Any:
         """The step applied to as much of the operand's making as it can take in."""
         making = self._making_of(operand, user)
-        return (making and step(making)) or step(Sum.of(operand))
+        total = making and step(making)
+        if total and not (records_gradients(user) and _saves_more(total, user)):
+            return total
+        return step(Sum.of(operand))
 
     def _making_of(self, operand: fx.Node, user: fx.Node) -> Sum | None:
         if total := self.open.get(operand):
@@ -73,6 +79,26 @@ class _Sums:
         return Sum((term,), biased_convolutions=(operand,))
 
 
+def _saves_more(total: Sum, node: fx.Node) -> bool:
+    """Whether its backward pass would hold more memory than that of the model's calls.
+
+    Behind a ReLU the op saves its result, and behind any other activation its terms.
+    """
+    shape = shape_of(node)
+    is_one_pixel = len(shape) > 2 and math.prod(shape[2:]) == 1
+    if total.activation is None or total.activation.name == "relu" or is_one_pixel:
+        return False
+    # The model saves the input of an activation or of a learned scale too.
+    extra = sum(
+        isinstance(term.x, fx.Node)
+        and shape_of(term.x).numel() * 8 > shape.numel()
+        and term.activation is None
+        and not (isinstance(term.scale, fx.Node) and records_gradients(term.scale))
+        for term in total.terms
+    )
+    return extra > (0 if total.activation.name in _NEED_NO_INPUT else 1)
+
+
 def _along_channels(vector: Tensor, rank: int) -> Tensor:
     return vector.view(-1, *[1] * (rank - 2))
 
@@ -87,26 +113,36 @@ def _activation(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
     return total
 
 
-def _batch_norm(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
-    (x,), rank = op.operands, len(shape_of(node))
-    given = {name: value for name, value in op.options.items() if value is not None}
-    values: dict[str, Any] = {name: _constant(value) for name, value in given.items()}
-    if any(value is None for value in values.values()):
-        sums.plan.skips[node] = "its statistics or parameters are computed in each call"
+def folded_batch_norm(op: Op) -> tuple[Tensor, Tensor] | None:
+    """Its scale and bias, if they are constant, and the mean is too small to cost digits."""
+    if op.options["training"] or not is_number(op.options["eps"]):
         return None
-    scale = values.get("weight", 1.0) / (values["variance"] + values["eps"]).sqrt()
+    names = ("mean", "variance", "weight", "bias")
+    values: dict[str, Any] = {
+        name: _constant(op.options[name]) for name in names if op.options[name] is not None
+    }
+    if any(value is None for value in values.values()):
+        return None
+    scale = values.get("weight", 1.0) / (values["variance"] + op.options["eps"]).sqrt()
     centre = values["mean"] * scale
     if not largest(centre) <= LARGEST_LEARNED_BIAS:
-        sums.plan.skips[node] = "its mean is so far from 0 that a folded bias would cost digits"
         return None
-    scale, bias = (_along_channels(x, rank) for x in (scale, values.get("bias", 0.0) - centre))
+    return scale, values.get("bias", 0.0) - centre
+
+
+def _batch_norm(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
+    (x,), rank = op.operands, len(shape_of(node))
+    factors = folded_batch_norm(op)
+    if factors is None:
+        return None
+    scale, bias = (_along_channels(factor, rank) for factor in factors)
 
     def normalize(total: Sum) -> Sum | None:
         term = total.lone_term()
         term = term and term.times(scale, may_rewrite=True)
         if term is None:
             return None
-        merged = bias if term.bias is None else term.bias + bias
+        merged = bias if term.bias is None else term.constant_bias() + bias
         return total.with_term(replace(term, bias=merged, has_learned_bias=True))
 
     total: Sum = sums.extend(x, node, normalize)
@@ -162,6 +198,8 @@ def _add(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
         total = sums.extend(right, node, signed)
     elif constant_of(left) is not None:
         total = sums.extend(right, node, lambda s: plus_constant(signed(s), left, 1.0))
+    elif alpha == 1 and _is_bias(right, left, node):
+        total = sums.extend(left, node, lambda s: s.biased(right))
     else:
         first: Sum = sums.extend(left, node, Sum.as_terms)
         second: Sum = sums.extend(right, node, signed)
@@ -173,6 +211,13 @@ def _add(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
             second = signed(Sum.of(right)) if second.is_shortcut else second
         total = first.plus(second if first.keeps_order_beside(second) else signed(Sum.of(right)))
     return total
+
+
+def _is_bias(addend: fx.Node, x: fx.Node, node: fx.Node) -> bool:
+    """A bias has no say in the result's type, and the term's activation can follow it."""
+    is_small = shape_of(addend).numel() < shape_of(x).numel() or node.meta.get("is_bias")
+    has_result_shape = shape_of(x) == shape_of(node) and dtype_of(x) == dtype_of(node)
+    return bool(is_small) and has_result_shape and read(addend, "mul", "activation") is None
 
 
 def _shortcut(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:

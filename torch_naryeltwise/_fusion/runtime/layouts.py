@@ -4,6 +4,7 @@ A site is laxer than those calls: it broadcasts where batch norm or `+=` would r
 their rules here, and stops the graph where the model would fail or do something else.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class Step(NamedTuple):
-    kind: str  # as in analysis/op_table.py
+    kind: str  # a key of `_RULES`; any other is elementwise
     inputs: tuple[int | Layout, ...]  # a constant's layout, or an index into operands and steps
     in_place: bool
     widths: tuple[int, ...]  # the channels that each input must have, if that matters
@@ -42,7 +43,7 @@ def concatenated(parts: Sequence[Layout], dim: int) -> Layout:
         raise UncoveredCallError("the parts of a cat do not fit")
     sizes = list(parts[0][0])
     sizes[dim] = width
-    return _dense(tuple(sizes), all(map(_is_like_channels_last, parts)))
+    return _dense(tuple(sizes), all(map(is_like_channels_last, parts)))
 
 
 def memory_format_of(dense: Layout) -> torch.memory_format:
@@ -57,6 +58,10 @@ def same_order(layout: Layout, strides: Sequence[int]) -> bool:
     return all(size < 2 or a == b for size, a, b in zip(*layout, strides, strict=True))
 
 
+def is_contiguous(layout: Layout) -> bool:
+    return same_order(layout, _dense(layout[0], False)[1])
+
+
 def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
     result = native.broadcast_layout(first, second or first)
     if result is None:
@@ -67,7 +72,7 @@ def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
 def _standard(layout: Layout) -> Layout:
     """Batch norm and `cat` know only two layouts, while a site keeps whichever it is given."""
     kept = _broadcast(layout)
-    if not same_order(kept, _dense(layout[0], _is_like_channels_last(layout))[1]):
+    if not same_order(kept, _dense(layout[0], is_like_channels_last(layout))[1]):
         raise UncoveredCallError("the model's calls would change the memory layout")
     return kept
 
@@ -75,7 +80,7 @@ def _standard(layout: Layout) -> Layout:
 def shortcut(wide: Layout, narrow: Layout) -> Layout:
     """Where the two lie in different orders, each spelling of the residual follows another."""
     results = _standard(wide), _standard(narrow)
-    are_contiguous = [same_order(x, _dense(x[0], False)[1]) for x in results]
+    are_contiguous = [is_contiguous(x) for x in results]
     if narrow[0] != (wide[0][0], narrow[0][1], *wide[0][2:]) or len(set(are_contiguous)) > 1:
         raise UncoveredCallError("the parts of a residual differ in size or memory layout")
     # A map of one pixel lies in both orders, and its strides say which one later calls follow.
@@ -84,7 +89,27 @@ def shortcut(wide: Layout, narrow: Layout) -> Layout:
     return results[0]
 
 
-_RULES: dict[str, Any] = {"batch_norm": _standard, "shortcut": shortcut}
+def _instance_norm(layout: Layout) -> Layout:
+    if math.prod(layout[0][2:]) == 1:
+        raise UncoveredCallError("an instance norm's maps have a single pixel")
+    return _dense(layout[0], False)
+
+
+def _rms_norm(layout: Layout) -> Layout:
+    if is_like_channels_last(layout):
+        raise UncoveredCallError("PyTorch's RMS norm may keep channels_last")
+    return _dense(layout[0], False)
+
+
+_RULES: dict[str, Any] = {
+    "batch_norm": _standard,
+    "instance_norm": _instance_norm,
+    "layer_norm": lambda layout: _dense(layout[0], False),
+    "rms_norm": _rms_norm,
+    "keeps_format": lambda layout: _dense(layout[0], is_like_channels_last(layout)),
+    "gives_contiguous": lambda layout: _dense(layout[0], False),
+    "shortcut": shortcut,
+}
 
 
 def _inside_out(rank: int, is_channels_last: bool) -> list[int]:
@@ -99,7 +124,7 @@ def _dense(sizes: tuple[int, ...], is_channels_last: bool) -> Layout:
     return sizes, tuple(strides)
 
 
-def _is_like_channels_last(layout: Layout) -> bool:
+def is_like_channels_last(layout: Layout) -> bool:
     """As PyTorch judges it, which takes a tensor that could be either for contiguous."""
     sizes, strides = layout
     if len(sizes) not in (4, 5) or 0 in sizes or strides[1] == 0:

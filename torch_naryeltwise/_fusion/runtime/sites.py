@@ -15,6 +15,7 @@ from .guards import UncoveredCallError
 from .layouts import Layout, Step
 
 Operands = Sequence[Tensor]
+TypesAndRanks = Sequence[tuple[torch.dtype, int]]
 
 _MOST_LAYOUTS = 64
 
@@ -30,6 +31,7 @@ class Site:
         self.overwrites_input = False  # whether nothing else reads the first operand
         self.widened: int | None = None  # an operand to convert, so that the op has this type
         self.has_natural_type = True
+        self.may_stop = True  # Otherwise a call that it does not cover gets the op's own layout.
         self._layouts: dict[tuple[Layout, ...], Layout] = {}
 
     def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
@@ -39,11 +41,15 @@ class Site:
         """The operands that decide the op's own type."""
         return range(count)
 
-    def set_types(self, dtype: torch.dtype, operands: Sequence[tuple[torch.dtype, int]]) -> None:
-        """Each operand is a type and a rank. Only autocast and mixed models need a conversion."""
+    def set_types(self, dtype: torch.dtype, needed: torch.dtype, operands: TypesAndRanks) -> None:
+        """The model gives `dtype`, and its readers can do with `needed`.
+
+        Only autocast and mixed models need a conversion.
+        """
         typed_by = self.typed_by(len(operands))
         deciding = [i for i in typed_by if operands[i][1]] or typed_by
         natural = reduce(torch.promote_types, [operands[i][0] for i in deciding])
+        dtype = natural if natural == needed else dtype
         self.dtype, self.has_natural_type = dtype, natural == dtype
         self.widened = deciding[0] if torch.promote_types(natural, dtype) != natural else None
 
@@ -58,21 +64,24 @@ class Site:
     def _work_out_layout(self, operands: tuple[Layout, ...]) -> Layout:
         return layouts.follow(self.steps, operands)
 
-    def __call__(self, *operands: Tensor) -> Tensor:
+    def layout_for(self, given: tuple[Layout, ...]) -> Layout | None:
+        try:
+            return self.layout(given)
+        except UncoveredCallError:
+            if self.may_stop:
+                raise
+            return None
+
+    def __call__(self, *operands: Any) -> Any:
         given = tuple([(x.shape, x.stride()) for x in operands])
-        layout = self.layout(given)
+        layout = self.layout_for(given)
         if not self.has_natural_type:
             result = self.compute(self._converted(operands), None).to(self.dtype)
         elif self.overwrites_input and given[0] == layout and not torch.is_grad_enabled():
             return self.compute(operands, operands[0])
         else:
             result = self.compute(operands, None)
-        if result.stride() == layout[1]:
-            return result
-        if layouts.same_order(layout, result.stride()):
-            return result.as_strided(*layout)
-        # The operands lie in different orders, and the model's calls would follow another one.
-        return result.new_empty_strided(*layout).copy_(result)
+        return in_layout(result, layout)
 
     def _converted(self, operands: Operands) -> Operands:
         converted = list(operands)
@@ -82,12 +91,21 @@ class Site:
         return converted
 
 
+def in_layout(result: Tensor, layout: Layout | None) -> Tensor:
+    if layout is None or result.stride() == layout[1]:
+        return result
+    if layouts.same_order(layout, result.stride()):
+        return result.as_strided(*layout)
+    # The model's calls would follow another order than the op does.
+    return result.new_empty_strided(*layout).copy_(result)
+
+
 class TermPlan(NamedTuple):
     """A `Term`, with an operand's index for each tensor that is not constant."""
 
     x: int | Tensor
     scale: int | Tensor | float | None
-    bias: Tensor | float | None
+    bias: int | Tensor | float | None
     activation: str | Activation | None
     coeff: float
 
@@ -107,7 +125,7 @@ class FusedSum(Site):
             Term(
                 operands[x] if type(x) is int else x,
                 operands[scale] if type(scale) is int else scale,
-                bias,
+                operands[bias] if type(bias) is int else bias,
                 activation,
                 coeff,
             )
@@ -182,11 +200,14 @@ class Concatenation(Site):
         return layouts.concatenated(self._part_layouts(operands), self.dim)
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            parts = [site(*operands[own]) if site else operands[own][0] for site, own in self.parts]
-            return torch.cat(parts, self.dim)
         given = tuple([(x.shape, x.stride()) for x in operands])
-        layout, device = self.layout(given), operands[0].device
+        layout, device = self.layout_for(given), operands[0].device
+        if layout is None or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
+            parts = [
+                site.compute(operands[own], None) if site else operands[own][0]
+                for site, own in self.parts
+            ]
+            return in_layout(torch.cat(parts, self.dim), layout)
         order = layouts.memory_format_of(layout)
         result = torch.empty(layout[0], dtype=self.dtype, device=device, memory_format=order)
         widths = [sizes[self.dim] for sizes, _ in self._part_layouts(given)]

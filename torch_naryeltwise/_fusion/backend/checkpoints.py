@@ -1,0 +1,54 @@
+"""Turns Dynamo's tag for activation checkpointing back into a call of `checkpoint`.
+
+The tag is meant for AOTAutograd. Run as it is, it would keep all activations, and would update a
+batch norm's statistics once where eager PyTorch does so twice.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import checkpoint
+
+Rewrite = Callable[[fx.GraphModule, Sequence[bool]], Callable[..., Any]]
+
+
+def restore_checkpoints(module: fx.GraphModule, graph: fx.Graph, rewrite: Rewrite) -> None:
+    tag = torch.ops.higher_order.tag_activation_checkpoint
+    for node in graph.find_nodes(op="call_function", target=tag):
+        attribute, *inputs = node.args
+        body = getattr(module, attribute.target)
+        weights = [isinstance(x, fx.Node) and x.meta.get("is_weight", False) for x in inputs]
+        # A selective policy names PyTorch's ops, so it must go on seeing those.
+        policy = body.meta.get("_checkpoint_context_fn")
+        function = body.forward if policy else rewrite(body, weights)
+        options = {**node.kwargs, "context_fn": policy} if policy else dict(node.kwargs)
+        node.target, node.args, node.kwargs = (
+            _Checkpoint(function, weights, options),
+            tuple(inputs),
+            {},
+        )
+        if not attribute.users:
+            graph.erase_node(attribute)
+
+
+class _Checkpoint:
+    """Dynamo has made arguments of the weights. `checkpoint` would refuse to see those change."""
+
+    __name__ = "checkpoint"
+
+    def __init__(
+        self, function: Callable[..., Any], weights: Sequence[bool], options: dict[str, Any]
+    ) -> None:
+        self._function, self._weights, self._options = function, weights, options
+
+    def __call__(self, *inputs: Any) -> Any:
+        pairs = list(zip(inputs, self._weights, strict=True))
+        weights = [x if is_weight else None for x, is_weight in pairs]
+
+        def run(*others: Any) -> Any:
+            rest = iter(others)
+            return self._function(*[next(rest) if x is None else x for x in weights])
+
+        return checkpoint(run, *[x for x, is_weight in pairs if not is_weight], **self._options)

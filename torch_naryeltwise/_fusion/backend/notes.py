@@ -1,0 +1,171 @@
+"""Gives a Dynamo graph the notes of analysis/node_metadata.py, from the fake value of each node."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensor
+
+from ..analysis.node_metadata import FLOATS, TensorFacts, floats, is_plain_value
+from ..analysis.op_table import name_of, read
+from ..capture.tensor_calls import changes_layout, written_arguments
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_SYMBOLIC = object()  # the value of a number that varies; it equals no other
+_KNOWN_MODULES = re.compile(r"(torch|_?operator|builtins|math)(\.|$)")
+_HARMLESS = re.compile(r"_(log_api_usage|check|assert)")  # They give nothing, and switch nothing.
+# `dynamic=True` makes inputs of these calls' floats, though it guards their values all the same.
+_READ_FLOATS = ("leaky_relu", "hardtanh", "dropout", "batch_norm", "group_norm", "layer_norm")
+
+
+def add_notes(graph: fx.Graph, weights: Sequence[bool] | None) -> None:
+    for node in graph.nodes:
+        if node.op == "call_function" and name_of(node) in _READ_FLOATS:
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _guarded_float)
+    # After `x.unsqueeze_(0)`, the fake value no longer shows what earlier calls saw.
+    reshaped = {id(_value_of(x.args[0])) for x in graph.nodes if _changes_layout(x)}
+    for node in graph.nodes:
+        if id(_value_of(node)) not in reshaped:
+            _note_value(node)
+        _note_scope(node)
+        if node.op.startswith("call"):
+            _note_effects(node)
+    for i, node in enumerate(graph.find_nodes(op="placeholder")):
+        node.meta["is_weight"] = _is_weight(node) if weights is None else weights[i]
+    _name_results_of_writes(graph)
+    _move_questions_up(graph)
+
+
+def _value_of(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def _guarded_float(node: fx.Node) -> Any:
+    """Reading the value makes Dynamo guard it."""
+    value = _value_of(node)
+    return float(value) if isinstance(value, torch.SymFloat) and value.node.has_hint() else node
+
+
+def _changes_layout(node: fx.Node) -> bool:
+    return node.op.startswith("call") and bool(node.args) and changes_layout(name_of(node))
+
+
+def _is_weight(node: fx.Node) -> bool:
+    is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
+    return is_static or isinstance(_value_of(node), nn.Parameter)
+
+
+def _fixed(number: Any) -> Any:
+    """Without adding a guard."""
+    if isinstance(number, torch.SymInt) and number.node.expr.is_number:
+        return int(number.node.expr)
+    return number if isinstance(number, (int, float)) else _SYMBOLIC
+
+
+def _note_value(node: fx.Node) -> None:
+    value = _value_of(node)
+    if isinstance(value, _NUMBERS):
+        node.meta["value"] = _fixed(value)
+    elif isinstance(value, tuple) and value and all(isinstance(x, _NUMBERS) for x in value):
+        node.meta["value"] = tuple(map(_fixed, value))
+    elif isinstance(value, Tensor):
+        node.meta["records_gradients"] = value.requires_grad
+        if not (value.is_floating_point() or value.is_complex()):
+            node.meta["is_discrete"] = True
+        elif _is_ordinary(value):
+            shape, strides = _example_sizes(value.shape), _example_sizes(value.stride())
+            if None not in shape + strides:
+                node.meta["floats"] = TensorFacts(
+                    torch.Size(shape), strides, value.dtype, value.device
+                )
+            if value.dim() > 1 and _fixed(value.shape[1]) is _SYMBOLIC:
+                node.meta["has_symbolic_width"] = True
+
+
+def _is_ordinary(value: Tensor) -> bool:
+    return (
+        type(value) is FakeTensor
+        and value.dtype in FLOATS
+        and value.layout is torch.strided
+        and value.device.type in ("cpu", "cuda")
+        and not (value.is_nested or torch.version.hip)
+    )
+
+
+def _example_sizes(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    """A size that depends on the data has no example, and gives None."""
+    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
+
+
+def _note_scope(node: fx.Node) -> None:
+    path, kind = [("", object), *node.meta.get("nn_module_stack", {}).values()][-1]
+    # Dynamo's paths are expressions, such as L['self'].layer1[0].
+    names = re.findall(r"\w+", re.sub(r"^.*?L\['\w+'\]|_modules|__dict__", "", path))
+    node.meta["scope"] = ".".join(names)
+    if isinstance(kind, type) and issubclass(kind, nn.SyncBatchNorm):
+        node.meta["stays"] = "SyncBatchNorm stays PyTorch's"
+
+
+def _note_effects(node: fx.Node) -> None:
+    if read(node) or is_plain_value(node) or _HARMLESS.match(name_of(node)):
+        return
+    target: Any = node.target
+    module = getattr(target, "__module__", None) or "torch"
+    is_opaque = node.op == "call_module" or (
+        node.op == "call_function"
+        and (
+            isinstance(target, torch._ops.HigherOrderOperator)
+            or not _KNOWN_MODULES.match(module)
+            or module.startswith("torch._ops")
+        )
+    )
+    written = written_arguments(target, name_of(node), node.args, node.kwargs)
+    has_inplace_flag = module == "torch.nn.functional" and node.args and _is_input(node)
+    node.meta["writes"] = bool(is_opaque or has_inplace_flag or any(written))
+    node.meta["switches_mode"] = _value_of(node) is None and not any(
+        isinstance(_value_of(x), Tensor) for x in node.all_input_nodes
+    )
+
+
+def _is_input(node: fx.Node) -> bool:
+    """Whether the call gave its first argument back."""
+    return _value_of(node) is not None and _value_of(node) is _value_of(node.args[0])
+
+
+def _name_results_of_writes(graph: fx.Graph) -> None:
+    """After `x.relu_()` Dynamo goes on with `x`, where the rules expect the call's result."""
+    latest: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        for source in node.all_input_nodes:
+            newest = source
+            while newest in latest:
+                newest = latest[newest]
+            if newest is not source:
+                node.replace_input_with(source, newest)
+        op = read(node, "activation", "add", "mul", "div")
+        if op and op.in_place and floats(node) and floats(op.operands[0]):
+            latest[op.operands[0]] = node
+
+
+def _move_questions_up(graph: fx.Graph) -> None:
+    """Drop-path asks its input for a size and for `new_empty`, and so would split a chain."""
+    for node in list(graph.nodes):
+        x: Any = node.args[0] if node.op == "call_method" else None
+        facts = floats(x)
+        if facts and node.target == "new_empty" and len(node.args) == 2 and not node.kwargs:
+            node.op, node.target, node.args = "call_function", torch.empty, node.args[1:]
+            node.kwargs = {"dtype": facts.dtype, "device": facts.device}
+        elif facts and node.target == "size" and node.all_input_nodes == [x]:
+            while source := _source_of_same_size(x):
+                x = source
+            if x.op != "placeholder":
+                x.append(node)
+            node.update_arg(0, x)
+
+
+def _source_of_same_size(node: fx.Node) -> fx.Node | None:
+    op, sizes = read(node), str(_value_of(node).shape)
+    operands = op.operands if op and op.kind not in ("getitem", "setitem") else ()
+    return next((x for x in operands if floats(x) and str(_value_of(x).shape) == sizes), None)

@@ -1,0 +1,61 @@
+"""Makes a bias that is an input of the graph a call of its own, which the sums can then take in.
+
+cuDNN leaves the bias to a slow broadcasting add, and its gradient to one more pass. The CPU's
+convolutions, and all linear layers, add it for free. But where an activation follows a linear
+layer, that activation's backward pass can sum the bias's gradient.
+"""
+
+from torch import fx
+
+from ..analysis.node_metadata import TensorFacts, floats, layout_of, records_gradients, shape_of
+from ..analysis.nodes import add_call
+from ..analysis.op_table import read
+from ..runtime.layouts import is_like_channels_last
+from .convolutions import replace_parameters
+
+BIAS_DEVICES = ("cuda",)
+
+
+def split_biases(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        op = read(node, "conv", "linear")
+        if op is None or not all(map(floats, (node, op.options["weight"], op.options["bias"]))):
+            continue
+        weight, bias = op.options["weight"], op.options["bias"]
+        if "constant" in bias.meta or node.meta["floats"].device.type not in BIAS_DEVICES:
+            continue
+        if op.kind == "conv" and not _has_bias_in_kernel(node, weight):
+            _split(node, bias, len(shape_of(weight)) - 2)
+        elif op.kind == "linear" and _shares_backward_pass(node, bias):
+            _split(node, bias, 0)
+
+
+def _has_bias_in_kernel(conv: fx.Node, weight: fx.Node) -> bool:
+    """PyTorch's own kernel for a depthwise convolution in NCHW adds the bias itself."""
+    return shape_of(weight)[1] == 1 and not is_like_channels_last(layout_of(conv))
+
+
+def _shares_backward_pass(linear: fx.Node, bias: fx.Node) -> bool:
+    activation = read(next(iter(linear.users), None), "activation")
+    return (
+        activation is not None
+        and len(linear.users) == 1
+        and activation.options["activation"].name in ("relu", "gelu", "gelu_tanh", "silu")
+        and shape_of(bias) == shape_of(linear)[-1:]
+        and records_gradients(linear)
+        and records_gradients(bias)
+    )
+
+
+def _split(layer: fx.Node, bias: fx.Node, spatial_dims: int) -> None:
+    readers, ones = list(layer.users), (1,) * spatial_dims
+    replace_parameters(layer, bias=None)
+    with layer.graph.inserting_before(layer.next):
+        if spatial_dims:
+            own: TensorFacts = bias.meta["floats"]
+            facts = own._replace(shape=own.shape + ones, strides=own.strides + ones)
+            bias = add_call(layer, facts, "view", bias, -1, *ones)
+        add = add_call(layer, layer.meta["floats"], "add_", layer, bias)
+    add.meta.update(calls=["bias"], is_bias=True, records_gradients=records_gradients(layer))
+    for reader in readers:
+        reader.replace_input_with(layer, add)
