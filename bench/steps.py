@@ -86,7 +86,6 @@ def measure(name: str, device: str, contenders: list[str]) -> dict[str, Figures]
 def main() -> None:
     options = parse_options(__doc__, MODELS, no_inductor="skip its compile time")
     contenders = [who for who in BACKENDS if not (options.no_inductor and who == "Inductor")]
-    torch.backends.cudnn.benchmark = True
     report, results = Report(options, "steps"), {}
 
     def figures(title: str, name: str) -> Figures:

@@ -45,7 +45,10 @@ TRAINING_STEPS = {
     "batch statistics": counted_norm,
     "norm": stored_norm,
     "frozen norm": frozen_norm,
-    "group norm": lambda m, a, b, k: F.group_norm(a, 1, m.bn.weight, m.bias),
+    # On the CPU, PyTorch's backward pass crashes if only the parameters need a gradient.
+    "group norm": lambda m, a, b, k: F.group_norm(
+        a if a.requires_grad else a + m.bias[0], 1, m.bn.weight, m.bias
+    ),
     "instance norm": lambda m, a, b, k: F.instance_norm(a, weight=m.bias, eps=0.1),
     "layer norm": lambda m, a, b, k: F.layer_norm(a, a.shape[1:]),
     "RMS norm": lambda m, a, b, k: F.rms_norm(a, a.shape[-1:], eps=0.1),
@@ -101,7 +104,7 @@ def check(seed, device):
                 probe = outcome(copy.deepcopy(model), inputs)
             except (RuntimeError, ValueError):
                 continue
-            if not all(x is None or (x.abs() < 1e4).all() for x in probe.values()):
+            if not all(x is None or (x.numel() and x.abs().max() < 1e4) for x in probe.values()):
                 continue
             try:
                 found, expected = outcome(twin, inputs), outcome(model, inputs)
