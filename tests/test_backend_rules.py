@@ -140,6 +140,17 @@ def test_layer_scale_and_drop_path_share_the_add(drop, dynamic, device):
     check_autocast(model, x)
 
 
+def test_the_weights_of_an_unused_output_see_no_backward_pass(device):
+    deep = nn.Sequential(*(nn.Conv2d(C, C, 1) for _ in range(4)))
+    model = Parts(lambda m, x: (m.deep(x), m.a(m.b(x))), deep=deep).to(device)
+    twin, calls = compiled_copy(model), []
+    twin.a.weight.register_hook(calls.append)
+    with torch.autocast(device, torch.bfloat16):
+        used, _ = twin(images(device))
+    used.sum().backward()
+    assert not calls and twin.deep[0].weight.grad.dtype == torch.float32
+
+
 def saved_bytes(model, x):
     storages = {}
 

@@ -16,7 +16,7 @@ from compiling import (
     sites_in,
     step,
 )
-from fusing import C, Parts, batch_norm, images
+from fusing import C, Parts, images
 from test_backend_rules import rows, saved_bytes, with_norms
 from test_fuse_rules import block, gate
 from torch import nn
@@ -274,6 +274,6 @@ def test_dropout_draws_the_same_mask_after_a_norm(device):
 
 
 def test_pytorchs_refusal_of_one_value_for_each_channel(device):
-    twin = compiled_copy(nn.Sequential(batch_norm(), nn.ReLU()).to(device))
+    twin = compiled_copy(Parts(lambda m, x: m.bn(x).relu()).to(device).train())
     with pytest.raises(Exception, match="more than 1 value per channel"):
         twin(torch.randn(1, C, 1, 1, device=device))

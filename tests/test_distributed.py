@@ -4,9 +4,15 @@ import formulas
 import torch
 import torch.distributed as dist
 from calls import CALLS
+from compiling import assert_same_step, logged_tables, sites_in, step
+from fusing import Parts, images
 from networks import twins
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from test_backend_rules import with_norms
+from test_backend_training import network
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 import torch_naryeltwise as ne
 
@@ -28,9 +34,9 @@ def data_parallel(rank):
     model = DistributedDataParallel(fused)
     optimizers = [torch.optim.SGD(twin.parameters(), lr=0.1) for twin in (fused, plain)]
     for _ in range(3):
-        images, weights = torch.randn(4, 3, 8, 8), torch.randn(8, 8, 8)
-        (model(images.chunk(2)[rank]) * weights).mean().backward()
-        (plain(images.double()) * weights).mean().backward()
+        batch, weights = torch.randn(4, 3, 8, 8), torch.randn(8, 8, 8)
+        (model(batch.chunk(2)[rank]) * weights).mean().backward()
+        (plain(batch.double()) * weights).mean().backward()
         for own, expected in zip(fused.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(own.grad, expected.grad.float())
         for optimizer in optimizers:
@@ -78,6 +84,45 @@ def sharded_tensors(rank):
     ne.eltwise([ne.activation_sum_(x, y, "mish"), 2], "mul", out=y)
     assert x.placements == y.placements == (Shard(0),)
     torch.testing.assert_close(y.full_tensor(), 2 * formulas.activation_sum(*whole[:2], "mish"))
+
+
+def back_end(rank):
+    def blocks():
+        torch.manual_seed(0)
+        first, second = (with_norms(network_of_maps) for _ in range(2))
+        # These weights fill several of DDP's buckets, so that Dynamo splits the graph.
+        wide = torch.nn.Sequential(torch.nn.Conv2d(8, 4000, 3), torch.nn.Conv2d(4000, 8, 3))
+        model = Parts(lambda m, x: m.second(m.wide(m.first(x))), first=first, wide=wide)
+        model.second = second
+        return model.train()
+
+    def replicated(model):
+        return DistributedDataParallel(model, bucket_cap_mb=1, find_unused_parameters=True)
+
+    def sharded(model):
+        for part in (model.first, model.second, model):
+            fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
+        return model
+
+    for wrap in (replicated, sharded):
+        eager, twin = wrap(blocks()), wrap(blocks())
+        torch.manual_seed(rank)
+        with logged_tables() as tables:
+            twin.compile(backend="naryeltwise")
+            for x in images(batch=6).chunk(2):
+                found, expected = (
+                    tree_map_only(DTensor, DTensor.full_tensor, step(m, x)) for m in (twin, eager)
+                )
+                assert_same_step(found, expected, 1e-4)
+        assert len(tables) > 1 and sites_in(tables)["batch_norm"] >= 2
+
+
+def network_of_maps(m, x):
+    return network(m, x).permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+
+
+def test_the_back_end_under_ddp_and_fsdp(tmp_path):
+    spawn(back_end, tmp_path)
 
 
 def test_distributed_data_parallel_matches_one_process(tmp_path):

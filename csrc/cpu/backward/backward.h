@@ -83,6 +83,12 @@ class GradOutputWriter {
     write_block(block, values);
   }
 
+  // The tensor's own part of a whole tile, unless the gradient is summed.
+  std::optional<Block> block_of(GradOutputId id) const {
+    if (totals_[id] != nullptr) return std::nullopt;
+    return tile_.block(plan_.outputs[id].operand);
+  }
+
  private:
   using V = Vec<Real>;
 

@@ -40,14 +40,13 @@ class ElementwiseGradient : TileSteps<Real> {
  public:
   ElementwiseGradient(const ElementwiseGradientPlan& plan, const Tiles& tile,
                       GradOutputWriter<Real>& outputs)
-      : TileSteps<Real>(plan.geometry, tile), plan_(plan), outputs_(outputs) {}
+      : TileSteps<Real>(plan.geometry, tile),
+        plan_(plan),
+        outputs_(outputs),
+        is_bfloat16_(has_bfloat16(plan.geometry)) {}
 
   void compute_tile() {
-    Values<Real> grad = reader_.read(plan_.grad, whole(), grad_);
-    if (!plan_.relu_result.is_number()) {
-      const auto gate = [](V y, V g) { return math::relu_gradient(y, g); };
-      grad = step(grad_, gate, reader_.read(plan_.relu_result, whole(), values_), grad);
-    }
+    Values<Real> grad = read_gradient();
     if (plan_.fold != Fold::kSum) return through_fold(grad);
     if (!plan_.activation.is_identity()) {
       grad = chain(grad_, grad, plan_.activation, sum_of_terms());
@@ -62,6 +61,42 @@ class ElementwiseGradient : TileSteps<Real> {
   using V = Vec<Real>;
   using L = Lanes<V>;
   using Steps::factor_, Steps::multiply, Steps::reader_, Steps::step, Steps::whole;
+
+  // The commonest steps read and write a half type where it lies, which saves a step for each.
+  template <class Body>
+  Values<Real> with_half(Body&& body) {
+    Values<Real> result;
+    with_half_type<Real>(is_bfloat16_, [&](auto half) { result = body(half); });
+    return result;
+  }
+
+  Values<Real> read_gradient() {
+    return with_half([&](auto half) {
+      using Half = decltype(half);
+      const int64_t count = this->tile_.size();
+      const Values<Real> grad = reader_.template read<Half>(plan_.grad, whole(), grad_);
+      if (!plan_.relu_result.is_number()) {
+        const auto gate = [](V y, V g) { return math::relu_gradient(y, g); };
+        const Values<Real> result =
+            reader_.template read<Half>(plan_.relu_result, whole(), values_);
+        return map<Half>(count, {grad_.tile.data}, gate, result, grad);
+      }
+      return grad.is_half ? map<Half>(count, {grad_.tile.data}, [](V g) { return g; }, grad) : grad;
+    });
+  }
+
+  void emit_product(GradOutputId id, Values<Real> grad, const Source& factor,
+                    const TermExtent& extent) {
+    const std::optional<Block> block = extent.is_whole ? outputs_.block_of(id) : std::nullopt;
+    const Values<Real> product = with_half([&](auto half) {
+      using Half = decltype(half);
+      const std::optional<Target> own = block ? in_place<Real, Half>(*block) : std::nullopt;
+      return map<Half>(this->tile_.size(), own.value_or(Target{values_.tile.data}),
+                       std::multiplies<V>(), reader_.template read<Half>(factor, extent, values_),
+                       grad.as_run());
+    });
+    if (product.data == values_.tile.data) outputs_.emit(id, product, extent);
+  }
 
   Values<Real> read_affine(const TermPlan& term, const TermExtent& extent) {
     const Values<Real> x = reader_.read(term.x, extent, values_);
@@ -101,21 +136,19 @@ class ElementwiseGradient : TileSteps<Real> {
   void through_term(const TermPlan& term, const TermGradOutputs& wanted, Values<Real> grad) {
     const TermExtent extent = reader_.extent_of(term);
     if (extent.is_empty()) return;
-    const auto emit_product = [&](GradOutputId id, Values<Real> factor) {
-      outputs_.emit(id, step(values_, std::multiplies<V>(), grad, factor), extent);
-    };
     grad = multiply(other_, grad, Source{term.coeff * plan_.post_scale}, extent);
-    if (wanted.weight != kUnwanted) emit_product(wanted.weight, read_activated(term, extent));
+    if (wanted.weight != kUnwanted)
+      outputs_.emit(wanted.weight,
+                    step(values_, std::multiplies<V>(), grad, read_activated(term, extent)),
+                    extent);
     if (wanted.x == kUnwanted && wanted.scale == kUnwanted && wanted.bias == kUnwanted) return;
     if (!term.activation.is_identity()) {
       grad = chain(other_, grad, term.activation, read_affine(term, extent));
     }
     grad = multiply(other_, grad, term.weight, extent);
     if (wanted.bias != kUnwanted) outputs_.emit(wanted.bias, grad, extent);
-    if (wanted.scale != kUnwanted)
-      emit_product(wanted.scale, reader_.read(term.x, extent, values_));
-    if (wanted.x != kUnwanted)
-      outputs_.emit(wanted.x, multiply(other_, grad, term.scale, extent), extent);
+    if (wanted.scale != kUnwanted) emit_product(wanted.scale, grad, term.x, extent);
+    if (wanted.x != kUnwanted) emit_product(wanted.x, grad, term.scale, extent);
   }
 
   Values<Real> input(size_t t) { return reader_.read(plan_.terms[t].x, whole(), values_); }
@@ -161,6 +194,7 @@ class ElementwiseGradient : TileSteps<Real> {
 
   const ElementwiseGradientPlan& plan_;
   GradOutputWriter<Real>& outputs_;
+  const bool is_bfloat16_;
   Scratch<Real> grad_, values_, bias_, other_;
 };
 

@@ -23,4 +23,16 @@ Values<Real> chain_rule(int64_t count, Real* to, const Activation& activation, V
   return grad;
 }
 
+// The same at x * scale + bias, which saves a step.
+template <class Real>
+Values<Real> affine_chain_rule(int64_t count, Real* to, const Activation& activation,
+                               Values<Real> x, Run<Real> scale, Run<Real> bias, Values<Real> grad) {
+  using V = Vec<Real>;
+  visit_derivative<V>(narrowed<Real>(activation), [&](auto f) {
+    const auto step = [f](V a, V s, V b, V g) { return f(Lanes<V>::fma(a, s, b), g); };
+    grad = map<Real>(count, {to}, step, x, scale, bias, grad.as_run());
+  });
+  return grad;
+}
+
 }  // namespace ne::cpu::CPU_CAPABILITY

@@ -14,11 +14,12 @@
 namespace ne::cpu::CPU_CAPABILITY {
 
 // Indices are ANDed with the mask. A constant has a mask of 0, so one chunk stands for its whole
-// run.
+// run. In a tensor's own memory, loops prefetch `ahead` elements on. Doing so in a buffer would
+// only fill the L1 cache with what lies behind it.
 template <class T>
 struct Run {
   const T* data;
-  int64_t index_mask = -1;
+  int64_t index_mask = -1, ahead = 0;
 };
 
 // A run whose type, Real or Half, is known only at run time.
@@ -26,23 +27,25 @@ template <class Real>
 struct Values {
   const void* data = nullptr;
   bool is_half = false;
-  int64_t index_mask = -1;
+  int64_t index_mask = -1, ahead = 0;
 
-  Run<Real> as_run() const { return {static_cast<const Real*>(data), index_mask}; }
+  Run<Real> as_run() const { return {static_cast<const Real*>(data), index_mask, ahead}; }
 };
 
 struct Target {
   void* data;
   bool is_half = false;
+  int64_t ahead = 0;
 };
 
 template <class Real, class Out, class F, class... In>
-__attribute__((noinline)) void map_chunks(int64_t count, Out* to, F f, Run<In>... from) {
+__attribute__((noinline)) void map_chunks(int64_t count, Out* to, int64_t ahead, F f,
+                                          Run<In>... from) {
   constexpr int64_t kSize = Vec<Real>::size();
   for (int64_t i = 0; i < count; i += kChunk<Real>) {
     // While later steps work in the cache, nothing else would fetch the next tile.
-    (__builtin_prefetch(from.data + ((i + tuning::kTile) & from.index_mask)), ...);
-    __builtin_prefetch(to + i + tuning::kTile);
+    (__builtin_prefetch(from.data + ((i + from.ahead) & from.index_mask)), ...);
+    __builtin_prefetch(to + i + ahead);
     const Vec<Real> low = f(load_vector<Real>(from.data + (i & from.index_mask))...);
     const Vec<Real> high = f(load_vector<Real>(from.data + (i & from.index_mask) + kSize)...);
     store_chunk(to + i, low, high);
@@ -59,12 +62,12 @@ std::array<T, kChunk<Real>> partial_chunk(Run<T> run, int64_t first, int64_t cou
 
 // Nothing past `count` is read or written: the last, partial chunk is worked on in a copy.
 template <class Real, class Out, class F, class... In>
-void map_runs(int64_t count, Out* to, const F& f, Run<In>... from) {
+void map_runs(int64_t count, Out* to, int64_t ahead, const F& f, Run<In>... from) {
   const int64_t rest = count % kChunk<Real>, whole = count - rest;
-  map_chunks<Real>(whole, to, f, from...);
+  map_chunks<Real>(whole, to, ahead, f, from...);
   if (rest == 0) return;
   Out last[kChunk<Real>];
-  map_chunks<Real>(kChunk<Real>, last, f,
+  map_chunks<Real>(kChunk<Real>, last, 0, f,
                    Run<In>{partial_chunk<Real>(from, whole, rest).data()}...);
   std::memcpy(to + whole, last, rest * sizeof(Out));
 }
@@ -83,15 +86,15 @@ NE_INLINE void with_runs(Body&& body, Run<Real> first, Rest... rest) {
 template <class Half, class Body, class Real, class... Rest>
 NE_INLINE void with_runs(Body&& body, Values<Real> first, Rest... rest) {
   if (!first.is_half) return with_runs<Half>(body, first.as_run(), rest...);
-  with_runs<Half>(body, Run<Half>{static_cast<const Half*>(first.data)}, rest...);
+  with_runs<Half>(body, Run<Half>{static_cast<const Half*>(first.data), -1, first.ahead}, rest...);
 }
 
 template <class Half, class F, class Real, class... Rest>
 Values<Real> map(int64_t count, Target to, const F& f, Values<Real> first, Rest... rest) {
   with_runs<Half>(
       [&](auto... runs) {
-        to.is_half ? map_runs<Real>(count, static_cast<Half*>(to.data), f, runs...)
-                   : map_runs<Real>(count, static_cast<Real*>(to.data), f, runs...);
+        to.is_half ? map_runs<Real>(count, static_cast<Half*>(to.data), to.ahead, f, runs...)
+                   : map_runs<Real>(count, static_cast<Real*>(to.data), to.ahead, f, runs...);
       },
       first, rest...);
   return {to.data, to.is_half};
@@ -131,11 +134,14 @@ void with_half_type([[maybe_unused]] bool is_bfloat16, Body&& body) {
     body(Real());
 }
 
+inline bool has_bfloat16(const Geometry& geometry) {
+  const auto is_bfloat16 = [](const Operand& o) { return o.dtype == DType::kBFloat16; };
+  return std::any_of(geometry.operands.begin(), geometry.operands.end(), is_bfloat16);
+}
+
 template <class Real, class Body>
 void with_half_type(const Geometry& geometry, Body&& body) {
-  const auto is_bfloat16 = [](const Operand& o) { return o.dtype == DType::kBFloat16; };
-  with_half_type<Real>(std::any_of(geometry.operands.begin(), geometry.operands.end(), is_bfloat16),
-                       body);
+  with_half_type<Real>(has_bfloat16(geometry), body);
 }
 
 // Returns the block's own memory, if that is a run of a type that map() can use without a copy.
@@ -143,12 +149,13 @@ template <class Real, class Half>
 std::optional<Target> in_place(const Block& block) {
   const bool is_real = block.dtype == kDTypeOf<Real>;
   if (!block.is_run() || !(is_real || block.dtype == kDTypeOf<Half>)) return std::nullopt;
-  return Target{block.data, !is_real};
+  return Target{block.data, !is_real, tuning::kTile};
 }
 
 template <class Real, class Half>
 Values<Real> values_of(const Block& block, Real* buffer) {
-  if (const auto own = in_place<Real, Half>(block)) return {own->data, own->is_half};
+  if (const auto own = in_place<Real, Half>(block))
+    return {own->data, own->is_half, -1, own->ahead};
   read_block(buffer, block);
   return {buffer};
 }

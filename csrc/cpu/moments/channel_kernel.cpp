@@ -30,13 +30,9 @@ class CellSums {
   NE_LOOP void add(const ChannelTiles& tile, bool channels_innermost, PairAt pair_at) {
     const int64_t channels = tile.channels(), pixels = tile.pixels();
     if (channels_innermost) {
-      for (int64_t first = 0; first < channels * pixels; first += channels) {
-#pragma omp simd
-        for (int64_t c = 0; c < channels; ++c) {
-          const auto terms = pair_at(first + c, c);
-          firsts_[c] += terms.first, seconds_[c] += terms.second;
-        }
-      }
+      int64_t pixel = 0;
+      for (; pixel + kRows <= pixels; pixel += kRows) add_pixels<kRows>(pixel, channels, pair_at);
+      for (; pixel < pixels; ++pixel) add_pixels<1>(pixel, channels, pair_at);
       return;
     }
     for (int64_t c = 0; c < channels; ++c) {
@@ -58,6 +54,23 @@ class CellSums {
   }
 
  private:
+  // Taking several pixels at once spares loads and stores of the sums.
+  static constexpr int kRows = 4;
+
+  template <int kCount, class PairAt>
+  NE_INLINE void add_pixels(int64_t pixel, int64_t channels, PairAt pair_at) {
+#pragma omp simd
+    for (int64_t c = 0; c < channels; ++c) {
+      double first = firsts_[c], second = seconds_[c];
+#pragma GCC unroll 4
+      for (int p = 0; p < kCount; ++p) {
+        const auto terms = pair_at((pixel + p) * channels + c, c);
+        first += terms.first, second += terms.second;
+      }
+      firsts_[c] = first, seconds_[c] = second;
+    }
+  }
+
   double firsts_[tuning::kTile] = {}, seconds_[tuning::kTile] = {};
 };
 
@@ -99,14 +112,14 @@ class ChannelWorker {
 
   void add_gradient_sums(CellSums& sums) {
     const Real* const x = centered().as_run().data;
-    const Real* const grad = gradient();
+    const Real* const grad = gradient().as_run().data;
     sums.add(tile_, plan_.channels_innermost, [=](int64_t i, int64_t) {
       return std::pair(double{grad[i]}, double{grad[i]} * x[i]);
     });
   }
 
   void write_input_gradient() {
-    const Values<Real> x = centered(), grad = {gradient()};
+    const Values<Real> x = centered(), grad = gradient();
     const Block dx = tile_.block(plan_.dx);
     const std::optional<Target> own = in_place<Real, Half>(dx);
     const Target to = own.value_or(Target{values_.data});
@@ -147,32 +160,30 @@ class ChannelWorker {
   }
 
   // Takes the incoming gradient back through the activations. centered() must have been called.
-  const Real* gradient() {
+  Values<Real> gradient() {
     const int64_t count = tile_.size();
-    const auto normalized = [&] {
-      return map<Real>(
-          count, {values_.data}, [](V d, V s, V b) { return L::fma(d, s, b); },
-          Values<Real>{centered_.data}, scale(), shift());
-    };
+    const Values<Real> x = {centered_.data};
     Values<Real> grad = read(plan_.grad, grad_);
     if (plan_.sum_activation.kind == ActivationKind::kRelu) {
       grad = map<Half>(
           count, {grad_.data}, [](V g, V out) { return math::relu_gradient(out, g); }, grad,
           read(plan_.out, other_));
     } else {
-      grad = map<Half>(count, {grad_.data}, [](V g) { return g; }, grad);
+      if (grad.is_half) grad = map<Half>(count, {grad_.data}, [](V g) { return g; }, grad);
       if (!plan_.sum_activation.is_identity()) {
-        Values<Real> sum = activate(count, values_.data, plan_.activation, normalized());
+        const auto affine = [](V d, V s, V b) { return L::fma(d, s, b); };
+        Values<Real> sum = map<Real>(count, {values_.data}, affine, x, scale(), shift());
+        sum = activate(count, values_.data, plan_.activation, sum);
         if (plan_.residual.data != nullptr)
           sum = map<Real>(count, {values_.data}, std::plus<V>(), sum,
                           read_into(plan_.residual, other_).as_run());
-        chain_rule(count, grad_.data, plan_.sum_activation, sum, grad);
+        grad = chain_rule(count, grad_.data, plan_.sum_activation, sum, grad);
       }
     }
-    if (plan_.dresidual.data != nullptr) write_block(tile_.block(plan_.dresidual), grad_.data);
-    if (!plan_.activation.is_identity())
-      chain_rule(count, grad_.data, plan_.activation, normalized(), grad);
-    return grad_.data;
+    if (plan_.dresidual.data != nullptr)
+      write_block(tile_.block(plan_.dresidual), grad.as_run().data);
+    if (plan_.activation.is_identity()) return grad;
+    return affine_chain_rule(count, grad_.data, plan_.activation, x, scale(), shift(), grad);
   }
 
   const ChannelNormPlan& plan_;

@@ -1,4 +1,4 @@
-// Layer and RMS norm. A few rows at a time are read into buffers, each padded to whole vectors.
+// Layer and RMS norm. Rows that need converting, or padding to whole vectors, go through buffers.
 #include "cpu/common/parallel.h"
 #include "cpu/kernels.h"
 #include "cpu/moments/moments.h"
@@ -25,15 +25,17 @@ class RowWorker {
   NE_LOOP void normalize(int64_t first_row, int64_t end_row) {
     const std::vector<Real> bias = parameter(plan_.bias, 0);
     each_tile(first_row, end_row, [&] {
-      read(x_, plan_.x);
+      const Real* x = view(x_, plan_.x);
       if (plan_.residual.data != nullptr) {
-        add_to_x(plan_.residual);
-        write(plan_.sum, x_);
+        Real* const sum = place_for(plan_.sum);
+        add(sum, x, view(other_, plan_.residual));
+        write(plan_.sum, sum);
         // The norm is that of the sum as it is returned.
-        if (plan_.sum.dtype != kDTypeOf<Real>) read(x_, plan_.sum);
+        x = view(x_, plan_.sum);
       }
-      for (Real* x = x_.data(); x < x_.data() + rows_ * pitch_; x += pitch_) {
-        prefetch_next_tile(x, {plan_.x, plan_.residual, plan_.sum, plan_.out});
+      Real* const out = place_for(plan_.out);
+      for (int64_t r = 0; r < rows_; ++r, x += pitch_) {
+        prefetch_next_tile(r, {plan_.x, plan_.residual, plan_.sum, plan_.out});
         const Real center = center_of(x);
         const auto [distance, square] = means<2>([&](int64_t i, auto keep) {
           const V d = keep(V::loadu(x + i) - V(center));
@@ -43,10 +45,10 @@ class RowWorker {
         for (int64_t i = 0; i < pitch_; i += V::size()) {
           L::fma(row.normalize(V::loadu(x + i) - V(center)), V::loadu(&weight_[i]),
                  V::loadu(&bias[i]))
-              .store(x + i);
+              .store(out + r * pitch_ + i);
         }
       }
-      write(plan_.out, x_);
+      write(plan_.out, out);
     });
   }
 
@@ -56,10 +58,11 @@ class RowWorker {
     Real *const dweight = sums.data(), *const dbias = dweight + pitch_;
     int64_t summed_rows = 0;
     each_tile(first_row, end_row, [&] {
-      read(x_, plan_.x), read(other_, plan_.grad);
+      const Real *const xs = view(x_, plan_.x), *const grads = view(other_, plan_.grad);
+      Real* const dx = place_for(plan_.dx);
       for (int64_t r = 0; r < rows_; ++r) {
-        Real *const x = &x_[r * pitch_], *const grad = &other_[r * pitch_];
-        prefetch_next_tile(x, {plan_.x, plan_.grad, plan_.sum_grad, plan_.dx});
+        const Real *const x = xs + r * pitch_, *const grad = grads + r * pitch_;
+        prefetch_next_tile(r, {plan_.x, plan_.grad, plan_.sum_grad, plan_.dx});
         const auto weighted = [&](int64_t i) { return V::loadu(grad + i) * V::loadu(&weight_[i]); };
         const Real center = center_of(x);
         const auto [distance, square, g, dot] = means<4>([&](int64_t i, auto keep) {
@@ -73,11 +76,11 @@ class RowWorker {
                   incoming = V::loadu(grad + i);
           L::fma(incoming, normalized, V::loadu(dweight + i)).store(dweight + i);
           (incoming + V::loadu(dbias + i)).store(dbias + i);
-          row.input_gradient(normalized, weighted(i)).store(x + i);
+          row.input_gradient(normalized, weighted(i)).store(dx + r * pitch_ + i);
         }
       }
-      if (plan_.sum_grad.data != nullptr) add_to_x(plan_.sum_grad);
-      if (plan_.dx.data != nullptr) write(plan_.dx, x_);
+      if (plan_.sum_grad.data != nullptr) add(dx, dx, view(other_, plan_.sum_grad));
+      if (plan_.dx.data != nullptr) write(plan_.dx, dx);
       summed_rows += rows_;
       if (summed_rows < tuning::kAdditionsPerBlock && row_ + rows_ < end_row) return;
       for (int p = 0; p < plan_.parameter_grads; ++p) {
@@ -115,23 +118,36 @@ class RowWorker {
             pitch_};
   }
 
-  __attribute__((noinline)) void read(std::vector<Real>& to, const RowOperand& operand) const {
-    read_block(to.data(), block(operand));
-  }
-  __attribute__((noinline)) void write(const RowOperand& operand,
-                                       const std::vector<Real>& from) const {
-    write_block(block(operand), from.data());
+  // The tile's own memory, if that is laid out as the buffers are.
+  Real* in_place(const RowOperand& operand) const {
+    if (operand.data == nullptr || operand.dtype != kDTypeOf<Real>) return nullptr;
+    const Block own = block(operand);
+    return own.is_run() ? reinterpret_cast<Real*>(own.data) : nullptr;
   }
 
-  void add_to_x(const RowOperand& operand) {
-    read(other_, operand);
+  __attribute__((noinline)) const Real* view(std::vector<Real>& buffer,
+                                             const RowOperand& operand) const {
+    if (const Real* own = in_place(operand)) return own;
+    return read_block(buffer.data(), block(operand)), buffer.data();
+  }
+
+  Real* place_for(const RowOperand& result) {
+    Real* const own = in_place(result);
+    return own != nullptr ? own : x_.data();
+  }
+
+  __attribute__((noinline)) void write(const RowOperand& result, const Real* from) const {
+    if (from == x_.data()) write_block(block(result), from);
+  }
+
+  void add(Real* to, const Real* a, const Real* b) const {
     for (int64_t i = 0; i < rows_ * pitch_; i += V::size())
-      (V::loadu(&x_[i]) + V::loadu(&other_[i])).store(&x_[i]);
+      (V::loadu(a + i) + V::loadu(b + i)).store(to + i);
   }
 
   // The memory would otherwise be idle while a tile is computed.
-  void prefetch_next_tile(const Real* x, std::initializer_list<RowOperand> operands) const {
-    const int64_t row = row_ + most_rows_ + (x - x_.data()) / pitch_;
+  void prefetch_next_tile(int64_t row_in_tile, std::initializer_list<RowOperand> operands) const {
+    const int64_t row = row_ + most_rows_ + row_in_tile;
     for (const RowOperand& operand : operands) {
       if (operand.data == nullptr || operand.column != 1 || plan_.length > tuning::kLongTile)
         continue;

@@ -60,6 +60,11 @@ def dtype_of(node: fx.Node) -> torch.dtype:
     return facts.dtype
 
 
+def device_of(node: fx.Node) -> torch.device:
+    facts: TensorFacts = node.meta["floats"]
+    return facts.device
+
+
 def layout_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return shape_of(node), node.meta["floats"].strides
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..analysis.node_metadata import dtype_of, floats, records_gradients, shape_of
+from ..analysis.node_metadata import device_of, dtype_of, floats, records_gradients, shape_of
 from ..analysis.op_table import read
 from ..analysis.readers import HALF_TYPES
 from .gradient_joins import is_plain_autograd
@@ -15,6 +15,7 @@ from .gradient_joins import is_plain_autograd
 CAST_DEVICES = ("cuda",)
 # A batch's gradients wait for its last one, which holds memory and delays DDP's buckets.
 _MOST_ELEMENTS = 4 << 20
+_FEWEST_WEIGHTS = 4  # A custom function costs the host about as much as three copies.
 
 
 def batch_counters(graph: fx.Graph) -> None:
@@ -34,7 +35,7 @@ def batch_counters(graph: fx.Graph) -> None:
 
 def batch_weight_casts(graph: fx.Graph) -> None:
     batches: dict[Any, list[tuple[fx.Node, fx.Node]]] = defaultdict(list)
-    number, elements = 0, 0
+    number, elements, fed = 0, 0, _outputs_fed_by(graph)
     for node in graph.nodes:
         op = read(node, "conv", "linear") if floats(node) else None
         if node.meta.get("switches_mode"):
@@ -44,9 +45,10 @@ def batch_weight_casts(graph: fx.Graph) -> None:
                 elements += shape_of(weight).numel()
                 if elements > _MOST_ELEMENTS:
                     number, elements = number + 1, shape_of(weight).numel()
-                batches[number, dtype_of(node), node.meta["floats"].device].append((weight, node))
-    for (_, dtype, _), uses in batches.items():
-        if len(uses) < 4:
+                kind = dtype_of(node), device_of(node), fed[node], number
+                batches[kind].append((weight, node))
+    for (dtype, *_), uses in batches.items():
+        if len(uses) < _FEWEST_WEIGHTS:
             continue
         with graph.inserting_before(uses[0][1]):
             copies = graph.call_function(cast_all, (dtype, *(weight for weight, _ in uses)))
@@ -55,11 +57,27 @@ def batch_weight_casts(graph: fx.Graph) -> None:
                 layer.replace_input_with(weight, graph.call_function(operator.getitem, (copies, i)))
 
 
+def _outputs_fed_by(graph: fx.Graph) -> dict[fx.Node, int]:
+    """One bit for each output whose gradient reaches the node.
+
+    A loss that uses any weight of a batch must use them all. Otherwise autograd would call the
+    hooks of the others, with no gradient.
+    """
+    fed = dict.fromkeys(graph.nodes, 0)
+    for i, result in enumerate(graph.output_node().all_input_nodes):
+        fed[result] = 1 << i
+    for node in reversed(graph.nodes):
+        if node.meta.get("records_gradients") is not False:
+            for source in node.all_input_nodes:
+                fed[source] |= fed[node]
+    return fed
+
+
 def _is_cast_once(weight: Any, layer: fx.Node) -> bool:
     return (
         floats(weight) is not None
         and weight.meta.get("is_weight", False)
-        and weight.meta["floats"].device.type in CAST_DEVICES
+        and device_of(weight).type in CAST_DEVICES
         and len(weight.users) == 1
         and records_gradients(weight)
         and records_gradients(layer)

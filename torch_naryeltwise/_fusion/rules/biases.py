@@ -7,7 +7,14 @@ layer, that activation's backward pass can sum the bias's gradient.
 
 from torch import fx
 
-from ..analysis.node_metadata import TensorFacts, floats, layout_of, records_gradients, shape_of
+from ..analysis.node_metadata import (
+    TensorFacts,
+    device_of,
+    floats,
+    layout_of,
+    records_gradients,
+    shape_of,
+)
 from ..analysis.nodes import add_call
 from ..analysis.op_table import read
 from ..runtime.layouts import is_like_channels_last
@@ -22,7 +29,7 @@ def split_biases(graph: fx.Graph) -> None:
         if op is None or not all(map(floats, (node, op.options["weight"], op.options["bias"]))):
             continue
         weight, bias = op.options["weight"], op.options["bias"]
-        if "constant" in bias.meta or node.meta["floats"].device.type not in BIAS_DEVICES:
+        if "constant" in bias.meta or device_of(node).type not in BIAS_DEVICES:
             continue
         if op.kind == "conv" and not _has_bias_in_kernel(node, weight):
             _split(node, bias, len(shape_of(weight)) - 2)

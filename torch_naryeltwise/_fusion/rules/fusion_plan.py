@@ -6,7 +6,14 @@ from typing import Any
 from torch import fx
 
 from ..analysis.aliasing import Aliasing
-from ..analysis.node_metadata import dtype_of, floats, layout_of, records_gradients, shape_of
+from ..analysis.node_metadata import (
+    device_of,
+    dtype_of,
+    floats,
+    layout_of,
+    records_gradients,
+    shape_of,
+)
 from ..analysis.op_table import Op, is_number, read
 from ..analysis.readers import Readers
 from ..analysis.sensitivity import Sensitivity
@@ -96,7 +103,7 @@ class FusionPlan:
         tensors = [x for x in op.operands if not is_number(x)]
         if result is None or not all(map(floats, tensors)):
             return "not all of its operands are floating-point tensors or fixed numbers"
-        if any(x.meta["floats"].device != result.device for x in tensors):
+        if any(device_of(x) != result.device for x in tensors):
             return "its operands are on several devices"
         if not any(shape_of(x) and "constant" not in x.meta for x in tensors):
             return "it works on constants and 0-D tensors"

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ..analysis.aliasing import Aliasing
-from ..analysis.node_metadata import TensorFacts, dtype_of, floats, shape_of
+from ..analysis.node_metadata import TensorFacts, device_of, dtype_of, floats, shape_of
 from ..analysis.nodes import add_call, calls_of, is_sole_use
 from ..analysis.op_table import name_of, read
 
@@ -27,7 +27,7 @@ def merge_gates(graph: fx.Graph) -> None:
             continue
         scale, x = sorted(product.operands, key=lambda factor: shape_of(factor).numel())
         shape = torch.broadcast_shapes(shape_of(scale), shape_of(mask))
-        dtype, device = dtype_of(node), node.meta["floats"].device
+        dtype, device = dtype_of(node), device_of(node)
         if (
             4 * shape.numel() <= shape_of(x).numel()
             and dtype_of(mask) == dtype == torch.promote_types(dtype_of(scale), dtype)

@@ -13,7 +13,7 @@ from torch import fx
 
 from ..._activations import ActivationLike
 from ..analysis.aliasing import allocates
-from ..analysis.node_metadata import floats, is_plain_value, layout_of, shape_of
+from ..analysis.node_metadata import device_of, floats, is_plain_value, layout_of, shape_of
 from ..analysis.nodes import is_sole_use, nodes_in
 from ..analysis.op_table import CHANNEL_NORMS, ROW_NORMS, Op, read
 from ..runtime.layouts import Step, is_contiguous
@@ -57,9 +57,7 @@ def _fit_together(nodes: list[fx.Node]) -> bool:
 def _layout_rule(node: fx.Node, op: Op) -> str:
     if op.kind != "group_norm":
         return op.kind
-    return (
-        "keeps_format" if _keeps_channels_last(node.meta["floats"].device) else "gives_contiguous"
-    )
+    return "keeps_format" if _keeps_channels_last(device_of(node)) else "gives_contiguous"
 
 
 @cache

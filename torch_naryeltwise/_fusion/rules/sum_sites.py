@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from ..._activations import Activation
 from ..analysis.aliasing import is_read_only_by
-from ..analysis.node_metadata import dtype_of, shape_of
+from ..analysis.node_metadata import device_of, dtype_of, records_gradients, shape_of
 from ..analysis.nodes import calls_of, constant_of
 from ..analysis.op_table import read
 from ..runtime.sites import FusedSum, Shortcut, TermPlan
@@ -91,9 +91,10 @@ def _fusion(total: Sum) -> Fusion:
     # PyTorch's own kernels reach the speed of memory only without broadcasting.
     has_constants = any(isinstance(x, Tensor) for term in terms for x in (term.scale, term.bias))
     broadcasts = has_constants or any(shape_of(x) != shape_of(node) for x in operands)
-    return Fusion(
-        site, operands, list(total.nodes), list(total.biased_convolutions), calls > 1 or broadcasts
-    )
+    # On the CPU, the backward pass of a single call is no faster than PyTorch's.
+    gains_alone = broadcasts and not (records_gradients(node) and device_of(node).type == "cpu")
+    nodes, biased = list(total.nodes), list(total.biased_convolutions)
+    return Fusion(site, operands, nodes, biased, calls > 1 or gains_alone)
 
 
 def briefly(activation: Activation | None) -> str | Activation | None:
