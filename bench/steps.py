@@ -57,40 +57,41 @@ def kernel_microseconds(step: Step) -> dict[str, float]:
     return {event.key: event.device_time_total / 2 for event in profiler.key_averages()}
 
 
-def peak_gigabytes(step: Step) -> float:
+def peak_megabytes(step: Step) -> float:
     """Above what is held between steps, which includes the other contenders' models."""
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    # The allocator rounds its blocks up by amounts that depend on what ran before.
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**30
+    return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
 
 
-def measure(name: str, device: str, contenders: list[str]) -> dict[str, Figures]:
-    torch.compiler.reset()
-    steps = make_steps(name, device, contenders)
+def measure(steps: dict[str, Step], device: str) -> dict[str, Figures]:
     expected = float(steps["eager"]())  # This also loads the convolutions' kernels.
     first = {f"{who}, s": wall_seconds(step, 1) for who, step in steps.items() if BACKENDS[who]}
     for who, step in steps.items():
         if not abs(float(step()) - expected) < 0.01 * expected:
-            raise AssertionError(f"{name}: the loss of {who} is not eager's")
+            raise AssertionError(f"the loss of {who} is not eager's")
     count = 1 if device == "cpu" else 4
     rounds = [[wall_seconds(step, count) for step in steps.values()] for _ in range(ROUNDS)]
     wall = [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
     tables = {"wall time": dict(zip(steps, wall, strict=True)), "first step": first}
     if device != "cpu":
         tables["GPU time"] = {w: sum(kernel_microseconds(s).values()) for w, s in steps.items()}
-        tables["peak"] = {f"{who}, GiB": peak_gigabytes(step) for who, step in steps.items()}
+        tables["peak"] = {f"{who}, MiB": peak_megabytes(step) for who, step in steps.items()}
     return tables
 
 
 def main() -> None:
     options = parse_options(__doc__, MODELS, no_inductor="skip its compile time")
     contenders = [who for who in BACKENDS if not (options.no_inductor and who == "Inductor")]
-    report, results = Report(options, "steps"), {}
+    report = Report(options, "steps")
+    results: dict[str, dict[str, Figures]] = {}
 
     def figures(title: str, name: str) -> Figures:
         if name not in results:
-            results[name] = measure(name, options.device, contenders)
+            torch.compiler.reset()
+            results[name] = measure(make_steps(name, options.device, contenders), options.device)
         return results[name][title]
 
     for title in ("wall time", "first step", "GPU time", "peak")[

@@ -62,4 +62,4 @@ def test_model(name, device):
     assert_same_step(step(twin, x), step(model, x), 1e-6)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step(twin, x)
-    assert not {event.name for event in profile.events()} & (NORMS | {"aten::rsqrt"})
+    assert not {event.name for event in profile.events()} & NORMS

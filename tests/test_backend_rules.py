@@ -77,7 +77,8 @@ RULES = NORM_RULES | {
     "two norms meet": (lambda m, x: F.relu(m.bn(m.a(x)) + m.bn2(m.b(x))), {"batch_norm": 2}),
     "one norm twice": (lambda m, x: F.relu(m.bn(m.a(x)) + m.bn(m.b(x))), {"batch_norm": 2}),
     "swish": (lambda m, x: (lambda y: y * y.sigmoid())(m.bn(x)), BN),
-    "frozen norm": (lambda m, x: m.b(F.relu(m.frozen(m.a(x)) + x)), BN),
+    "frozen norm": (lambda m, x: m.b(F.relu(m.frozen(m.a(x)) + x)), {"fused_sum": 2}),
+    "frozen stem": (lambda m, x: m.b(F.relu(m.frozen(x.detach()))) * x, BN),
     "bias": (lambda m, x: m.biased(x).relu_(), SUM),
     "bias of a linear layer": (lambda m, x: F.gelu(m.linear(rows(x))), SUM),
     "layer scale": (lambda m, x: x + m.gamma.view(-1, 1, 1) * m.a(x), SUM),
@@ -155,7 +156,8 @@ def saved_bytes(model, x):
     storages = {}
 
     def note(tensor):
-        storages[tensor.data_ptr()] = tensor.untyped_storage()
+        if not isinstance(tensor, nn.Parameter):
+            storages[tensor.data_ptr()] = tensor.untyped_storage()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
@@ -169,9 +171,10 @@ def saved_bytes(model, x):
         (lambda m, x: m.b(F.silu(m.bn(m.a(x)))), 0.8),
         (lambda m, x: m.c(F.silu(m.a(x) + m.b(x))), 1),
         (lambda m, x: m.c(F.leaky_relu(m.biased(x), 0.1, True)), 1),
+        (lambda m, x: m.b(m.frozen(m.a(x)).relu()), 1),
         (lambda m, x: m.c((m.a(x) + m.b(x)) / 3), 1),
     ],
 )
 def test_no_more_is_saved_than_in_eager(function, share, device):
-    model, x = Parts(function).to(device).train(), images(device, 4, 32)
+    model, x = with_norms(function).to(device).train(), images(device, 4, 32)
     assert saved_bytes(compiled_copy(model), x) <= share * saved_bytes(model, x)

@@ -1,6 +1,7 @@
 """Under the back end a model stays eager's model, in the ways that people train."""
 
 import copy
+import operator
 import subprocess
 import sys
 
@@ -129,6 +130,15 @@ def test_checkpointing_saves_memory_and_repeats_what_eager_repeats(use_reentrant
     assert saved_bytes(compiled_copy(model), x) <= saved_bytes(model, x)
 
 
+def test_a_parameter_as_the_argument_of_a_reentrant_checkpoint(device):
+    def function(m, x):
+        return checkpoint(
+            lambda y, _: m.a(y) * m.gamma.sum(), x.detach(), m.gamma, use_reentrant=True
+        )
+
+    check_training(Parts(function).to(device), images(device))
+
+
 def test_selective_checkpointing(device):
     def contexts():
         return create_selective_checkpoint_contexts([torch.ops.aten.convolution.default])
@@ -232,6 +242,35 @@ def breaks_the_graph(m, x):
     return m.bn2(y.relu_()).relu() * (2 if y.sum() > 0 else 3)
 
 
+def overwritten_by(write):
+    def function(m, x):
+        y = m.a(x)
+        tripled = y * 3
+        y = write(y)
+        return (tripled + x).relu(), y
+
+    return function
+
+
+def moves_a_centre(m, x):
+    y = F.gelu(m.a(x) - m.shift)
+    m.shift.data.mul_(0.5)
+    return y
+
+
+def writes_after_a_break(m, x):
+    identity = m.b(x)
+    y = F.silu(m.bn(m.a(x)) + identity)
+    torch._dynamo.graph_break()
+    return identity.add_(y)
+
+
+def pools_the_image(m, x):
+    y = m.a(x)
+    pooled = F.interpolate(F.adaptive_avg_pool2d(y, 1), y.shape[2:], mode="bilinear")
+    return torch.cat([y, pooled], 1)
+
+
 class Twice(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -247,6 +286,11 @@ HAZARDS = {
     "statistics are read": reads_statistics,
     "the residual is overwritten": overwrites_the_residual,
     "an unknown call writes": overwrites_by_an_unknown_call,
+    "**=": overwritten_by(lambda y: operator.ipow(y, 2)),
+    "dropout in place": overwritten_by(lambda y: F.dropout(input=y, p=1.0, inplace=True)),
+    "a buffer moves on": moves_a_centre,
+    "a write after a graph break": writes_after_a_break,
+    "the layout of a pooled pixel": pools_the_image,
     "a rank changes": changes_a_rank,
     "a write after a mean": writes_after_a_mean,
     "a graph break": breaks_the_graph,

@@ -61,6 +61,18 @@ def _may_share_outside(node: fx.Node) -> bool:
     return node.op == "placeholder" and not (is_plain_value(node) or is_counter)
 
 
+def _is_written_through_views(node: fx.Node) -> bool:
+    for user in readers(node):
+        op = read(user)
+        if node in (op.updates if op else ()) or (
+            writes(user) and (op is None or op.operands[0] is node)
+        ):
+            return True
+        if not (allocates(user) or writes(user)) and _is_written_through_views(user):
+            return True
+    return False
+
+
 class Aliasing:
     """Holds for the graph as it is now, and while nodes are only erased or lose their writes."""
 
@@ -111,6 +123,16 @@ class Aliasing:
     def is_ever_written(self, node: fx.Node) -> bool:
         """The caller may write into a result."""
         return self.group(node) in self._writes or self.is_returned(node)
+
+    def may_change_after(self, node: fx.Node, start: fx.Node) -> bool:
+        """Whether the graph, or the code that gets its results, may overwrite the node."""
+        root = node
+        while not (allocates(root) or writes(root)) and root.all_input_nodes:
+            root = root.all_input_nodes[0]
+        # All inputs are one group, which is too coarse for weights: some are written in each step.
+        if root.meta.get("is_weight"):
+            return _is_written_through_views(root)
+        return self.is_written_after(node, start) or self.is_returned(node)
 
     def is_returned(self, node: fx.Node) -> bool:
         return self.group(node) in self._returned

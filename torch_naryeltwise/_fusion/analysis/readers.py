@@ -19,7 +19,6 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 _SIZE_QUERIES = {"shape", "size", "dim", "numel"}
 _REARRANGING = {"permute", "transpose", "reshape", "flatten", "unflatten", "contiguous", "view"}
 _ANY_LAYOUT = re.compile(r"(adaptive_)?(max|avg)_pool\dd|interpolate|pad")
-_AVERAGING = re.compile(r"mean|adaptive_avg_pool\dd")
 
 
 class Readers:
@@ -58,10 +57,14 @@ class Readers:
         conv = read(user, "conv")
         if conv and conv.operands == (node,) and floats(weight := conv.options["weight"]):
             return is_like_channels_last(layout_of(weight)) or user in self._any_layout
-        if _AVERAGING.fullmatch(name_of(user)) and math.prod(shape_of(user)[2:]) == 1:
-            return True
+        if name_of(user) == "mean" or (name_of(user) == "flatten" and _is_pooled(node)):
+            return math.prod(shape_of(user)[2:]) == 1
         is_known = read(user, "activation", "add", "mul", "div", "cat", "identity", *CHANNEL_NORMS)
         return bool(is_known or _ANY_LAYOUT.fullmatch(name_of(user))) and user in self._any_layout
+
+
+def _is_pooled(node: fx.Node) -> bool:
+    return name_of(node).startswith("adaptive_") and math.prod(shape_of(node)[2:]) == 1
 
 
 def _asks_for_sizes(user: fx.Node) -> bool:

@@ -44,7 +44,7 @@ def _rewritten(
     add_notes(graph, weights)
     restore_checkpoints(module, graph, lambda body, weights: _rewritten(body, report, weights))
     report.extend(rewrite(graph, has_unseen_readers=True).report, "")
-    _never_stop(graph)
+    _disable_fallbacks(graph)
     fuse_gradient_joins(graph, report)
     # A checkpoint's second run may end early, and must then have counted only as far as it came.
     if weights is None:
@@ -53,7 +53,7 @@ def _rewritten(
     return fx.GraphModule(module, graph).forward
 
 
-def _never_stop(graph: fx.Graph) -> None:
+def _disable_fallbacks(graph: fx.Graph) -> None:
     """There is no other code to fall back on, and Dynamo's guards have checked the sizes."""
     for node in graph.nodes:
         if isinstance(node.target, Site):

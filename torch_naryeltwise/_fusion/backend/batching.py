@@ -41,7 +41,7 @@ def batch_weight_casts(graph: fx.Graph) -> None:
         if node.meta.get("switches_mode"):
             number, elements = number + 1, 0
         for weight in op.options.values() if op else ():
-            if _is_cast_once(weight, node):
+            if _can_be_batched(weight, node):
                 elements += shape_of(weight).numel()
                 if elements > _MOST_ELEMENTS:
                     number, elements = number + 1, shape_of(weight).numel()
@@ -73,7 +73,7 @@ def _outputs_fed_by(graph: fx.Graph) -> dict[fx.Node, int]:
     return fed
 
 
-def _is_cast_once(weight: Any, layer: fx.Node) -> bool:
+def _can_be_batched(weight: Any, layer: fx.Node) -> bool:
     return (
         floats(weight) is not None
         and weight.meta.get("is_weight", False)

@@ -34,7 +34,11 @@ def restore_checkpoints(module: fx.GraphModule, graph: fx.Graph, rewrite: Rewrit
 
 
 class _Checkpoint:
-    """Dynamo has made arguments of the weights. `checkpoint` would refuse to see those change."""
+    """Dynamo has made arguments of the weights that the body uses.
+
+    `checkpoint` checks the versions of its arguments, which a batch norm's counter would fail. So
+    the weights go around it again, except where the reentrant kind must pass their gradients on.
+    """
 
     __name__ = "checkpoint"
 
@@ -44,11 +48,20 @@ class _Checkpoint:
         self._function, self._weights, self._options = function, weights, options
 
     def __call__(self, *inputs: Any) -> Any:
-        pairs = list(zip(inputs, self._weights, strict=True))
-        weights = [x if is_weight else None for x, is_weight in pairs]
+        is_reentrant = self._options.get("use_reentrant") is not False
+        bypassing = {
+            i: x
+            for i, x in enumerate(inputs)
+            if self._weights[i] and not (is_reentrant and x.requires_grad)
+        }
+        count = len(inputs)
 
         def run(*others: Any) -> Any:
             rest = iter(others)
-            return self._function(*[next(rest) if x is None else x for x in weights])
+            return self._function(
+                *[bypassing[i] if i in bypassing else next(rest) for i in range(count)]
+            )
 
-        return checkpoint(run, *[x for x, is_weight in pairs if not is_weight], **self._options)
+        return checkpoint(
+            run, *[x for i, x in enumerate(inputs) if i not in bypassing], **self._options
+        )

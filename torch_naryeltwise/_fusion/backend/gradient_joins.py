@@ -10,6 +10,7 @@ import operator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.autograd import forward_ad
 
@@ -34,11 +35,11 @@ def fuse_gradient_joins(graph: fx.Graph, report: Report) -> None:
         if x in forked or aliasing.is_written_after(x, node) or aliasing.is_returned(x):
             continue
         if _is_mean_over_pixels(node, x):
-            branch = _fork(node, x, later, mean_beside, len(shape_of(node)) > 2)
+            branch = _fork(node, x, later, mean_and_input, _averaging_of(node))
             node.replace_all_uses_with(branch)
             graph.erase_node(node)
         elif _is_autocast(node, x) and any(map(records_gradients, later)):
-            node.update_arg(0, _fork(node, x, later, copy_beside, dtype_of(node)))
+            node.update_arg(0, _fork(node, x, later, copy_and_input, dtype_of(node)))
         else:
             continue
         forked.add(x)
@@ -58,6 +59,13 @@ def _is_mean_over_pixels(node: fx.Node, x: fx.Node) -> bool:
     if name == "mean":
         return sorted(dim % rank for dim in sizes) == list(range(2, rank))
     return name == f"adaptive_avg_pool{rank - 2}d" and set(sizes) == {1}
+
+
+def _averaging_of(node: fx.Node) -> str:
+    """Only pooling gives its one pixel the strides of channels_last, which later calls follow."""
+    if name_of(node) != "mean":
+        return name_of(node)
+    return "mean_keepdim" if len(shape_of(node)) > 2 else "mean"
 
 
 def _is_autocast(node: fx.Node, x: fx.Node) -> bool:
@@ -80,24 +88,28 @@ def is_plain_autograd() -> bool:
     return forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
 
 
-def mean_beside(x: Tensor, keepdim: bool) -> Any:
-    return _Mean.apply(x, keepdim) if is_plain_autograd() else (_mean(x, keepdim), x)
+def mean_and_input(x: Tensor, averaging: str) -> Any:
+    return _Mean.apply(x, averaging) if is_plain_autograd() else (_mean(x, averaging), x)
 
 
-def copy_beside(x: Tensor, dtype: torch.dtype) -> Any:
+def copy_and_input(x: Tensor, dtype: torch.dtype) -> Any:
     return _Copy.apply(x, dtype) if is_plain_autograd() else (x.to(dtype), x)
 
 
-def _mean(x: Tensor, keepdim: bool) -> Tensor:
-    return x.mean(tuple(range(2, x.dim())), keepdim)
+def _mean(x: Tensor, averaging: str) -> Tensor:
+    if averaging.startswith("mean"):
+        return x.mean(tuple(range(2, x.dim())), keepdim=averaging != "mean")
+    pooled: Tensor = getattr(F, averaging)(x, 1)
+    # Autograd would refuse later writes into a view.
+    return pooled.clone() if pooled._is_view() else pooled
 
 
 class _Mean(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
+    def forward(context: Any, x: Tensor, averaging: str) -> tuple[Tensor, Tensor]:
         context.shape = x.shape
         context.set_materialize_grads(False)
-        return _mean(x, keepdim), x
+        return _mean(x, averaging), x
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> tuple[Tensor | None, None]:

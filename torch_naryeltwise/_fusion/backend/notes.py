@@ -1,5 +1,6 @@
 """Gives a Dynamo graph the notes of analysis/node_metadata.py, from the fake value of each node."""
 
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,12 @@ from ..capture.tensor_calls import changes_layout, written_arguments
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _SYMBOLIC = object()  # the value of a number that varies; it equals no other
 _KNOWN_MODULES = re.compile(r"(torch|_?operator|builtins|math)(\.|$)")
-_HARMLESS = re.compile(r"_(log_api_usage|check|assert)")  # They give nothing, and switch nothing.
+# These have no result, as the calls that switch a mode do, but change nothing.
+_LOGGING_OR_CHECKING = re.compile(r"_(log_api_usage|check|assert)")
+# These give their input back where it needs no change. Any other call that does so has written it.
+_MAY_RETURN_INPUT = re.compile(
+    r"to|type(_as)?|float|half|bfloat16|double|cpu|cuda|contiguous|flatten"
+)
 # `dynamic=True` makes inputs of these calls' floats, though it guards their values all the same.
 _READ_FLOATS = ("leaky_relu", "hardtanh", "dropout", "batch_norm", "group_norm", "layer_norm")
 
@@ -35,7 +41,7 @@ def add_notes(graph: fx.Graph, weights: Sequence[bool] | None) -> None:
     for i, node in enumerate(graph.find_nodes(op="placeholder")):
         node.meta["is_weight"] = _is_weight(node) if weights is None else weights[i]
     _name_results_of_writes(graph)
-    _move_questions_up(graph)
+    _hoist_size_queries(graph)
 
 
 def _value_of(node: Any) -> Any:
@@ -58,7 +64,7 @@ def _is_weight(node: fx.Node) -> bool:
 
 
 def _fixed(number: Any) -> Any:
-    """Without adding a guard."""
+    """Its value, if Dynamo has fixed that. `int()` would fix it by a new guard."""
     if isinstance(number, torch.SymInt) and number.node.expr.is_number:
         return int(number.node.expr)
     return number if isinstance(number, (int, float)) else _SYMBOLIC
@@ -109,29 +115,25 @@ def _note_scope(node: fx.Node) -> None:
 
 
 def _note_effects(node: fx.Node) -> None:
-    if read(node) or is_plain_value(node) or _HARMLESS.match(name_of(node)):
+    if node.target is operator.imatmul:  # It is not in place, but its code would rebind a name.
+        node.target = operator.matmul
+    name, value = name_of(node), _value_of(node)
+    if read(node) or is_plain_value(node) or _LOGGING_OR_CHECKING.match(name):
         return
-    target: Any = node.target
-    module = getattr(target, "__module__", None) or "torch"
-    is_opaque = node.op == "call_module" or (
-        node.op == "call_function"
-        and (
-            isinstance(target, torch._ops.HigherOrderOperator)
-            or not _KNOWN_MODULES.match(module)
-            or module.startswith("torch._ops")
-        )
-    )
-    written = written_arguments(target, name_of(node), node.args, node.kwargs)
-    has_inplace_flag = module == "torch.nn.functional" and node.args and _is_input(node)
-    node.meta["writes"] = bool(is_opaque or has_inplace_flag or any(written))
-    node.meta["switches_mode"] = _value_of(node) is None and not any(
-        isinstance(_value_of(x), Tensor) for x in node.all_input_nodes
-    )
+    inputs = [x for x in map(_value_of, node.all_input_nodes) if isinstance(x, Tensor)]
+    returns_input = any(x is value for x in inputs) and not _MAY_RETURN_INPUT.fullmatch(name)
+    declares_write = any(written_arguments(node.target, name, node.args, node.kwargs))  # type: ignore[arg-type]
+    node.meta["writes"] = returns_input or declares_write or _is_opaque(node)
+    node.meta["switches_mode"] = value is None and not inputs
 
 
-def _is_input(node: fx.Node) -> bool:
-    """Whether the call gave its first argument back."""
-    return _value_of(node) is not None and _value_of(node) is _value_of(node.args[0])
+def _is_opaque(node: fx.Node) -> bool:
+    """Whether it runs code that may do anything to its arguments."""
+    if node.op != "call_function":
+        return node.op == "call_module"
+    module = getattr(node.target, "__module__", None) or "torch"
+    is_op = isinstance(node.target, torch._ops.OperatorBase) or module.startswith("torch._ops")
+    return is_op or not _KNOWN_MODULES.match(module)
 
 
 def _name_results_of_writes(graph: fx.Graph) -> None:
@@ -149,7 +151,7 @@ def _name_results_of_writes(graph: fx.Graph) -> None:
             latest[op.operands[0]] = node
 
 
-def _move_questions_up(graph: fx.Graph) -> None:
+def _hoist_size_queries(graph: fx.Graph) -> None:
     """Drop-path asks its input for a size and for `new_empty`, and so would split a chain."""
     for node in list(graph.nodes):
         x: Any = node.args[0] if node.op == "call_method" else None

@@ -83,7 +83,7 @@ def written_arguments(
     if kwargs.get("out") is not None:
         return [kwargs["out"]]
     if "dropout" in name:
-        return []  # `refuse_effects` has let it pass, so it is switched off.
+        return []  # In `fuse` it is switched off, and the back end sees that it gives its input.
     if _IN_PLACE.search(name) or kwargs.get("inplace") or kwargs.get("max_norm") is not None:
         return [*args[: 2 if name.startswith("embedding") else 1]] or [*kwargs.values()]
     if "batch_norm" in name or "instance_norm" in name:

@@ -36,6 +36,8 @@ class Fusion:
     is_faster: bool = True  # than the nodes, even where it cannot write into a cat's result
     arguments: tuple[Any, ...] = ()  # that the site takes after its operands
     second_result: fx.Node | None = None  # one of the nodes, which has other readers too
+    # What its backward pass needs, though that of the model's calls may not.
+    also_saves: list[fx.Node] = field(default_factory=list)
 
 
 class FusionPlan:
@@ -59,8 +61,10 @@ class FusionPlan:
         site.steps = site.steps or _steps(fusion.operands, nodes)
         types = [(dtype_of(x), len(shape_of(x))) for x in fusion.operands]
         site.set_types(dtype_of(nodes[-1]), self.readers.type_needed(nodes[-1]), types)
-        if self._may_save_what_is_overwritten(fusion, nodes[-1]):
-            reason = "its backward pass would need a tensor that the model overwrites"
+        if records_gradients(nodes[-1]) and any(
+            self.aliasing.may_change_after(x, nodes[-1]) for x in fusion.also_saves
+        ):
+            reason = "its backward pass would need a tensor that the model may overwrite"
             self.skips.update(dict.fromkeys(nodes, reason))
             return False
         try:
@@ -70,13 +74,6 @@ class FusionPlan:
             return False
         self.keep(fusion)
         return True
-
-    def _may_save_what_is_overwritten(self, fusion: Fusion, last: fx.Node) -> bool:
-        """The model's own calls may save other tensors, such as autocast's copies."""
-        saved = [fusion.second_result] if fusion.second_result else fusion.operands
-        return records_gradients(last) and any(
-            self.aliasing.is_written_after(x, last) and not _is_from_weights(x) for x in saved
-        )
 
     def keep(self, fusion: Fusion) -> None:
         fusion.nodes.sort(key=self.aliasing.place.__getitem__)
@@ -115,13 +112,6 @@ class FusionPlan:
         if not self.sensitivity.may_round_once(node):
             return "a later call, such as floor or a comparison, would magnify any other rounding"
         return None
-
-
-def _is_from_weights(node: fx.Node) -> bool:
-    """A weight or a view of one."""
-    while node.op == "call_method" and not node.meta.get("writes"):
-        node = node.all_input_nodes[0]
-    return bool(node.meta.get("is_weight"))
 
 
 def _steps(operands: list[fx.Node], nodes: list[fx.Node]) -> list[Step]:

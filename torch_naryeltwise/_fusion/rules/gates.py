@@ -40,6 +40,7 @@ def merge_gates(graph: fx.Graph) -> None:
             gate.meta["stays"] = "it makes one small gate of a scale and a mask"
             node.meta["calls"] = calls_of(scaled) + calls_of(node)
             node.op, node.target, node.args = "call_function", operator.mul, (x, gate)
+            node.kwargs = {}
             graph.erase_node(scaled)
 
 

@@ -4,7 +4,8 @@
     x * scale + (bias - running_mean * scale)
 
 The vectors may be reshaped or converted at any step. Where they are constants, this arithmetic has
-been folded before the rule looks for it.
+been folded before the rule looks for it. Where only `x` needs a gradient it is left to the sums,
+which do not save `x` as a batch norm would.
 """
 
 from typing import Any
@@ -51,6 +52,8 @@ def read_frozen_batch_norm(plan: FusionPlan, node: fx.Node) -> tuple[list[fx.Nod
     if same_scale is not scale or not is_eps or not all(map(floats, (x, *vectors, *parts))):
         return None
     if len(shape_of(x)) < 2 or records_gradients(mean) or records_gradients(variance):
+        return None
+    if records_gradients(node) and not records_gradients(weight):
         return None
     width, rank = shape_of(x)[1], len(shape_of(x))
     along_channels = (1, width, *[1] * (rank - 2))

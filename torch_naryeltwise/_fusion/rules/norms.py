@@ -5,6 +5,7 @@ activation. Layer and RMS norm take in the add before them. A batch norm whose s
 constant is left to the sums, where it is only a scale and a bias.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -13,7 +14,14 @@ from torch import fx
 
 from ..._activations import ActivationLike
 from ..analysis.aliasing import allocates
-from ..analysis.node_metadata import device_of, floats, is_plain_value, layout_of, shape_of
+from ..analysis.node_metadata import (
+    device_of,
+    dtype_of,
+    floats,
+    is_plain_value,
+    layout_of,
+    shape_of,
+)
 from ..analysis.nodes import is_sole_use, nodes_in
 from ..analysis.op_table import CHANNEL_NORMS, ROW_NORMS, Op, read
 from ..runtime.layouts import Step, is_contiguous
@@ -100,7 +108,14 @@ def _fuse_channel_norm(plan: FusionPlan, head: list[fx.Node], op: Op, layout_rul
         sum_activation = take_activation()
     site = ChannelNorm(op.kind, activation, len(operands) > 1, sum_activation)
     site.steps, site.keeps_own_layout = steps, plan.readers.take_any_layout(nodes[-1])
-    return plan.add(Fusion(site, operands, nodes, arguments=arguments))
+    saved = _saved_beyond_pytorch(operands[0], head[-1])
+    saved += [] if sum_activation in (None, "relu") else operands[1:]
+    return plan.add(Fusion(site, operands, nodes, arguments=arguments, also_saves=saved))
+
+
+def _saved_beyond_pytorch(x: fx.Node, norm: fx.Node) -> list[fx.Node]:
+    """Where autocast widens a norm's input, PyTorch saves that copy instead."""
+    return [] if dtype_of(x) == dtype_of(norm) else [x]
 
 
 def _may_be_read(plan: FusionPlan, statistic: fx.Node, norm: fx.Node, end: fx.Node) -> bool:
@@ -123,13 +138,13 @@ def _is_residual_add(node: fx.Node, add: Op, x: fx.Node) -> bool:
 
 def _fuse_row_norm(plan: FusionPlan, node: fx.Node, op: Op) -> None:
     (x,), arguments = op.operands, tuple(op.options.values())
-    add = plan.fusible(x, "add")
+    add, saved = plan.fusible(x, "add"), _saved_beyond_pytorch(x, node)
     if add and _can_add_first(plan, x, add, node):
         site = RowNorm(f"add_{op.kind}", has_residual=True)
-        fusion = Fusion(site, list(add.operands), [x, node], arguments=arguments, second_result=x)
-        if plan.add(fusion):
-            return
-    plan.add(Fusion(RowNorm(op.kind, has_residual=False), [x], [node], arguments=arguments))
+        fusion = Fusion(site, list(add.operands), [x, node], second_result=x)
+    else:
+        fusion = Fusion(RowNorm(op.kind, has_residual=False), [x], [node])
+    plan.add(replace(fusion, arguments=arguments, also_saves=saved))
 
 
 def _can_add_first(plan: FusionPlan, total: fx.Node, add: Op, norm: fx.Node) -> bool:

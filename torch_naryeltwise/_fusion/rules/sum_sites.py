@@ -94,7 +94,12 @@ def _fusion(total: Sum) -> Fusion:
     # On the CPU, the backward pass of a single call is no faster than PyTorch's.
     gains_alone = broadcasts and not (records_gradients(node) and device_of(node).type == "cpu")
     nodes, biased = list(total.nodes), list(total.biased_convolutions)
-    return Fusion(site, operands, nodes, biased, calls > 1 or gains_alone)
+    fusion = Fusion(site, operands, nodes, biased, calls > 1 or gains_alone)
+    # Behind a ReLU the op saves its result. Any other activation's input is computed again.
+    needs_sum = total.activation is not None and total.activation.name != "relu"
+    recomputed = tuple(term for term in total.terms if needs_sum or term.activation)
+    fusion.also_saves = Sum(recomputed).operands()
+    return fusion
 
 
 def briefly(activation: Activation | None) -> str | Activation | None:
