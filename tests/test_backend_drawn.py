@@ -52,6 +52,7 @@ TRAINING_STEPS = {
     "instance norm": lambda m, a, b, k: F.instance_norm(a, weight=m.bias, eps=0.1),
     "layer norm": lambda m, a, b, k: F.layer_norm(a, a.shape[1:]),
     "RMS norm": lambda m, a, b, k: F.rms_norm(a, a.shape[-1:], eps=0.1),
+    "spelled RMS norm": lambda m, a, b, k: b * (a.pow(2).mean(-1, True) + 0.1).rsqrt(),
     "mean": lambda m, a, b, k: b * a.mean(tuple(range(2, a.dim())) or 1, keepdim=True),
     "silu": lambda m, a, b, k: F.silu(a),
     "no_grad": without_gradients,

@@ -55,6 +55,18 @@ def into_the_identity(m, x):
     return identity.relu_()
 
 
+def llama_norm(m, x):
+    x = m.linear(rows(x))
+    wide = x.to(torch.float32) if x.dtype != torch.double else x
+    wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)
+    return m.gamma * wide.to(x.dtype)
+
+
+def bare_rms_norm(m, x):
+    x = rows(x)
+    return (x.square().mean(dim=-1, keepdim=True) + 1e-3).rsqrt() * x
+
+
 # The rules for these are the same with constant weights and with live ones.
 NORM_RULES = {
     "group norm": (lambda m, x: m.b(F.silu(m.gn(m.a(x)))), {"group_norm": 1}),
@@ -66,6 +78,8 @@ NORM_RULES = {
     "layer norm": (lambda m, x: m.linear(m.ln(x.permute(0, 2, 3, 1))), {"layer_norm": 1}),
     "add, layer norm": (transformer_block("ln"), {"add_layer_norm": 1}),
     "add, RMS norm": (transformer_block("rms"), {"add_rms_norm": 1}),
+    "spelled RMS norm": (llama_norm, {"rms_norm": 1}),
+    "bare RMS norm": (bare_rms_norm, {"rms_norm": 1}),
     "post-norm": (lambda m, x: m.ln(rows(x) + rows(m.a(x))), {"add_layer_norm": 1}),
     "sum is read first": (sum_is_read_first, {"layer_norm": 1}),
 }
@@ -122,7 +136,9 @@ def test_fuse_has_the_norm_rules_too(name, device):
 @pytest.mark.parametrize("name", INFERENCE_RULES)
 def test_the_patterns_of_fuse(name, device):
     model = Parts(INFERENCE_RULES[name][0]).to(device)
-    check_training(model.train(), images(device, 3))
+    # On CUDA, PyTorch's batch norm cannot give a bias a gradient unless it has a weight too.
+    model.bn.bias.requires_grad_(name != "functional norm")
+    check_training(model.train(), images(device, 3), is_random=name == "dropout")
     twin, x = compiled_copy(model.eval()), images(device).to(memory_format=torch.channels_last)
     with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         torch.testing.assert_close(

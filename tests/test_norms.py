@@ -317,6 +317,15 @@ def test_an_empty_batch_leaves_the_statistics_and_has_a_zero_gradient(device):
     )
 
 
+@pytest.mark.parametrize("norm", CHANNEL_NORMS)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_the_expanded_gradient_of_a_pooled_block(norm, layout, device, dtype):
+    x, y = (leaf((9, 16, 24, 24), dtype, device, layout) for _ in range(2))
+    grad = randn((9, 16, 1, 1), dtype, device).expand(x.shape)
+    result, exact = (norm(m, x, residual=y, sum_activation="relu") for m in (ne, formulas))
+    assert_same_gradients(result, exact, [x, y], grad)
+
+
 @pytest.mark.parametrize("last", [None, "relu", "silu"])
 def test_the_incoming_gradient_is_never_written(last, device):
     x, y = (leaf((4, 8, 8), device=device) for _ in range(2))

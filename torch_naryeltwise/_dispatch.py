@@ -132,7 +132,7 @@ def batch_norm(
 
 def group_norm(x: Any, num_groups: Any, weight: Any, bias: Any, eps: Any, *rest: Any) -> Tensor:
     op = "group_norm"
-    norm = [_arguments.integer(op, "num_groups", num_groups)]
+    norm: list[Any] = [_arguments.integer(op, "num_groups", num_groups)]
     norm += [*_tensors(op, weight=weight, bias=bias), _arguments.number(op, "eps", eps)]
     return _channel_norm(op, x, norm, *rest)
 

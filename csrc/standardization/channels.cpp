@@ -118,12 +118,18 @@ ArgTensors Standardization::backward_by_channels(const Backward& request) const 
   plan.out = launcher.input(request.out);
   plan.grad = launcher.input(request.grad);
   // A gradient in another layout, or an expanded one, would cost both passes their vectors.
-  if ((plan.channels_innermost ? plan.grad.channel : plan.grad.pixel) != 1)
-    plan.grad = launcher.copy_of(request.grad);
+  at::Tensor own_grad;
+  if ((plan.channels_innermost ? plan.grad.channel : plan.grad.pixel) != 1) {
+    own_grad = launcher.new_map(request.grad.scalar_type()).copy_(request.grad);
+    plan.grad = launcher.input(own_grad);
+  }
 
   ArgTensors gradients(kInputCount);
   if (request.wanted[kResidual] && sum_activation.is_identity()) {
     gradients[kResidual] = request.grad;
+  } else if (request.wanted[kResidual] && saves_out() && own_grad.defined() && dtype == out_dtype) {
+    // A network's last block gets a pooled gradient, and holds the most memory of the whole step.
+    gradients[kResidual] = own_grad, plan.dresidual = plan.grad;
   } else if (request.wanted[kResidual]) {
     // Autograd sums a broadcast residual's gradient, whose terms should not be rounded before that.
     gradients[kResidual] =

@@ -25,9 +25,10 @@ from ..analysis.node_metadata import (
 from ..analysis.nodes import is_sole_use, nodes_in
 from ..analysis.op_table import CHANNEL_NORMS, ROW_NORMS, Op, read
 from ..runtime.layouts import Step, is_contiguous
-from ..runtime.norm_sites import ChannelNorm, RowNorm
+from ..runtime.norm_sites import ChannelNorm, RowNorm, SpelledRmsNorm
+from .frozen_norm_idiom import read_frozen_batch_norm
 from .fusion_plan import Fusion, FusionPlan
-from .norm_idioms import read_frozen_batch_norm
+from .rms_norm_idiom import read_rms_norm
 from .sum_sites import briefly
 from .sums import folded_batch_norm
 
@@ -47,8 +48,16 @@ def fuse_norms(plan: FusionPlan) -> None:
             if _has_plain_arguments(node, op) and _fuse_channel_norm(
                 plan, parts, op, "elementwise"
             ):
-                for part in parts:
-                    part.meta["calls"] = ["frozen batch norm"] if part is node else []
+                _report_as(parts, "frozen batch norm")
+        elif spelled := read_rms_norm(plan, node):
+            parts, op = spelled
+            if _has_plain_arguments(parts[-1], op) and _fuse_spelled_rms_norm(plan, parts, op):
+                _report_as(parts, "spelled-out RMS norm")
+
+
+def _report_as(parts: list[fx.Node], name: str) -> None:
+    for part in parts:
+        part.meta["calls"] = [name] if part is parts[-1] else []
 
 
 def _has_plain_arguments(node: fx.Node, op: Op) -> bool:
@@ -114,7 +123,7 @@ def _fuse_channel_norm(plan: FusionPlan, head: list[fx.Node], op: Op, layout_rul
 
 
 def _saved_beyond_pytorch(x: fx.Node, norm: fx.Node) -> list[fx.Node]:
-    """Where autocast widens a norm's input, PyTorch saves that copy instead."""
+    """Where a norm's input is widened, as under autocast, PyTorch saves that copy instead."""
     return [] if dtype_of(x) == dtype_of(norm) else [x]
 
 
@@ -163,3 +172,11 @@ def _can_add_first(plan: FusionPlan, total: fx.Node, add: Op, norm: fx.Node) -> 
         and nodes_in((norm.args, norm.kwargs)).count(total) == 1
         and plan.aliasing.can_postpone(add.operands, total, norm)
     )
+
+
+def _fuse_spelled_rms_norm(plan: FusionPlan, parts: list[fx.Node], op: Op) -> bool:
+    site, operands = SpelledRmsNorm(), list(op.operands)
+    site.steps = [Step("keeps_contiguous", (0,), False, ())]
+    saved = _saved_beyond_pytorch(operands[0], parts[0])
+    arguments = tuple(op.options.values())
+    return plan.add(Fusion(site, operands, parts, arguments=arguments, also_saves=saved))

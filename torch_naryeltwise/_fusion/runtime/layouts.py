@@ -101,11 +101,18 @@ def _rms_norm(layout: Layout) -> Layout:
     return _dense(layout[0], False)
 
 
+def _keeps_contiguous(layout: Layout) -> Layout:
+    if not is_contiguous(_broadcast(layout)):
+        raise UncoveredCallError("the model's calls would keep another memory layout")
+    return _dense(layout[0], False)
+
+
 _RULES: dict[str, Any] = {
     "batch_norm": _standard,
     "instance_norm": _instance_norm,
     "layer_norm": lambda layout: _dense(layout[0], False),
     "rms_norm": _rms_norm,
+    "keeps_contiguous": _keeps_contiguous,
     "keeps_format": lambda layout: _dense(layout[0], is_like_channels_last(layout)),
     "gives_contiguous": lambda layout: _dense(layout[0], False),
     "shortcut": shortcut,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ... import _norms
 from ..._activations import ActivationLike
+from .layouts import Layout
 from .sites import Site, TypesAndRanks, in_layout
 
 
@@ -42,7 +43,8 @@ class ChannelNorm(Norm):
         self.activation, self.sum_activation = activation, sum_activation
 
     def __call__(self, x: Tensor, *arguments: Any) -> Tensor:
-        residual, given = None, ((x.shape, x.stride()),)
+        residual = None
+        given: tuple[Layout, ...] = ((x.shape, x.stride()),)
         if self.has_residual:
             residual, arguments = arguments[0], arguments[1:]
             given += ((residual.shape, residual.stride()),)
@@ -64,3 +66,14 @@ class RowNorm(Norm):
     def __call__(self, *arguments: Any) -> Any:
         self.layout_for(tuple([(x.shape, x.stride()) for x in arguments[: 1 + self.has_residual]]))
         return self.function(*arguments, out_dtype=self.dtype)
+
+
+class SpelledRmsNorm(RowNorm):
+    """It spans the last dimension, whatever its size."""
+
+    def __init__(self) -> None:
+        super().__init__("rms_norm", has_residual=False)
+
+    def __call__(self, *arguments: Any) -> Any:
+        x, weight, eps = arguments
+        return super().__call__(x, x.shape[-1], weight, eps)
