@@ -5,9 +5,11 @@ import operator
 import subprocess
 import sys
 
+import formulas
 import pytest
 import torch
 import torch.nn.functional as F
+from calls import CALLS
 from compiling import (
     assert_same_step,
     check_autocast,
@@ -52,6 +54,28 @@ def test_it_is_found_by_name_without_an_import():
 def test_settings_for_inductor_are_ignored_with_a_warning():
     with pytest.warns(UserWarning, match="ignores mode"):
         check_training(Parts(block).train(), images(), mode="max-autotune")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_wrappers_keep_their_kernels(name, device):
+    torch.compiler.reset()
+    inputs = [torch.randn(shape, device=device).requires_grad_() for shape in [(5, 4, 3)] * 2 + [4]]
+    compiled = torch.compile(lambda *x: CALLS[name](ne, *x), backend="naryeltwise", fullgraph=True)
+    result, exact = compiled(*inputs), CALLS[name](formulas, *inputs)
+    assert result.grad_fn.name() == CALLS[name](ne, *inputs).grad_fn.name()
+    formulas.assert_matches(result, exact, torch.float32)
+    formulas.assert_same_gradients(result, exact, inputs)
+
+
+def test_a_wrapper_that_writes(device):
+    def function(x, y, buffer):
+        ne.activation_sum_(x, y, "relu")
+        return ne.eltwise([x, y], "max", out=buffer)
+
+    x, y, buffer = torch.randn(3, 4, 5, device=device)
+    expected = torch.maximum(x.double().relu() + y, y)
+    torch.compile(function, backend="naryeltwise", fullgraph=True)(x, y, buffer)
+    formulas.assert_matches(buffer, expected, torch.float32)
 
 
 def test_sizes_layouts_and_modes_that_change(model, device):

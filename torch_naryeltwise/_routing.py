@@ -36,6 +36,15 @@ def _formula(name: str, overload: str, arguments: Any, keywords: dict[str, Any])
     return _find(f"_formula_{name}", overload)(*arguments, **keywords)
 
 
+def op_behind_formula(target: object, keywords: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The op and its keywords, if `target` is a formula that `call` has handed to Dynamo."""
+    prefix = "torch_naryeltwise._formula_"
+    if not (isinstance(target, torch._ops.OpOverload) and str(target).startswith(prefix)):
+        return None
+    op = _find(*str(target).removeprefix(prefix).split("."))
+    return op, {"out" if key == "into" else key: value for key, value in keywords.items()}
+
+
 def call(name: str, overload: str, *arguments: Any, **keywords: Any) -> Any:
     tracer = _tracer()
     # An opaque op would stop Inductor from fusing the call with its neighbours.

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx
 
-from ... import _ops
+from ... import _ops, _routing
 from ..analysis.op_table import add_to_first_channels
 from ..report import Report
 from ..rules import rewrite
@@ -41,6 +41,7 @@ def _rewritten(
 ) -> Callable[..., Any]:
     """For the body of a checkpoint, `weights` says which inputs are parameters or buffers."""
     graph = copy.deepcopy(module.graph)
+    _restore_own_ops(graph)
     add_notes(graph, weights)
     restore_checkpoints(module, graph, lambda body, weights: _rewritten(body, report, weights))
     report.extend(rewrite(graph, has_unseen_readers=True).report, "")
@@ -51,6 +52,13 @@ def _rewritten(
         batch_counters(graph)
     batch_weight_casts(graph)
     return fx.GraphModule(module, graph).forward
+
+
+def _restore_own_ops(graph: fx.Graph) -> None:
+    """The wrappers give Dynamo their formulas, which only Inductor could fuse again."""
+    for node in graph.nodes:
+        if own := _routing.op_behind_formula(node.target, node.kwargs):
+            node.target, node.kwargs = own
 
 
 def _disable_fallbacks(graph: fx.Graph) -> None:

@@ -45,9 +45,8 @@ def fuse_norms(plan: FusionPlan) -> None:
                 _fuse_channel_norm(plan, [node], op, _layout_rule(node, op))
         elif frozen := read_frozen_batch_norm(plan, node):
             parts, op = frozen
-            if _has_plain_arguments(node, op) and _fuse_channel_norm(
-                plan, parts, op, "elementwise"
-            ):
+            is_plain = _has_plain_arguments(node, op)
+            if is_plain and _fuse_channel_norm(plan, parts, op, layout_rule="elementwise"):
                 _report_as(parts, "frozen batch norm")
         elif spelled := read_rms_norm(plan, node):
             parts, op = spelled
