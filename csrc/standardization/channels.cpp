@@ -128,7 +128,8 @@ ArgTensors Standardization::backward_by_channels(const Backward& request) const 
   if (request.wanted[kResidual] && sum_activation.is_identity()) {
     gradients[kResidual] = request.grad;
   } else if (request.wanted[kResidual] && saves_out() && own_grad.defined() && dtype == out_dtype) {
-    // A network's last block gets a pooled gradient, and holds the most memory of the whole step.
+    // The copy is ours to overwrite, which spares a buffer where a step holds the most memory: in
+    // the last block, whose gradient comes from a pooling.
     gradients[kResidual] = own_grad, plan.dresidual = plan.grad;
   } else if (request.wanted[kResidual]) {
     // Autograd sums a broadcast residual's gradient, whose terms should not be rounded before that.

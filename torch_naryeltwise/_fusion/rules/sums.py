@@ -62,6 +62,10 @@ class _Sums:
             return total
         return step(Sum.of(operand))
 
+    def biased(self, operand: fx.Node, user: fx.Node, bias: fx.Node) -> Sum | None:
+        """None if the operand's making has no room for a bias, which is then one more term."""
+        return (self._making_of(operand, user) or Sum.of(operand)).biased(bias)
+
     def _making_of(self, operand: fx.Node, user: fx.Node) -> Sum | None:
         if total := self.open.get(operand):
             has_room = len(total.terms) < MOST_OPERANDS and len(total.nodes) < _MOST_NODES
@@ -198,8 +202,8 @@ def _add(sums: _Sums, node: fx.Node, op: Op) -> Sum | None:
         total = sums.extend(right, node, signed)
     elif constant_of(left) is not None:
         total = sums.extend(right, node, lambda s: plus_constant(signed(s), left, 1.0))
-    elif alpha == 1 and _is_bias(right, left, node):
-        total = sums.extend(left, node, lambda s: s.biased(right))
+    elif alpha == 1 and _is_bias(right, left, node) and (biased := sums.biased(left, node, right)):
+        total = biased
     else:
         first: Sum = sums.extend(left, node, Sum.as_terms)
         second: Sum = sums.extend(right, node, signed)
