@@ -47,14 +47,17 @@ test-cmake: $(VENV)/created
 
 # Optimised, each instrumented CPU unit compiles for over 15 minutes. ASan's exception hooks need
 # libstdc++ loaded from the start. Python itself leaks.
+# The loop ends with the best instruction set that this processor has.
 sanitize-cpu: $(VENV)/test-group
 	CUDA_HOME=none CXXFLAGS="-O0 $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
 		$(VENV)/bin/python setup.py --quiet \
 		build --build-base $(VENV)/sanitized --build-lib $(VENV)/sanitized/lib
+	best=$$(python -c 'import torch; print(torch.backends.cpu.get_cpu_capability().lower())'); \
 	for level in default avx2 avx512; do \
 		ATEN_CPU_CAPABILITY=$$level CUDA_VISIBLE_DEVICES= ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" \
 		$(PYTEST) --capture=sys -o pythonpath=$(VENV)/sanitized/lib $(KERNEL_TESTS) || exit; \
+		[[ $$best == avx* && $$best != $$level ]] || break; \
 	done
 
 # The caching allocator would hide a stray access inside its blocks.
