@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 
 import torch
+from fusing import order_of
 from torch.utils._pytree import tree_leaves
 
 
@@ -72,10 +73,6 @@ def assert_same_types(found, expected):
         assert found[name].dtype == expected[name].dtype, name
         if name.startswith("output"):
             assert order_of(found[name]) == order_of(expected[name]), name
-
-
-def order_of(x):
-    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
 
 
 def check_training(model, *inputs, is_random=False, **options):

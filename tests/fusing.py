@@ -53,6 +53,11 @@ def images(device="cpu", batch=2, side=6):
     return torch.randn(batch, C, side, side + 1, device=device)
 
 
+def order_of(x):
+    """The strides that say where the elements lie."""
+    return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
 def assert_same_answers(fused, model, x, tolerance=2e-5):
     """Also for what the model writes into its input."""
     own, wide = x.clone(), x.to(torch.double, copy=True)

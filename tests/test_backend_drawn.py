@@ -9,8 +9,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import assert_same_step, compiled_copy, logged_tables, order_of, sites_in
+from compiling import assert_same_step, compiled_copy, logged_tables, sites_in
 from drawn_models import STEPS, WEIGHTS, Drawn, channels, draw_layout, draw_shape
+from fusing import order_of
 
 from torch_naryeltwise._fusion.rules import biases
 

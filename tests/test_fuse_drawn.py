@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 from drawn_models import Drawn, draw_inputs, draw_shape
-from fusing import kernels_of
+from fusing import kernels_of, order_of
 from torch.overrides import TorchFunctionMode
 
 import torch_naryeltwise as ne
@@ -69,12 +69,6 @@ def outcome(model, inputs):
         return [*model(*inputs), *inputs]
     except (RuntimeError, ValueError) as error:
         return error
-
-
-def order_of(x):
-    return [
-        stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()
-    ]
 
 
 def compare(fused, model, make_inputs):

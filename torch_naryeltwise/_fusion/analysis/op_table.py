@@ -45,6 +45,17 @@ def add_to_first_channels(wide: Tensor, narrow: Tensor, widths: tuple[int, int])
     return _ops.shortcut([wide, narrow])
 
 
+def add_stacked(left: Tensor, right: Tensor, is_contiguous: bool) -> Tensor:
+    """One step of a sum over a stack, whose parts do not broadcast."""
+    expect(left.shape, right.shape)
+    return (left + right).contiguous() if is_contiguous else left + right
+
+
+def _stacked(left: Any, right: Any, is_contiguous: bool) -> Op:
+    rule = "contiguous_stack" if is_contiguous else "stack"
+    return Op("add", (left, right), {"alpha": 1, "layout_rule": rule})
+
+
 def _activation(input: Any, name: str, inplace: bool = False, **parameters: Any) -> Op | None:
     if not all(map(is_number, parameters.values())):
         return None
@@ -134,6 +145,34 @@ def _cat(tensors: Any, dim: Any = 0, *, axis: Any = None) -> Op | None:
     return Op("cat", tuple(tensors), {"dim": dim}) if is_known else None
 
 
+def _interpolate(
+    input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **flags: Any
+) -> Op | None:
+    is_plain = mode == "nearest" and not any(flags.values())
+    return Op("upsample", (input,), {"sizes": (size, scale_factor)}) if is_plain else None
+
+
+def _block_pool(fold: str) -> Reader:
+    """Over blocks of 2x2 pixels. Without padding, `count_include_pad` means nothing."""
+    names = {
+        "max": ("stride", "padding", "dilation", "ceil_mode", "return_indices"),
+        "mean": ("stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"),
+    }[fold]
+    wanted = {"stride": (None, 2), "padding": (0,), "dilation": (1,), "count_include_pad": (0, 1)}
+
+    def is_among(value: Any, choices: tuple[Any, ...]) -> bool:
+        values = value if isinstance(value, (tuple, list)) else [value]
+        return all(x in choices for x in values)
+
+    def reader(input: Any, kernel_size: Any, *rest: Any, **keywords: Any) -> Op | None:
+        options = dict(zip(names, rest, strict=False)) | keywords
+        is_plain = all(is_among(x, wanted.get(key, (None, False))) for key, x in options.items())
+        is_block = is_plain and is_among(kernel_size, (2,))
+        return Op("block_pool", (input,), {"fold": fold}) if is_block else None
+
+    return reader
+
+
 def _normalize(
     input: Any, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
 ) -> Op | None:
@@ -220,6 +259,10 @@ _FUNCTIONS: dict[object, tuple[Reader, bool]] = {
     F.instance_norm: (_instance_norm, False),
     F.dropout: (_dropout, False),
     F.normalize: (_normalize, False),
+    F.interpolate: (_interpolate, False),
+    F.max_pool2d: (_block_pool("max"), False),
+    F.avg_pool2d: (_block_pool("mean"), False),
+    add_stacked: (_stacked, False),
     add_to_first_channels: (lambda wide, narrow, widths: Op("shortcut", (wide, narrow)), False),
 }
 

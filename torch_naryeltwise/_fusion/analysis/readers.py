@@ -16,7 +16,7 @@ from .op_table import CHANNEL_NORMS, name_of, read
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
-_SIZE_QUERIES = {"shape", "size", "dim", "numel"}
+_SIZE_QUERIES = {"shape", "size", "dim", "numel", "len"}
 _REARRANGING = {"permute", "transpose", "reshape", "flatten", "unflatten", "contiguous", "view"}
 _ANY_LAYOUT = re.compile(r"(adaptive_)?(max|avg)_pool\dd|interpolate|pad")
 
@@ -28,7 +28,7 @@ class Readers:
         for node in reversed(graph.nodes):
             if not floats(node):
                 continue
-            users = [user for user in node.users if not _asks_for_sizes(user)]
+            users = tensor_users(node)
             types = {self._type_read_by(user, node) for user in users}
             if dtype_of(node) == torch.float32 and len(types) == 1 and (half := types.pop()):
                 self._rounded_to[node] = half
@@ -67,5 +67,6 @@ def _is_pooled(node: fx.Node) -> bool:
     return name_of(node).startswith("adaptive_") and math.prod(shape_of(node)[2:]) == 1
 
 
-def _asks_for_sizes(user: fx.Node) -> bool:
-    return is_plain_value(user) and name_of(user) in _SIZE_QUERIES
+def tensor_users(node: fx.Node) -> list[fx.Node]:
+    """Its users, but for those that only ask for a size."""
+    return [x for x in node.users if not (is_plain_value(x) and name_of(x) in _SIZE_QUERIES)]

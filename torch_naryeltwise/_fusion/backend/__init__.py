@@ -44,7 +44,7 @@ def _rewritten(
     _restore_own_ops(graph)
     add_notes(graph, weights)
     restore_checkpoints(module, graph, lambda body, weights: _rewritten(body, report, weights))
-    report.extend(rewrite(graph, has_unseen_readers=True).report, "")
+    report.extend(rewrite(graph, has_unseen_readers=True, is_frozen=False).report, "")
     _disable_fallbacks(graph)
     fuse_gradient_joins(graph, report)
     # A checkpoint's second run may end early, and must then have counted only as far as it came.

@@ -8,8 +8,8 @@ from torch import fx
 
 from ..._activations import Activation
 from ..analysis.node_metadata import dtype_of, floats
-from ..analysis.nodes import condense, is_sole_use
-from ..analysis.op_table import read
+from ..analysis.nodes import condense, constant_of, is_sole_use
+from ..analysis.op_table import name_of, read
 from .fusion_plan import FusionPlan
 
 # x * outer(inner(x))
@@ -40,7 +40,7 @@ def recognize_hard_activations(plan: FusionPlan) -> None:
                 continue
             x, nodes = add.operands[0], [*dict.fromkeys([clip.operands[0], clipped, top, node])]
             is_chain = all(map(is_sole_use, nodes, nodes[1:])) and (not product or factor is x)
-            if is_chain and _can_condense(plan, x, nodes):
+            if is_chain and can_condense(plan, x, nodes):
                 condense(nodes, F.hardswish if product else F.hardsigmoid, x)
                 break
 
@@ -65,12 +65,22 @@ def recognize_self_gating(plan: FusionPlan) -> None:
                 steps.append(step.options.get("activation", step.kind))
                 (gate,) = step.operands
             function = _SELF_GATED.get(tuple(steps))
-            if gate is x and function and _can_condense(plan, x, nodes):
+            if gate is x and function and can_condense(plan, x, nodes):
                 condense(nodes, function, x)
                 break
 
 
-def _can_condense(plan: FusionPlan, x: fx.Node, nodes: list[fx.Node]) -> bool:
+def recognize_single_slopes(plan: FusionPlan) -> None:
+    """A PReLU with one constant slope is a leaky ReLU."""
+    for node in plan.graph.nodes:
+        if name_of(node) != "prelu" or len(node.args) != 2 or not all(map(floats, node.args)):
+            continue
+        x, weight = node.all_input_nodes[0], constant_of(node.args[1])
+        if weight is not None and weight.numel() == 1 and can_condense(plan, x, [node]):
+            condense([node], F.leaky_relu, x, float(weight.to(dtype_of(node))))
+
+
+def can_condense(plan: FusionPlan, x: fx.Node, nodes: list[fx.Node]) -> bool:
     """Autocast may widen a step, which the single activation would not."""
     return (
         floats(x) is not None

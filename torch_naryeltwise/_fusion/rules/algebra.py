@@ -150,12 +150,27 @@ class Sum:
     def scaled(self, factor: Constant, may_rewrite: bool) -> "Sum | None":
         if term := self.lone_term():
             return self.with_term(term.times(factor, may_rewrite))
-        if self.activation is not None or not isinstance(factor, float):
+        if self.activation is not None:
             return None
+        if not isinstance(factor, float):
+            return self._reweighted(factor) if may_rewrite else None
         if not is_power_of_two(factor):
             return replace(self, activation=Activation("power", scale=factor, shift=-0.0))
         terms = [replace(term, coeff=term.coeff * factor) for term in self.terms]
         return replace(self, terms=tuple(terms))
+
+    def _reweighted(self, factor: Tensor) -> "Sum | None":
+        """BiFPN divides a weighted sum by the sum of its weights. The model has rounded each
+        product already, and weights of one sign make no difference of the inputs."""
+
+        def is_weighted(term: Term) -> bool:
+            scale = term.scale
+            return isinstance(scale, Tensor) and (term.has_learned_bias or bool(scale.min() >= 0))
+
+        if self.is_shortcut or not factor.numel() or not all(map(is_weighted, self.terms)):
+            return None
+        terms: list[Any] = [term.times(factor, may_rewrite=True) for term in self.terms]
+        return replace(self, terms=tuple(terms)) if all(terms) else None
 
     def shifted(self, offset: Constant, may_rewrite: bool) -> "Sum | None":
         """Through a bias, which only a sum of one term can add last."""

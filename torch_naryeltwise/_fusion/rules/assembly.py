@@ -36,6 +36,8 @@ def assemble(plan: FusionPlan) -> Report:
     for nodes, conv in plan.folds:
         calls = ", ".join(call for node in nodes for call in calls_of(node))
         report.fused.append((_scope_of([conv, *nodes]), calls, "a convolution's weights"))
+    for node in plan.upsamplings:
+        report.fused.append((_scope_of([node]), calls_of(node)[-1], "its reader"))
     fusions = [fusion for fusion in plan.fusions.values() if fusion.is_faster]
     fusions.sort(key=lambda fusion: plan.aliasing.place[fusion.nodes[-1]])
     for fusion in fusions:
@@ -68,7 +70,8 @@ def _scope_of(nodes: list[fx.Node]) -> str:
 
 def _may_overwrite(plan: FusionPlan, fusion: Fusion) -> bool:
     """That saves an allocation, and on the CPU a trip to memory."""
-    first = fusion.operands[0]
+    if not fusion.operands or (first := fusion.operands[0]) in plan.borrowed:
+        return False
     return (
         dtype_of(first) == fusion.site.dtype
         and not records_gradients(first)

@@ -1,4 +1,4 @@
-"""Makes a bias that is an input of the graph a call of its own, which the sums can then take in.
+"""Makes a layer's bias a call of its own, which the sums can then take in.
 
 cuDNN leaves the bias to a slow broadcasting add, and its gradient to one more pass. The CPU's
 convolutions, and all linear layers, add it for free. But where an activation follows a linear
@@ -17,8 +17,10 @@ from ..analysis.node_metadata import (
 )
 from ..analysis.nodes import add_call
 from ..analysis.op_table import read
+from ..report import Report
 from ..runtime.layouts import is_like_channels_last
-from .convolutions import replace_parameters
+from ..runtime.sites import add_bias
+from .convolutions import constant_bias_of, replace_parameters
 
 BIAS_DEVICES = ("cuda",)
 
@@ -35,6 +37,23 @@ def split_biases(graph: fx.Graph) -> None:
             _split(node, bias, len(shape_of(weight)) - 2)
         elif op.kind == "linear" and _shares_backward_pass(node, bias):
             _split(node, bias, 0)
+
+
+def add_remaining_biases(graph: fx.Graph, report: Report) -> None:
+    """For the constant biases that no sum has taken in, as after a folded batch norm."""
+    for node in list(graph.nodes):
+        conv, bias = read(node, "conv"), constant_bias_of(node)
+        if conv is None or bias is None or device_of(node).type not in BIAS_DEVICES:
+            continue
+        is_one_pixel = shape_of(node)[1 - bias.dim() :].numel() == 1
+        if not (is_one_pixel or _has_bias_in_kernel(node, conv.options["weight"])):
+            readers = list(node.users)
+            replace_parameters(node, bias=None)
+            with graph.inserting_after(node):
+                add = add_call(node, node.meta["floats"], add_bias, node, bias)
+            for reader in readers:
+                reader.replace_input_with(node, add)
+            report.fused.append((node.meta.get("scope", ""), "bias", "fused_sum"))
 
 
 def _has_bias_in_kernel(conv: fx.Node, weight: fx.Node) -> bool:

@@ -41,14 +41,16 @@ class Fusion:
 
 
 class FusionPlan:
-    def __init__(self, graph: fx.Graph, has_unseen_readers: bool) -> None:
-        self.graph = graph
+    def __init__(self, graph: fx.Graph, has_unseen_readers: bool, is_frozen: bool) -> None:
+        self.graph, self.is_frozen = graph, is_frozen
         self.aliasing = Aliasing(graph)
         self.readers = Readers(graph)
         self.sensitivity = Sensitivity(graph, self.aliasing, has_unseen_readers)
         self.fusions: dict[fx.Node, Fusion] = {}
         self.skips: dict[fx.Node, str] = {}
         self.folds: list[tuple[list[fx.Node], fx.Node]] = []  # nodes, and their convolution
+        self.upsamplings: list[fx.Node] = []  # that their readers carry out
+        self.borrowed: set[fx.Node] = set()  # whose results have no memory of their own any more
         self._taken: set[fx.Node] = set()
 
     def renew_analyses(self) -> None:
@@ -126,5 +128,6 @@ def _steps(operands: list[fx.Node], nodes: list[fx.Node]) -> list[Step]:
             inputs += [((), ())] * (len(op.operands) - len(tensors))
         has_fixed_widths = op.kind in ("batch_norm", "shortcut")
         widths = tuple(shape_of(x)[1] for x in tensors) if has_fixed_widths else ()
-        steps.append(Step(op.kind, tuple(inputs), op.in_place, widths))
+        rule = op.options.get("layout_rule", op.kind)
+        steps.append(Step(rule, tuple(inputs), op.in_place, widths))
     return steps

@@ -137,7 +137,7 @@ def _may_be_read(plan: FusionPlan, statistic: fx.Node, norm: fx.Node, end: fx.No
 
 def _is_residual_add(node: fx.Node, add: Op, x: fx.Node) -> bool:
     return (
-        add.options["alpha"] == 1
+        add.options == {"alpha": 1}
         and all(map(floats, add.operands))
         and _fit_together([node, *add.operands])
         and shape_of(node) == shape_of(x)

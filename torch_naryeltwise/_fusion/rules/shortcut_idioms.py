@@ -23,7 +23,7 @@ def recognize_shortcuts(plan: FusionPlan) -> None:
     """The sum of a wide and a narrow tensor over the first channels."""
     for node in list(plan.graph.nodes):
         add = read(node, "add")
-        if add and add.options["alpha"] == 1 and all(map(floats, (node, *add.operands))):
+        if add and add.options == {"alpha": 1} and all(map(floats, (node, *add.operands))):
             for first, second in (add.operands, add.operands[::-1]):
                 if any(
                     spelling(node, add, first, second, plan.aliasing) for spelling in _SHORTCUTS

@@ -17,6 +17,8 @@ from .fusion_plan import Fusion, FusionPlan
 
 # For a weight's largest element, since autocast may convert it to float16.
 _FLOAT16_SAFE = (2**-10, 2**15)
+# Alone, PyTorch takes at least 1.8 times as long for these. The others are about as fast as ours.
+_SLOW_ACTIVATIONS = {"cpu": ("tanh", "sigmoid", "silu", "mish", "gelu_tanh"), "cuda": ("mish",)}
 
 
 def settle(plan: FusionPlan, total: Sum) -> None:
@@ -93,6 +95,7 @@ def _fusion(total: Sum) -> Fusion:
     broadcasts = has_constants or any(shape_of(x) != shape_of(node) for x in operands)
     # On the CPU, the backward pass of a single call is no faster than PyTorch's.
     gains_alone = broadcasts and not (records_gradients(node) and device_of(node).type == "cpu")
+    gains_alone |= _is_slow_in_pytorch(total.activation, node)
     nodes, biased = list(total.nodes), list(total.biased_convolutions)
     fusion = Fusion(site, operands, nodes, biased, calls > 1 or gains_alone)
     # Behind a ReLU the op saves its result. Any other activation's input is computed again.
@@ -100,6 +103,12 @@ def _fusion(total: Sum) -> Fusion:
     recomputed = tuple(term for term in total.terms if needs_sum or term.activation)
     fusion.also_saves = Sum(recomputed).operands()
     return fusion
+
+
+def _is_slow_in_pytorch(activation: Activation | None, node: fx.Node) -> bool:
+    if activation is None or records_gradients(node) or dtype_of(node) == torch.double:
+        return False
+    return activation.name in _SLOW_ACTIVATIONS[device_of(node).type]
 
 
 def briefly(activation: Activation | None) -> str | Activation | None:

@@ -24,6 +24,7 @@ from .algebra import (
     is_power_of_two,
     largest,
 )
+from .convolutions import constant_bias_of
 from .fusion_plan import MOST_OPERANDS, FusionPlan
 from .sum_sites import settle
 
@@ -71,15 +72,12 @@ class _Sums:
             has_room = len(total.terms) < MOST_OPERANDS and len(total.nodes) < _MOST_NODES
             can_postpone = self.plan.aliasing.can_postpone(total.operands(), operand, user)
             return total if has_room and can_postpone and is_sole_use(operand, user) else None
-        conv = read(operand, "conv")
-        bias = constant_of(conv and conv.options["bias"])
-        if conv is None or bias is None or not is_read_only_by(operand, user):
+        bias = constant_bias_of(operand)
+        if bias is None or not is_read_only_by(operand, user):
             return None
         if nodes_in((user.args, user.kwargs)).count(operand) > 1:
             return None
-        # The weight's rank is that of a batch, though the call may have a single sample.
-        along_channels = _along_channels(bias.double(), len(shape_of(conv.options["weight"])))
-        term = Term(operand, bias=along_channels, has_learned_bias=True)
+        term = Term(operand, bias=bias.double(), has_learned_bias=True)
         return Sum((term,), biased_convolutions=(operand,))
 
 

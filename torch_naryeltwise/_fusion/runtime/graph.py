@@ -28,7 +28,7 @@ class Miss:
 class FusedGraph:
     def __init__(self, traced: Trace, call: Call, is_whole_model: bool) -> None:
         self.sizes = call.sizes  # of the call that was traced
-        rewriting = rewrite(traced.graph, has_unseen_readers=not is_whole_model)
+        rewriting = rewrite(traced.graph, has_unseen_readers=not is_whole_model, is_frozen=True)
         self.report, self.snapshot = rewriting.report, traced.snapshot
         self._may_write_inputs = rewriting.may_write_inputs
         self._function, self._result = compile_graph(traced.graph), traced.result

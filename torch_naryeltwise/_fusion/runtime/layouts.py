@@ -43,7 +43,7 @@ def concatenated(parts: Sequence[Layout], dim: int) -> Layout:
         raise UncoveredCallError("the parts of a cat do not fit")
     sizes = list(parts[0][0])
     sizes[dim] = width
-    return _dense(tuple(sizes), all(map(is_like_channels_last, parts)))
+    return dense(tuple(sizes), all(map(is_like_channels_last, parts)))
 
 
 def memory_format_of(dense: Layout) -> torch.memory_format:
@@ -59,7 +59,12 @@ def same_order(layout: Layout, strides: Sequence[int]) -> bool:
 
 
 def is_contiguous(layout: Layout) -> bool:
-    return same_order(layout, _dense(layout[0], False)[1])
+    return same_order(layout, dense(layout[0], False)[1])
+
+
+def is_standard(layout: Layout) -> bool:
+    """Whether it is dense, and either contiguous or channels_last."""
+    return same_order(layout, dense(layout[0], is_like_channels_last(layout))[1])
 
 
 def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
@@ -72,7 +77,7 @@ def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
 def _standard(layout: Layout) -> Layout:
     """Batch norm and `cat` know only two layouts, while a site keeps whichever it is given."""
     kept = _broadcast(layout)
-    if not same_order(kept, _dense(layout[0], is_like_channels_last(layout))[1]):
+    if not same_order(kept, dense(layout[0], is_like_channels_last(layout))[1]):
         raise UncoveredCallError("the model's calls would change the memory layout")
     return kept
 
@@ -92,30 +97,46 @@ def shortcut(wide: Layout, narrow: Layout) -> Layout:
 def _instance_norm(layout: Layout) -> Layout:
     if math.prod(layout[0][2:]) == 1:
         raise UncoveredCallError("an instance norm's maps have a single pixel")
-    return _dense(layout[0], False)
+    return dense(layout[0], False)
 
 
 def _rms_norm(layout: Layout) -> Layout:
     if is_like_channels_last(layout):
         raise UncoveredCallError("PyTorch's RMS norm may keep channels_last")
-    return _dense(layout[0], False)
+    return dense(layout[0], False)
 
 
 def _keeps_contiguous(layout: Layout) -> Layout:
     if not is_contiguous(_broadcast(layout)):
         raise UncoveredCallError("the model's calls would keep another memory layout")
-    return _dense(layout[0], False)
+    return dense(layout[0], False)
+
+
+def _block_pool(layout: Layout) -> Layout:
+    batch, channels, height, width = layout[0]
+    if min(channels, height // 2, width // 2) < 1:
+        raise UncoveredCallError("a pooling's result would be empty")
+    return dense((batch, channels, height // 2, width // 2), is_like_channels_last(layout))
+
+
+def _stack(first: Layout, second: Layout) -> Layout:
+    if first[0] != second[0]:
+        raise UncoveredCallError("the parts of a stack differ in size")
+    return _broadcast(first, second)
 
 
 _RULES: dict[str, Any] = {
     "batch_norm": _standard,
     "instance_norm": _instance_norm,
-    "layer_norm": lambda layout: _dense(layout[0], False),
+    "layer_norm": lambda layout: dense(layout[0], False),
     "rms_norm": _rms_norm,
     "keeps_contiguous": _keeps_contiguous,
-    "keeps_format": lambda layout: _dense(layout[0], is_like_channels_last(layout)),
-    "gives_contiguous": lambda layout: _dense(layout[0], False),
+    "keeps_format": lambda layout: dense(layout[0], is_like_channels_last(layout)),
+    "gives_contiguous": lambda layout: dense(layout[0], False),
     "shortcut": shortcut,
+    "block_pool": _block_pool,
+    "stack": _stack,
+    "contiguous_stack": lambda *parts: dense(_stack(*parts)[0], False),
 }
 
 
@@ -123,7 +144,7 @@ def _inside_out(rank: int, is_channels_last: bool) -> list[int]:
     return [1, *range(rank - 1, 1, -1), 0] if is_channels_last else [*range(rank - 1, -1, -1)]
 
 
-def _dense(sizes: tuple[int, ...], is_channels_last: bool) -> Layout:
+def dense(sizes: tuple[int, ...], is_channels_last: bool) -> Layout:
     strides, stride = [0] * len(sizes), 1
     for dim in _inside_out(len(sizes), is_channels_last):
         strides[dim] = stride

@@ -13,6 +13,7 @@ from ..._terms import Term
 from . import layouts
 from .guards import UncoveredCallError
 from .layouts import Layout, Step
+from .resampling import Upsampled, pool_blocks
 
 Operands = Sequence[Tensor]
 TypesAndRanks = Sequence[tuple[torch.dtype, int]]
@@ -100,6 +101,10 @@ def in_layout(result: Tensor, layout: Layout | None) -> Tensor:
     return result.new_empty_strided(*layout).copy_(result)
 
 
+def add_bias(x: Tensor, bias: Tensor) -> Tensor:
+    return _ops.fused_sum([Term(x, None, bias)], out=x)
+
+
 class TermPlan(NamedTuple):
     """A `Term`, with an operand's index for each tensor that is not constant."""
 
@@ -115,6 +120,12 @@ class FusedSum(Site):
         super().__init__()
         self.__name__ = "fused_sum"
         self.terms, self.activation = terms, activation
+        self.upsampled: int | None = None  # an operand that may be an `Upsampled`
+
+    def has_constant_maps(self) -> bool:
+        """Whether a constant varies along the last two dimensions."""
+        constants = (x for term in self.terms for x in term if isinstance(x, Tensor))
+        return any(size != 1 for x in constants for size in x.shape[-2:])
 
     def typed_by(self, count: int) -> Sequence[int]:
         return [term.x for term in self.terms if isinstance(term.x, int)]
@@ -133,6 +144,16 @@ class FusedSum(Site):
         ]
 
     def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
+        upsampled = None if self.upsampled is None else operands[self.upsampled]
+        if not isinstance(upsampled, Upsampled):
+            return self._sum(operands, out)
+        if out is None:
+            out = upsampled.source.new_empty_strided(
+                upsampled.shape, upsampled.stride(), dtype=self.dtype
+            )
+        return upsampled.read_by(self._sum, operands, out)
+
+    def _sum(self, operands: Operands, out: Tensor | None) -> Tensor:
         # Along the last dimension, a vector broadcasts as it does in PyTorch.
         return _ops.fused_sum(self.inputs(operands), activation=self.activation, dim=-1, out=out)
 
@@ -178,44 +199,11 @@ class Normalize(Site):
         )
 
 
-class Concatenation(Site):
-    """`torch.cat`, with sites that write straight into the result.
-
-    Each part is its site, or None for a ready tensor, and the slice of the operands that it takes.
-    """
-
-    def __init__(
-        self, parts: list[tuple[Site | None, slice]], dim: int, dtype: torch.dtype
-    ) -> None:
+class BlockPool(Site):
+    def __init__(self, fold: str) -> None:
         super().__init__()
-        self.__name__ = "slices of cat"
-        self.parts, self.dim, self.dtype = parts, dim, dtype
+        self.__name__ = "eltwise"
+        self.fold = fold
 
-    def _part_layouts(self, operands: tuple[Layout, ...]) -> list[Layout]:
-        return [
-            site.layout(operands[own]) if site else operands[own][0] for site, own in self.parts
-        ]
-
-    def _work_out_layout(self, operands: tuple[Layout, ...]) -> Layout:
-        return layouts.concatenated(self._part_layouts(operands), self.dim)
-
-    def __call__(self, *operands: Tensor) -> Tensor:
-        given = tuple([(x.shape, x.stride()) for x in operands])
-        layout, device = self.layout_for(given), operands[0].device
-        if layout is None or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
-            parts = [
-                site.compute(operands[own], None) if site else operands[own][0]
-                for site, own in self.parts
-            ]
-            return in_layout(torch.cat(parts, self.dim), layout)
-        order = layouts.memory_format_of(layout)
-        result = torch.empty(layout[0], dtype=self.dtype, device=device, memory_format=order)
-        widths = [sizes[self.dim] for sizes, _ in self._part_layouts(given)]
-        for (site, own), out in zip(
-            self.parts, result.split_with_sizes(widths, self.dim), strict=True
-        ):
-            if site is None:
-                out.copy_(operands[own][0])
-            else:
-                site.compute(operands[own], out)
-        return result
+    def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
+        return pool_blocks(operands[0], self.fold, out)
