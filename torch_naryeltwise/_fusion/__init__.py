@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _arguments
 from . import format1
+from .advice import advice_for
 from .capture.reach import MODEL_RECORD
 from .copying import ModelCopy
 from .example import record_example, stand_in_example
@@ -27,12 +28,16 @@ def fuse(
     model: Model,
     example_inputs: tuple[Any, ...] = (),
     example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    cuda_graphs: bool = False,
 ) -> Model:
     """A faster copy of `model` for inference, with its elementwise chains in this package's ops.
 
     The copy has the model's class, methods and state-dict keys, and answers every call as the model
     would, up to rounding. `model` is in eval mode and stays as it is.
     `model(*example_inputs, **example_kwargs)` is a typical call, for which the copy is made ready.
+
+    With `cuda_graphs`, calls on CUDA are replayed from CUDA graphs, which saves their launches.
     """
     if not isinstance(model, nn.Module):
         raise _arguments.wrong_type("fuse", "model", "an nn.Module", model)
@@ -41,6 +46,8 @@ def fuse(
     args = tuple(_arguments.sequence("fuse", "example_inputs", example_inputs))
     if not (example_kwargs is None or isinstance(example_kwargs, Mapping)):
         raise _arguments.wrong_type("fuse", "example_kwargs", "a dict", example_kwargs)
+    if not isinstance(cuda_graphs, bool):
+        raise _arguments.wrong_type("fuse", "cuda_graphs", "True or False", cuda_graphs)
     _check_state(model)
 
     # Inference tensors have no version counters, by which writes are found. This guard also puts
@@ -49,7 +56,8 @@ def fuse(
         torch._C._set_grad_enabled(False)
         copied = ModelCopy(model)
         args, kwargs = _cloned((args, dict(example_kwargs or {})))
-        install(copied.model, record_example(copied.model, args, kwargs))
+        record = record_example(copied.model, args, kwargs)
+        install(copied.model, record | {"cuda_graphs": cuda_graphs})
         _run_example(copied, args, kwargs)
     return cast(Model, copied.model)
 
@@ -89,7 +97,10 @@ def _run_example(copied: ModelCopy, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def explain(fused: nn.Module) -> str:
-    """Tables of what `fuse` fused, what it skipped and why, and what has since fallen back."""
+    """Tables of what `fuse` fused, what it skipped and why, and what has since fallen back.
+
+    It also lists what is replayed, and says if channels_last or `cuda_graphs` would gain more.
+    """
     if isinstance(fused, nn.Module) and (text := format1.explanation_of(fused)) is not None:
         return text
     if not isinstance(fused, nn.Module) or MODEL_RECORD not in vars(fused):
@@ -103,6 +114,7 @@ def explain(fused: nn.Module) -> str:
     report = Report()
     for path, part in _reports(fused, "", set()):
         report.extend(part, path)
+    report.advice = advice_for(report.work)
     return str(report)
 
 

@@ -13,11 +13,16 @@ class Report:
     fused: list[Row] = field(default_factory=list)
     skipped: list[Row] = field(default_factory=list)
     fallen_back: list[Row] = field(default_factory=list)
+    replayed: list[Row] = field(default_factory=list)
+    work: Counter[str] = field(default_factory=Counter)  # on which advice.py bases its advice
+    advice: list[str] = field(default_factory=list)
 
     def extend(self, other: "Report", path: str) -> None:
         """`other` is about the submodule at `path`."""
-        for rows, more in zip(vars(self).values(), vars(other).values(), strict=True):
+        for table in ("fused", "skipped", "fallen_back", "replayed"):
+            rows, more = getattr(self, table), getattr(other, table)
             rows += [(f"{path}.{where}".strip("."), *rest) for where, *rest in more]
+        self.work += other.work
 
     def __str__(self) -> str:
         totals = Counter(outcome for _, _, outcome in self.fused)
@@ -29,6 +34,8 @@ class Report:
             _table(("fused in", "calls", "into"), self.fused),
             _table(("skipped in", "call", "because"), self.skipped),
             _table(("fell back in", "to", "because"), self.fallen_back),
+            _table(("replayed in", "CUDA graphs", "remark"), self.replayed),
+            "\n".join(self.advice),
         )
         return "\n\n".join([*filter(None, tables), summary])
 

@@ -37,6 +37,11 @@ def allocates(node: fx.Node) -> bool:
     return isinstance(node.target, Site) or _is_allocating(name_of(node))
 
 
+def launches(node: fx.Node) -> bool:
+    """Whether it is sure to run a kernel."""
+    return allocates(node) or writes(node)
+
+
 @cache
 def _is_allocating(name: str) -> bool:
     op = getattr(getattr(torch.ops.aten, name, None), "default", None)

@@ -41,6 +41,17 @@ class Call:
         self.sizes = tuple(sizes)
 
 
+def distinct_elements(x: Tensor) -> Tensor:
+    """An expanded dimension cannot be written, but its one real element can."""
+    strides = x.stride()
+    return x if all(strides) else x[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def is_being_captured(call: Call) -> bool:
+    """Into a CUDA graph of the caller's."""
+    return call.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _settings() -> tuple[Hashable, ...]:
     """PyTorch's settings that decide the types and devices of results."""
     autocast = torch._C._is_any_autocast_enabled() and tuple(

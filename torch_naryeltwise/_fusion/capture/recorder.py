@@ -17,6 +17,7 @@ from ..analysis.nodes import add_guard, add_value, pin_numbers
 from ..analysis.op_table import name_of
 from . import tensor_calls
 from .errors import Failed, Untraceable
+from .host_work import HostWorkCheck
 from .numbers import STAND_INS, stand_in_for
 from .reach import Reach
 from .structures import ATOMS, TENSORS
@@ -25,11 +26,12 @@ from .structures import ATOMS, TENSORS
 class Recorder(TorchFunctionMode):
     """With `is_symbolic`, the model gets stand-ins for sizes. Otherwise each is pinned."""
 
-    def __init__(self, reach: Reach, is_symbolic: bool) -> None:
+    def __init__(self, reach: Reach, is_symbolic: bool, check: HostWorkCheck | None) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.reach = reach
         self.is_symbolic = is_symbolic
+        self._check = check
         self.has_pinned_numbers = False
         self.calls = 0
         self.scope: tuple[str, nn.Module | None] = "", None
@@ -104,7 +106,8 @@ class Recorder(TorchFunctionMode):
         if any(map(self.reach.shares_memory, written)):
             raise Untraceable(f"it writes into a parameter or a buffer by {name}")
         versions = [tensor._version for tensor in tensors]
-        result = function(*args, **kwargs)
+        check = self._check
+        result = check.run(name, function, args, kwargs) if check else function(*args, **kwargs)
         writes = bool(written) or versions != [tensor._version for tensor in tensors]
 
         def add_node() -> fx.Node:

@@ -11,11 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from ..analysis.node_metadata import is_plain_value
 from .call import Call
 from .errors import Failed, Untraceable
+from .host_work import HostWorkCheck
 from .reach import Reach
 from .recorder import Recorder
 from .snapshot import Snapshot
@@ -47,11 +49,24 @@ def trace(module: nn.Module, forward: Callable[..., Any], call: Call) -> Trace:
     return general if _outline(general) == _outline(exact) else exact
 
 
+def refuse_host_work(
+    module: nn.Module, forward: Callable[..., Any], call: Call, device: torch.device
+) -> None:
+    """It takes a trace of its own, since some of PyTorch's calls go another way under the check."""
+    if any(isinstance(leaf, Tensor) and leaf.device != device for leaf in call.leaves):
+        raise Untraceable("it is given tensors on several devices, which a CUDA graph cannot take")
+    _trace_once(module, forward, call, is_symbolic=False, check=HostWorkCheck(device))
+
+
 def _trace_once(
-    module: nn.Module, forward: Callable[..., Any], call: Call, is_symbolic: bool
+    module: nn.Module,
+    forward: Callable[..., Any],
+    call: Call,
+    is_symbolic: bool,
+    check: HostWorkCheck | None = None,
 ) -> Trace:
     reach = Reach()
-    recorder = Recorder(reach, is_symbolic)
+    recorder = Recorder(reach, is_symbolic, check)
     watcher = Watcher(module, reach, recorder)
     try:
         reach.add(module)

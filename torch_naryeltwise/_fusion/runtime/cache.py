@@ -5,10 +5,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
-from ..capture.call import Call
+from ..capture.call import Call, is_being_captured
 from ..capture.errors import Failed, Untraceable
 from ..capture.watcher import has_hooks
 from ..report import Report
@@ -72,7 +71,7 @@ class GraphCache:
 
     def _run(self, graph: FusedGraph, call: Call) -> Any:
         # The caller's CUDA graph will read the folded weights for as long as it lives.
-        if _is_being_captured(call):
+        if is_being_captured(call):
             self._captured.add(graph)
         result = graph.run(call)
         if not isinstance(result, Miss):
@@ -113,7 +112,7 @@ class GraphCache:
                 return self._give_up(call, Miss("each new size needs a graph of its own"))
             if kind.refusal is not None and kind.refusal.holds():
                 return kind.refusal
-            if _is_being_captured(call):
+            if is_being_captured(call):
                 return Miss("a CUDA graph is being captured")
             if self._credit < 1:
                 self._credit += _CREDIT_FOR_OWN_CODE
@@ -177,6 +176,7 @@ class GraphCache:
         report, name = Report(), type(self._module).__name__
         if graphs:
             report.extend(graphs[0].report, "")
+        report.replayed += [("", *graph.replays.describe()) for graph in graphs if graph.replays]
         report.fallen_back += [("", *fallback) for fallback in self._fallbacks]
         for change in dict.fromkeys(filter(None, (g.snapshot.change() for g in graphs))):
             report.fallen_back.append(("", "a new graph at its next call", f"{change} has changed"))
@@ -187,7 +187,3 @@ class GraphCache:
             else:
                 report.skipped.append(("", name, reason))
         return report, bool(graphs)
-
-
-def _is_being_captured(call: Call) -> bool:
-    return call.is_cuda and torch.cuda.is_current_stream_capturing()

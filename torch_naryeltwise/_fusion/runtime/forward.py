@@ -53,7 +53,8 @@ class FusedForward:
         return replaced(*args, **kwargs)
 
     def _build(self, call: Call) -> FusedGraph:
-        return build_graph(self.module, self.own(), call, self.is_whole_model)
+        cuda_graphs = vars(self.module)[MODEL_RECORD].get("cuda_graphs", False)
+        return build_graph(self.module, self.own(), call, self.is_whole_model, cuda_graphs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Compilers and exporters get the model's own code, which they know best how to treat.
@@ -126,7 +127,9 @@ class FusedForward:
     def describe(self) -> tuple[Report, bool]:
         report, is_covered = self.cache.describe()
         for run in self._runs.fused if self._runs and not is_covered else ():
-            report.extend(run.describe()[0], "")
+            part, names = run.describe()[0], list(run.module._modules)
+            part.replayed = [(f"{names[0]} to {names[-1]}", *row[1:]) for row in part.replayed]
+            report.extend(part, "")
         return report, is_covered
 
     # To code that inspects it, it looks like the method that it replaces.
@@ -168,7 +171,9 @@ class _Runs:
         for are_plain, group in groupby(module._modules.items(), is_plain):
             layers = OrderedDict(group)
             if are_plain and len(layers) > 1:
-                self.fused.append(FusedForward(nn.Sequential(layers), is_whole_model=False))
+                run = nn.Sequential(layers)
+                vars(run)[MODEL_RECORD] = vars(module)[MODEL_RECORD]
+                self.fused.append(FusedForward(run, is_whole_model=False))
                 self._steps.append(self.fused[-1])
             else:
                 self._steps += layers.values()

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._extension import native
-from ..capture.call import Call
+from ..advice import work_in
+from ..capture.call import Call, distinct_elements, is_being_captured
 from ..capture.structures import unflatten
-from ..capture.tracing import Trace, trace
+from ..capture.tracing import Trace, refuse_host_work, trace
+from ..replay.replays import Replays, replay_device, saves_launches
 from ..rules import rewrite
 from .codegen import compile_graph
 from .guards import UncoveredCallError
@@ -26,18 +28,27 @@ class Miss:
 
 
 class FusedGraph:
-    def __init__(self, traced: Trace, call: Call, is_whole_model: bool) -> None:
+    """With a `gpu`, its calls are replayed there from CUDA graphs."""
+
+    def __init__(
+        self, traced: Trace, call: Call, is_whole_model: bool, gpu: torch.device | None
+    ) -> None:
         self.sizes = call.sizes  # of the call that was traced
         rewriting = rewrite(traced.graph, has_unseen_readers=not is_whole_model, is_frozen=True)
         self.report, self.snapshot = rewriting.report, traced.snapshot
         self._may_write_inputs = rewriting.may_write_inputs
         self._function, self._result = compile_graph(traced.graph), traced.result
+        self.report.work = work_in(traced.graph, uses_cuda_graphs=gpu is not None)
+        self.replays: Replays | None = None
+        if gpu is not None and saves_launches(traced.graph, is_whole_model):
+            self.replays = Replays(self._function, call, gpu, self._may_write_inputs)
 
     def run(self, call: Call) -> Any:
         """Any error is a miss. The model's own code then raises it, handles it, or has none."""
+        replay = self.replays.find(call) if self.replays and not is_being_captured(call) else None
         backups = _back_up(call.leaves) if self._may_write_inputs else ()
         try:
-            leaves = self._function(*call.leaves)
+            leaves = replay(call.leaves) if replay else self._function(*call.leaves)
         except Exception as error:
             for tensor, values in backups:
                 if not torch.equal(tensor, values):
@@ -47,16 +58,23 @@ class FusedGraph:
 
 
 def build_graph(
-    module: nn.Module, forward: Callable[..., Any], call: Call, is_whole_model: bool
+    module: nn.Module,
+    forward: Callable[..., Any],
+    call: Call,
+    is_whole_model: bool,
+    cuda_graphs: bool,
 ) -> FusedGraph:
     """Raises `Untraceable`."""
+    replayed_on = replay_device(call) if cuda_graphs else None
 
     def build(device: torch.device) -> FusedGraph:
         # The trace finds writes by version counters, which inference tensors lack.
         with torch.inference_mode(False), torch.no_grad():
             with nullcontext() if device.type == "cpu" else device:
                 traced = trace(module, forward, call)
-            graph = FusedGraph(traced, call, is_whole_model)
+                if replayed_on is not None:
+                    refuse_host_work(module, forward, call, replayed_on)
+            graph = FusedGraph(traced, call, is_whole_model, replayed_on)
         # Another stream may use the folded weights next.
         for gpu in {x.device for x in call.leaves if isinstance(x, Tensor) and x.is_cuda}:
             torch.cuda.current_stream(gpu).synchronize()
@@ -66,10 +84,5 @@ def build_graph(
 
 
 def _back_up(leaves: list[Any]) -> list[tuple[Tensor, Tensor]]:
-    # An expanded dimension cannot be written, but its one real element can.
-    distinct = (
-        x[tuple(slice(None if stride else 1) for stride in x.stride())]
-        for x in leaves
-        if isinstance(x, Tensor)
-    )
+    distinct = (distinct_elements(x) for x in leaves if isinstance(x, Tensor))
     return [(tensor, tensor.clone()) for tensor in distinct]

@@ -1,0 +1,120 @@
+"""Decides which calls of a fused graph are replayed, and keeps their CUDA graphs."""
+
+import threading
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, backends, fx
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from ..analysis.aliasing import launches
+from ..capture.call import Call
+from .captured_call import CapturedCall, Function
+
+REPLAY_DEVICES = ("cuda",)
+# None is ever given up for another, since the memory pool does not shrink when a graph goes.
+MOST_REPLAYS = 16
+# Sizes are captured when they come back this soon, so a sweep over sizes takes no places.
+_RECENT_SIZES = 16
+
+
+def replay_device(call: Call) -> torch.device | None:
+    tensors = (x for x in call.leaves if isinstance(x, Tensor))
+    return next((x.device for x in tensors if x.device.type in REPLAY_DEVICES), None)
+
+
+def saves_launches(graph: fx.Graph, is_whole_model: bool) -> bool:
+    """A replay takes a launch itself, and a copy for each input and each result.
+
+    The whole model is replayed in any case, since that is what its user has asked for.
+    """
+    copies = len(graph.find_nodes(op="placeholder")) + len(graph.output_node().all_input_nodes)
+    return sum(map(launches, graph.nodes)) > (0 if is_whole_model else copies + 1)
+
+
+class Replays:
+    def __init__(
+        self, function: Function, traced: Call, device: torch.device, may_write_inputs: bool
+    ) -> None:
+        self._function, self._device, self._may_write_inputs = function, device, may_write_inputs
+        self._captured: dict[Hashable, CapturedCall | None] = {}
+        self._recent = deque([_key_of(traced)], _RECENT_SIZES)
+        self._lock = threading.Lock()
+        self._failure = ""
+
+    def find(self, call: Call) -> CapturedCall | None:
+        """None if this call must launch its kernels one by one."""
+        if _is_observed() or (self._may_write_inputs and _share_memory(call.leaves)):
+            return None
+        key = _key_of(call)
+        if key not in self._captured and len(self._captured) < MOST_REPLAYS:
+            with self._lock:
+                if key not in self._recent:
+                    self._recent.append(key)
+                elif key not in self._captured and len(self._captured) < MOST_REPLAYS:
+                    self._captured[key] = self._capture(call)
+        return self._captured.get(key)
+
+    def _capture(self, call: Call) -> CapturedCall | None:
+        if any(isinstance(x, Tensor) and not x.numel() for x in call.leaves):
+            return None
+        # Autocast's copies of the weights end with its region, and the CUDA graph would not.
+        had_cache = torch.is_autocast_cache_enabled()
+        try:
+            torch.set_autocast_cache_enabled(False)
+            # Later calls could not write the buffers if they were inference tensors.
+            with torch._C._InferenceMode(False):
+                torch._C._set_grad_enabled(False)
+                return CapturedCall(self._function, call.leaves, self._device)
+        except Exception as error:
+            self._failure = str(error).partition("\n")[0]
+            return None
+        finally:
+            torch.set_autocast_cache_enabled(had_cache)
+
+    def describe(self) -> tuple[str, str]:
+        """How many CUDA graphs there are, and a remark."""
+        count = sum(captured is not None for captured in list(self._captured.values()))
+        if self._failure:
+            return str(count), f"a capture failed: {self._failure}"
+        is_full = len(self._captured) >= MOST_REPLAYS
+        return str(count), "full, so further sizes are not replayed" if is_full else "-"
+
+
+def _key_of(call: Call) -> Hashable:
+    """A CUDA graph fixes its numbers, and the kernels that PyTorch's settings chose."""
+    cudnn: Any = backends.cudnn
+    matmul = backends.cuda.matmul
+    return (
+        call.sizes,
+        *[repr(x) for x in call.leaves if type(x) is float],  # 0.0 equals -0.0.
+        cudnn.enabled,
+        cudnn.deterministic,
+        cudnn.conv.fp32_precision,
+        cudnn.rnn.fp32_precision,
+        matmul.fp32_precision,
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+        backends.cuda.flash_sdp_enabled(),
+        backends.cuda.mem_efficient_sdp_enabled(),
+        backends.cuda.cudnn_sdp_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def _is_observed() -> bool:
+    """A tensor mode, such as a counter of operations, must see each call."""
+    return bool(torch._C._len_torch_dispatch_stack()) or (
+        torch._C._is_torch_function_mode_enabled()
+        and not all(isinstance(x, DeviceContext) for x in _get_current_function_mode_stack())
+    )
+
+
+def _share_memory(leaves: list[Any]) -> bool:
+    """Their copies would not, so a write into one would not show in the other."""
+    memories = [x.untyped_storage()._cdata for x in leaves if isinstance(x, Tensor)]
+    return len(set(memories)) < len(memories)
