@@ -55,6 +55,8 @@ def emulate(monkeypatch):
         device=nullcontext,
         stream=nullcontext,
         graph_pool_handle=object,
+        MemPool=object,
+        use_mem_pool=nullcontext,
         empty_cache=Mock(),
     )
     monkeypatch.setattr(device_queue, "cuda", cuda)

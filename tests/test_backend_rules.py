@@ -62,6 +62,11 @@ def llama_norm(m, x):
     return m.gamma * wide.to(x.dtype)
 
 
+def overwritten_after_gelu(m, x):
+    y = m.a(x)
+    return y * 0.5 * (1 + torch.erf(y * 0.5**0.5)), y.relu_()
+
+
 def bare_rms_norm(m, x):
     x = rows(x)
     return (x.square().mean(dim=-1, keepdim=True) + 1e-3).rsqrt() * x
@@ -103,6 +108,7 @@ RULES = NORM_RULES | {
     "pooled head": (lambda m, x: F.adaptive_avg_pool2d(m.bn(x), 1).flatten(1), BN),
     "rejoined slices": (rejoin, BN | {"shortcut": 1}),
     "cat with zeros": (pad_with_cat, BN | {"shortcut": 1}),
+    "overwritten input of a spelled gelu": (overwritten_after_gelu, {}),
     "many layers": (lambda m, x: m.narrow(m.c(m.b(m.a(x)))), {}),
     "clamp passes a gradient at its bound": (lambda m, x: m.a(x).relu().clamp(min=0) + x, {}),
     "ties of max": (lambda m, x: x.maximum(x * 1).maximum(x.relu()), {}),

@@ -165,6 +165,29 @@ def test_block(name, device, both_ways_of_upsampling):
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
+def two_stacks_on_one_cat(m, x):
+    inner = torch.cat([m.conv(x), F.silu(m.conv(x))], 1)
+
+    def grow(y):
+        middle = torch.cat([inner, F.silu(y)], 1)
+        return m.conv(torch.cat([middle, F.silu(m.conv(m.norm(middle).relu()))], 1))
+
+    return grow(m.norm(x)), grow(x * 2)
+
+
+def write_between_cats(m, x):
+    y = m.conv(x)
+    whole = torch.cat([x, y, F.silu(m.conv(y)), F.silu(m.norm(y))], 1)
+    x[:, :4] = 0
+    return whole, m.norm(torch.cat([x, y], 1)).relu()
+
+
+@pytest.mark.parametrize("function", [two_stacks_on_one_cat, write_between_cats])
+def test_cats_that_may_not_share_all(function, device):
+    model = Wide(function).to(device)
+    check(ne.fuse(model, (maps(device),)), model, maps(device))
+
+
 def test_pooling_keeps_nan(device):
     x = maps(device)
     x[0, 3, 1, 0], x[1, 2, 4, 5], x[1, 0, :2, :2] = torch.nan, torch.inf, -torch.inf

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -228,10 +229,13 @@ def test_the_parts_around_host_work_are_replayed(reason, device, launched):
     assert_same_answers(fused, model, images(device))
     text = ne.explain(fused)
     assert len(launched) == 2 and reason in text
-    assert [row[:6].strip() for row in text.split("replayed in")[1].splitlines()[2:4]] == [
-        "0 to 5",
-        "7",
-    ]
+    assert re.findall(r"^(.+?) +1 +-$", text, re.MULTILINE) == ["0 to 5", "7"]
+
+
+def test_a_module_with_host_work_and_no_parts_stays_fused(device, launched):
+    f = replayed(lambda m, x: (affine(m, x), x.nonzero()), full(1, device))
+    assert sums_in(f, full(1, device)) == 1 and not launched
+    assert "it waits for the device in nonzero" in ne.explain(f)
 
 
 def test_the_parts_around_a_hook_are_replayed(device, launched):

@@ -230,6 +230,8 @@ def test_rule(name, has_slow_biases, device, monkeypatch):
         lambda m, x: (1 + torch.erf(x.mul_(0.5**0.5))) * x * 0.5,
         lambda m, x: (torch.stack([x, m.a(x)], 1) * m.gamma[:2].view(2, 1, 1, 1)).sum(2),
         lambda m, x: torch.stack([x, m.a(x)]).sum(0, keepdim=True),
+        lambda m, x: torch.stack([x.mean(), x.std()]).mean(0),
+        lambda m, x: torch.stack([x * k for k in range(32)]).mean(0),
         lambda m, x: (lambda pair: x.relu_() + pair.sum(0))(torch.stack([x, m.a(x)])),
     ],
 )
@@ -247,11 +249,12 @@ def test_a_stack_keeps_its_layout_and_its_refusal(device):
         ne.fuse(model, (images(device, 1),))(x)
 
 
-def test_a_weighted_difference_is_not_multiplied_out():
-    weights = nn.Parameter(torch.tensor([1.0, -1.0, 3e-7]))
+@pytest.mark.parametrize("sign, divisor", [(-1, 3e-7), (1, 3e-7), (-1, 1.1)])
+def test_a_weighted_difference_is_not_multiplied_out(sign, divisor):
+    weights = nn.Parameter(torch.tensor([1.0, sign, divisor]))
     model = Parts(lambda m, x: (m.w[0] * x + m.w[1] * x.flip(0)) / m.w[2], w=weights)
-    x = torch.full((2, C, 3, 3), 123.456)
-    x[0] = x[0].nextafter(x[0] + 1)
+    x = torch.full((2, C, 3, 3), 123456.7)
+    x[0] = x[0].nextafter(x[0] + 1) * -sign
     torch.testing.assert_close(ne.fuse(model, (x,))(x), model.double()(x.double()).float())
 
 

@@ -18,7 +18,7 @@ from .errors import Untraceable
 # These wait for the device without a tag that says so: for an error code, a size or a number.
 _WAITING = re.compile(
     r"linalg|cholesky|nested|nms|histc|ctc_loss|sparse|\.mode\.|linspace\.\w*Tensor"
-    r"|(masked|index)_fill_?\.\w*Tensor|masked_scatter"
+    r"|(masked|index)_fill_?\.\w*Tensor|masked_scatter|isin\.|segment_reduce"
 )
 _WAITING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 # These take a 0-D CPU tensor as a number. Others may copy it to the device.

@@ -55,9 +55,11 @@ class CapturedCall:
         """Gives each piece of memory that the next replay will overwrite, with a copy of it."""
         self._copy_in(leaves)
         self._graph.replay()
+        twins = {memory: (x, x.clone()) for memory, x in self._overwritten.items()}
+        # The inputs change last, so that running out of memory leaves them as they were.
         for i in self._written:
             distinct_elements(leaves[i]).copy_(distinct_elements(self._inputs[i]))
-        return {memory: (x, x.clone()) for memory, x in self._overwritten.items()}
+        return twins
 
     def _copy_in(self, leaves: list[Any]) -> None:
         for i, buffer in zip(self._inputs, self._buffers, strict=True):

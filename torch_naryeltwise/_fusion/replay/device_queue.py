@@ -29,6 +29,8 @@ class DeviceQueue:
         self._last_stream, self._last_turn = self._capture_stream, cuda.Event()
         self._pool = cuda.graph_pool_handle()
         self._graphs_in_pool: weakref.WeakSet[cuda.CUDAGraph] = weakref.WeakSet()
+        with cuda.device(device):
+            self._workspaces = cuda.MemPool()
         self._retired: list[cuda.CUDAGraph] = []
         self._broken: list[cuda.CUDAGraph] = []
 
@@ -56,6 +58,7 @@ class DeviceQueue:
         graph = cuda.CUDAGraph()
         # `torch.cuda.graph` would wait for the whole device, and empty the cache, every time.
         with cuda.device(self._device), cuda.stream(self._capture_stream):
+            self._place_workspaces()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = function()
@@ -64,6 +67,15 @@ class DeviceQueue:
         self._graphs_in_pool.add(graph)
         weakref.finalize(owner, self._retire, graph).atexit = False
         return graph, result
+
+    def _place_workspaces(self) -> None:
+        """PyTorch gives cuBLAS its workspaces at their first use on a stream, and frees them when
+        another graph ends or Inductor captures one. In a lasting pool they stay valid even so."""
+        self._capture_stream.wait_stream(self._last_stream)
+        with cuda.use_mem_pool(self._workspaces), torch.autocast(self._device.type, enabled=False):
+            x = torch.zeros(16, 16, dtype=torch.float32, device=self._device)
+            torch.addmm(x[0], x @ x, x)
+        self._last_stream.wait_stream(self._capture_stream)
 
     def _end_capture(self, graph: cuda.CUDAGraph) -> None:
         try:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from ..._activations import Activation
-from ..analysis.node_metadata import dtype_of, floats
+from ..analysis.node_metadata import dtype_of, floats, records_gradients
 from ..analysis.nodes import condense, constant_of, is_sole_use
 from ..analysis.op_table import name_of, read
 from .fusion_plan import FusionPlan
@@ -81,10 +81,12 @@ def recognize_single_slopes(plan: FusionPlan) -> None:
 
 
 def can_condense(plan: FusionPlan, x: fx.Node, nodes: list[fx.Node]) -> bool:
-    """Autocast may widen a step, which the single activation would not."""
+    """Autocast may widen a step, which the single activation would not. And that activation's
+    backward pass needs `x`, where the steps' may not."""
     return (
         floats(x) is not None
         and dtype_of(x) == dtype_of(nodes[-1])
         and plan.sensitivity.may_round_once(nodes[-1])
         and plan.aliasing.can_postpone([x], nodes[0], nodes[-1])
+        and not (records_gradients(nodes[-1]) and plan.aliasing.may_change_after(x, nodes[-1]))
     )

@@ -160,14 +160,16 @@ class Sum:
         return replace(self, terms=tuple(terms))
 
     def _reweighted(self, factor: Tensor) -> "Sum | None":
-        """BiFPN divides a weighted sum by the sum of its weights. The model has rounded each
-        product already, and weights of one sign make no difference of the inputs."""
+        """BiFPN divides a weighted sum by the sum of its weights. Weights that end up between 0
+        and 1 make no difference of the inputs, and do not magnify their rounding."""
 
         def is_weighted(term: Term) -> bool:
-            scale = term.scale
-            return isinstance(scale, Tensor) and (term.has_learned_bias or bool(scale.min() >= 0))
+            if not isinstance(term.scale, Tensor):
+                return False
+            weight = term.scale * factor
+            return term.has_learned_bias or bool(((weight >= 0) & (weight <= 1)).all())
 
-        if self.is_shortcut or not factor.numel() or not all(map(is_weighted, self.terms)):
+        if self.is_shortcut or not all(map(is_weighted, self.terms)):
             return None
         terms: list[Any] = [term.times(factor, may_rewrite=True) for term in self.terms]
         return replace(self, terms=tuple(terms)) if all(terms) else None

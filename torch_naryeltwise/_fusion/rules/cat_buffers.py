@@ -34,16 +34,19 @@ class _Cats:
     def __init__(self, plan: FusionPlan) -> None:
         self.plan = plan
         self.fusion_of = {node: fusion for fusion in plan.fusions.values() for node in fusion.nodes}
-        # What each cat consists of, seen through the cats and chunks among its operands.
+        # What each cat consists of, seen through the cats and chunks among its operands. So a cat
+        # may come to read a part of which it is no user, and `readers` keeps track of that.
         self.parts: dict[fx.Node, list[fx.Node]] = {}
+        self.readers: dict[fx.Node, set[fx.Node]] = {}
         self.viewable: set[fx.Node] = set()
         self.starting_with: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in plan.graph.nodes:
             if operands := self._operands_of(node):
                 nested = (self.parts[x] if x in self.viewable else [x] for x in operands)
                 parts = self.parts[node] = [x for group in nested for x in group]
-                is_steady = not any(plan.aliasing.is_written_after(x, node) for x in parts)
-                if is_steady and self._may_be_a_slice(node):
+                for part in parts:
+                    self.readers.setdefault(part, set(part.users)).add(node)
+                if self._has_steady_parts(node) and self._may_be_a_slice(node):
                     self.viewable.add(node)
                     self.starting_with[parts[0]].append(node)
 
@@ -59,6 +62,10 @@ class _Cats:
         orders = {format_in_buffer(layout_of(x)) for x in (node, *cat.operands, *operands)}
         is_written = self.plan.aliasing.is_written_after(node, node)
         return [] if is_written or len(orders) > 1 or None in orders else operands
+
+    def _has_steady_parts(self, cat: fx.Node) -> bool:
+        """Whether a later cat may use this one's copies of them."""
+        return not any(self.plan.aliasing.is_written_after(x, cat) for x in self.parts[cat])
 
     def _may_be_a_slice(self, node: fx.Node) -> bool:
         aliasing = self.plan.aliasing
@@ -81,6 +88,8 @@ class _Cats:
 
     def share_if_faster(self, whole: fx.Node) -> None:
         plan, parts = self.plan, self.parts[whole]
+        if not self._has_steady_parts(whole):
+            return
         runs = {whole: range(len(parts))}
         for start, part in enumerate(parts):
             for cat in self.starting_with[part]:
@@ -119,7 +128,7 @@ class _Cats:
             filled.update(missing)
             operands = [parts[index] for index in missing]
             # A part that only these cats read may leave its last step to the copy.
-            own = [x for x in operands if parts.count(x) == 1 and x.users.keys() <= runs.keys()]
+            own = [x for x in operands if parts.count(x) == 1 and self.readers[x] <= runs.keys()]
             for part in own:
                 if can_defer(plan, part):
                     defer(plan, part)

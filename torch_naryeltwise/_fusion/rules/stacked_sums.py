@@ -13,6 +13,9 @@ from ..analysis.nodes import add_call, add_constant, calls_of, constant_of, is_s
 from ..analysis.op_table import add_stacked, name_of, read
 from .fusion_plan import MOST_OPERANDS, FusionPlan
 
+# The adds must all fit one kernel, which sums in float32 as the model's call does.
+_MOST_PARTS = MOST_OPERANDS // 2
+
 
 def recognize_stacked_sums(plan: FusionPlan) -> bool:
     """Says whether the graph has new nodes, of which the plan knows nothing."""
@@ -29,9 +32,10 @@ def recognize_stacked_sums(plan: FusionPlan) -> bool:
         if (
             name_of(total) in ("sum", "mean")
             and _dim_of(total, stack, default=None) == dim
-            and 2 <= len(parts) <= MOST_OPERANDS
+            and 2 <= len(parts) <= _MOST_PARTS
             and all(map(floats, (total, *parts)))
             and len({(dtype_of(x), shape_of(x)) for x in (total, *parts)}) == 1
+            and len(shape_of(total)) > 0
             and not any("constant" in x.meta for x in parts)
             and plan.sensitivity.may_rewrite(total)
             and plan.aliasing.can_postpone(parts, stack, total)
@@ -70,7 +74,7 @@ def _replace(plan: FusionPlan, nodes: list[fx.Node], weights: Tensor | None) -> 
 
     def add(like: fx.Node, function: Any, *arguments: Any) -> fx.Node:
         node = add_call(total, like.meta["floats"], function, *arguments)
-        node.meta["calls"] = []
+        node.meta["calls"] = ["add" if function is add_stacked else name_of(node)]
         return node
 
     with plan.graph.inserting_before(total):
