@@ -1,4 +1,4 @@
-"""Checks and times `fuse` on whole models, against eager, folded batch norms and Inductor."""
+"""Checks and times `fuse` on models with many patterns, against eager and folded batch norms."""
 
 import copy
 import time
@@ -8,18 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 import torch_naryeltwise as ne
 
 from .call_count import count_calls
 from .folding import fold_batch_norms
-from .models import MODELS, image_side, randomize
+from .models import MODELS, assert_same_outputs, image_side, randomize
 from .options import parse_options
 from .report import Figures, Report
 from .timing import median_microseconds
 
-COMPILED = ["resnet50", "mobilenet_v3_large", "repvgg_a0"]
 LARGE_BATCH = 64
 
 
@@ -77,41 +75,24 @@ def growth(blocks: str, device: str) -> Figures:
     return {"fuse, s": seconds, "a block, ms": 1e3 * seconds / int(blocks)}
 
 
-def check(models: dict[str, Any], images: Tensor) -> None:
-    expected = tree_leaves(models["eager"](images))
+def measure(name: str, device: str, batch: int) -> Figures:
+    models, sets = prepare(name, device)[0], [images_for(name, batch, device) for _ in range(2)]
+    expected = models["eager"](sets[0])
     for who, model in models.items():
-        for found, wanted in zip(tree_leaves(model(images)), expected, strict=True):
-            error = float((found.float() - wanted).norm() / wanted.float().norm())
-            if not error < (2e-2 if images.is_cuda else 1e-4):
-                raise AssertionError(f"{who}: an output is off by {error:.1e} of its norm")
-
-
-def measure(name: str, device: str, batch: int, inductor: bool) -> Figures:
-    models: dict[str, Any] = dict(prepare(name, device)[0])
-    sets, extra = [images_for(name, batch, device) for _ in range(2)], {}
-    if inductor:
-        torch.compiler.reset()
-        models["Inductor"] = torch.compile(models["eager"], dynamic=False)
-        extra["compile, s"] = seconds_of(lambda: models["Inductor"](sets[0]))[1]
-        del models["folded"]
-    check(models, sets[0])
+        assert_same_outputs(who, model(sets[0]), expected)
     runs = {who: lambda i, model=model: model(sets[i]) for who, model in models.items()}
-    return median_microseconds(runs, device, graphs=batch > 1, calls_per_graph=2) | extra
+    return median_microseconds(runs, device, graphs=batch > 1, calls_per_graph=2)
 
 
 @torch.no_grad()
 def main() -> None:
-    options = parse_options(__doc__, MODELS, no_inductor="skip its compile time")
+    options = parse_options(__doc__, MODELS)
     device, report = options.device, Report(options, "fusion")
     report.add_table("fusing", options.cases, lambda name: prepare(name, device)[1])
     report.add_table("fusing, by blocks", ["50", "500", "2000"], partial(growth, device=device))
-    compiled = [] if options.no_inductor else [name for name in options.cases if name in COMPILED]
-    for names, inductor in ((options.cases, False), (compiled, True)):
-        for batch in (1,) if device == "cpu" else (1, LARGE_BATCH):
-            title = f"batch {batch}" + ", compiled" * inductor
-            report.add_table(
-                title, names, partial(measure, device=device, batch=batch, inductor=inductor)
-            )
+    for batch in (1,) if device == "cpu" else (1, LARGE_BATCH):
+        figures = partial(measure, device=device, batch=batch)
+        report.add_table(f"batch {batch}", options.cases, figures)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import timm
 import torch
 import torchvision
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -65,3 +66,11 @@ def randomize(model: nn.Module, images: Tensor) -> nn.Module:
     for hook in hooks:
         hook.remove()
     return model
+
+
+def assert_same_outputs(who: str, outputs: Any, expected: Any) -> None:
+    """By the norm of the error, in float16 on a GPU and in float32 on the CPU."""
+    for found, wanted in zip(tree_leaves(outputs), tree_leaves(expected), strict=True):
+        error = float((found.float() - wanted).norm() / wanted.float().norm())
+        if not error < (2e-2 if found.is_cuda else 1e-4):
+            raise AssertionError(f"{who}: an output is off by {error:.1e} of its norm")

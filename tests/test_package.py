@@ -39,5 +39,5 @@ def test_the_demo_covers_every_family():
     run = python("-m", "torch_naryeltwise")
     assert run.returncode == 0, run.stderr
     families = ["eltwise", "shortcut", "activation_sum", "fused_sum", "normalize_bbox"]
-    for family in [*families, "group_norm"]:
+    for family in [*families, "group_norm", "fuse"]:
         assert f"\n{family}: " in run.stdout

@@ -1,10 +1,12 @@
-"""The demo: what was built, and each family's agreement with PyTorch and speed-up here."""
+"""The demo: what was built, and the error and speed-up here of each op and of a fused model."""
 
+import copy
+import time
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.benchmark import Timer
 
 import torch_naryeltwise as ne
@@ -49,7 +51,24 @@ _FAMILIES: dict[str, tuple[Formula, Formula]] = {
 }
 
 
-def _microseconds(formula: Formula, inputs: list[Tensor]) -> float:
+class _Block(nn.Module):
+    """EfficientNet's, without its gate."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        wide = 4 * width
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(width, wide, 1, bias=False), nn.BatchNorm2d(wide), nn.SiLU(True)),
+            nn.Conv2d(wide, wide, 3, padding=1, groups=wide, bias=False),
+            *(nn.BatchNorm2d(wide), nn.SiLU(True)),
+            *(nn.Conv2d(wide, width, 1, bias=False), nn.BatchNorm2d(width)),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.add(self.layers(x))
+
+
+def _microseconds(formula: Callable[..., Tensor], inputs: list[Tensor]) -> float:
     timer = Timer(
         "formula(*inputs)",
         globals={"formula": formula, "inputs": inputs},
@@ -66,9 +85,26 @@ def _compare(device: str, dtype: torch.dtype, batch: int) -> None:
     for name, (ours, eager) in _FAMILIES.items():
         result, exact = ours(*inputs), eager(*(tensor.double() for tensor in inputs))
         torch.testing.assert_close(result, exact.to(dtype))
-        error = (result - exact).abs().max().item()
-        fast, slow = _microseconds(ours, inputs), _microseconds(eager, inputs)
-        print(f"{name:32}{error:10.1e}{fast:8.0f} us{slow:8.0f} us{slow / fast:9.1f}x")
+        _print_row(name, result - exact, _microseconds(ours, inputs), _microseconds(eager, inputs))
+
+
+def _print_row(name: str, error: Tensor, ours: float, eager: float) -> None:
+    print(f"{name:32}{error.abs().max():10.1e}{ours:8.0f} us{eager:8.0f} us{eager / ours:9.1f}x")
+
+
+@torch.no_grad()
+def _fuse_a_model(device: str, dtype: torch.dtype) -> None:
+    model = nn.Sequential(*(_Block(24) for _ in range(8))).eval()
+    model.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    x = torch.randn(1, 56, 56, 24, device=device, dtype=dtype).permute(0, 3, 1, 2)
+    exact = copy.deepcopy(model).double()(x.double())
+    eager, start = _microseconds(model, [x]), time.perf_counter()
+    fused = ne.fuse(model, (x,), cuda_graphs=True)
+    seconds = time.perf_counter() - start
+    tolerance = 50 * torch.finfo(dtype).eps
+    torch.testing.assert_close(fused(x), exact.to(dtype), rtol=tolerance, atol=tolerance)
+    _print_row("fuse: 8 EfficientNet blocks", fused(x) - exact, _microseconds(fused, [x]), eager)
+    print(f"fuse took {seconds:.2f} s, for one sample of {tuple(x.shape[1:])} in channels_last.")
 
 
 def _main() -> None:
@@ -79,8 +115,10 @@ def _main() -> None:
     print(f"CPU kernels:  {native.cpu_instruction_set()}, {torch.get_num_threads()} threads")
     print(f"CUDA kernels: {cuda}; {gpu or 'no GPU is visible'}")
     _compare("cpu", torch.float32, batch=4)
+    _fuse_a_model("cpu", torch.float32)
     if gpu and BUILD["cuda"]:
         _compare("cuda", torch.float16, batch=64)
+        _fuse_a_model("cuda", torch.float16)
 
 
 if __name__ == "__main__":
