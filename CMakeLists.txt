@@ -16,6 +16,9 @@ if(NOT TORCH_CUDA_ARCH_LIST AND "$ENV{TORCH_CUDA_ARCH_LIST}" STREQUAL "")
 endif()
 
 find_package(Torch REQUIRED)
+# torch notes the standard that its headers need, but does not pass it on.
+get_target_property(CMAKE_CXX_STANDARD torch CXX_STANDARD)
+set(CMAKE_CUDA_STANDARD 17)  # The .cu files include none of them.
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()

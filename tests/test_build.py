@@ -126,6 +126,8 @@ def test_cmake_lists_the_sources_and_has_the_same_default_architectures(tmp_path
     left_out = {*ROOT.glob("csrc/python/*"), ROOT / "csrc/backends/no_cuda.cpp"}
     kernels = list(ROOT.glob("csrc/**/*.cu"))
     assert {*ROOT.glob("csrc/**/*.cpp"), *kernels} - left_out <= commands.keys()
+    if torch.__version__ >= "2.14":
+        assert "-std=gnu++20" in commands[ROOT / "csrc/ops/eltwise.cpp"]
     if not torch.cuda.is_available():
         wanted = cuda_toolkit.DEFAULT_ARCHITECTURES.replace(".", "").split(";")
         assert commands[kernels[0]].count("code=sm_") == len(wanted)
