@@ -191,12 +191,14 @@ def test_autocast_and_inference_mode(device, launched):
     model = Parts(network).to(device)
     fused = ne.fuse(model, (images(device),), cuda_graphs=True)
     for mode in (torch.inference_mode, torch.no_grad, torch.inference_mode):
-        with torch.autocast(device, torch.bfloat16), mode():
+        # A failed ONNX export in another test leaves PyTorch's cache switched off.
+        with torch.autocast(device, torch.bfloat16, cache_enabled=True), mode():
             x = images(device)
             found, expected = fused(x), model(x)
+            assert torch.is_autocast_cache_enabled()
         assert (found.dtype, found.is_inference()) == (expected.dtype, expected.is_inference())
         assert (found - expected).norm() < 0.02 * expected.norm()
-    assert len(launched) == 4 and torch.is_autocast_cache_enabled()
+    assert len(launched) == 4
 
 
 def test_other_settings_and_tensor_modes_get_no_old_replay(device, launched):
