@@ -49,7 +49,7 @@ class DeviceQueue:
                 self._last_turn.record(stream)
 
     def capture(self, function: Callable[[], Any], owner: object) -> tuple[cuda.CUDAGraph, Any]:
-        """Gives the graph and the function's result. It needs a turn, and launches nothing."""
+        """Gives the graph and the function's result. It needs a turn, and does not replay."""
         self._retired.clear()
         keeping_the_pool = list(self._graphs_in_pool)
         if not keeping_the_pool:  # A pool ends with its last graph, but keeps its memory.

@@ -5,7 +5,9 @@ convolutions, and all linear layers, add it for free. But where an activation fo
 layer, that activation's backward pass can sum the bias's gradient.
 """
 
-from torch import fx
+from typing import Any
+
+from torch import Tensor, fx
 
 from ..analysis.node_metadata import (
     TensorFacts,
@@ -47,12 +49,8 @@ def add_remaining_biases(graph: fx.Graph, report: Report) -> None:
             continue
         is_one_pixel = shape_of(node)[1 - bias.dim() :].numel() == 1
         if not (is_one_pixel or _has_bias_in_kernel(node, conv.options["weight"])):
-            readers = list(node.users)
-            replace_parameters(node, bias=None)
             with graph.inserting_after(node):
-                add = add_call(node, node.meta["floats"], add_bias, node, bias)
-            for reader in readers:
-                reader.replace_input_with(node, add)
+                _move_bias_into(add_bias, node, bias)
             report.fused.append((node.meta.get("scope", ""), "bias", "fused_sum"))
 
 
@@ -74,14 +72,21 @@ def _shares_backward_pass(linear: fx.Node, bias: fx.Node) -> bool:
 
 
 def _split(layer: fx.Node, bias: fx.Node, spatial_dims: int) -> None:
-    readers, ones = list(layer.users), (1,) * spatial_dims
-    replace_parameters(layer, bias=None)
+    ones = (1,) * spatial_dims
     with layer.graph.inserting_before(layer.next):
         if spatial_dims:
             own: TensorFacts = bias.meta["floats"]
             facts = own._replace(shape=own.shape + ones, strides=own.strides + ones)
             bias = add_call(layer, facts, "view", bias, -1, *ones)
-        add = add_call(layer, layer.meta["floats"], "add_", layer, bias)
+        add = _move_bias_into("add_", layer, bias)
     add.meta.update(calls=["bias"], is_bias=True, records_gradients=records_gradients(layer))
+
+
+def _move_bias_into(target: Any, layer: fx.Node, bias: fx.Node | Tensor) -> fx.Node:
+    """A new call at the insertion point adds the bias, and the layer's readers read that call."""
+    readers = list(layer.users)
+    replace_parameters(layer, bias=None)
+    add = add_call(layer, layer.meta["floats"], target, layer, bias)
     for reader in readers:
         reader.replace_input_with(layer, add)
+    return add

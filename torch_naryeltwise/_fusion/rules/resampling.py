@@ -10,7 +10,7 @@ from ..runtime.sites import BlockPool, FusedSum
 from .fusion_plan import Fusion, FusionPlan
 
 # PyTorch's CUDA kernels for these move single elements. Its CPU kernels move vectors, and on maps
-# that fit the cache they take half of our time or less.
+# that fit the cache they mostly take half of our time or less.
 RESAMPLING_DEVICES = ("cuda",)
 
 

@@ -17,7 +17,7 @@ from .fusion_plan import Fusion, FusionPlan
 
 # For a weight's largest element, since autocast may convert it to float16.
 _FLOAT16_SAFE = (2**-10, 2**15)
-# Alone, PyTorch takes at least 1.8 times as long for these. The others are about as fast as ours.
+# Alone and on large tensors, PyTorch takes about twice as long for these as we do, or longer.
 _SLOW_ACTIVATIONS = {"cpu": ("tanh", "sigmoid", "silu", "mish", "gelu_tanh"), "cuda": ("mish",)}
 
 

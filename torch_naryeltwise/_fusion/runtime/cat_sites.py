@@ -75,7 +75,7 @@ def format_in_buffer(part: Layout) -> torch.memory_format | None:
     sizes = part[0]
     if sizes[0] < 1 or sizes[1] < 2 or math.prod(sizes[2:]) < 2:
         return None
-    return layouts.memory_format_of(layouts.dense(sizes, layouts.is_like_channels_last(part)))
+    return layouts.memory_format_of(layouts.dense_like(part))
 
 
 class CatBuffer:

@@ -62,9 +62,14 @@ def is_contiguous(layout: Layout) -> bool:
     return same_order(layout, dense(layout[0], False)[1])
 
 
+def dense_like(layout: Layout) -> Layout:
+    """In the memory format that PyTorch takes the layout to have."""
+    return dense(layout[0], is_like_channels_last(layout))
+
+
 def is_standard(layout: Layout) -> bool:
     """Whether it is dense, and either contiguous or channels_last."""
-    return same_order(layout, dense(layout[0], is_like_channels_last(layout))[1])
+    return same_order(layout, dense_like(layout)[1])
 
 
 def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
@@ -77,7 +82,7 @@ def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
 def _standard(layout: Layout) -> Layout:
     """Batch norm and `cat` know only two layouts, while a site keeps whichever it is given."""
     kept = _broadcast(layout)
-    if not same_order(kept, dense(layout[0], is_like_channels_last(layout))[1]):
+    if not same_order(kept, dense_like(layout)[1]):
         raise UncoveredCallError("the model's calls would change the memory layout")
     return kept
 
@@ -131,7 +136,7 @@ _RULES: dict[str, Any] = {
     "layer_norm": lambda layout: dense(layout[0], False),
     "rms_norm": _rms_norm,
     "keeps_contiguous": _keeps_contiguous,
-    "keeps_format": lambda layout: dense(layout[0], is_like_channels_last(layout)),
+    "keeps_format": dense_like,
     "gives_contiguous": lambda layout: dense(layout[0], False),
     "shortcut": shortcut,
     "block_pool": _block_pool,
