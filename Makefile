@@ -64,7 +64,7 @@ sanitize-cpu: $(VENV)/test-group
 sanitize-cuda: $(BUILT) $(VENV)/test-group
 	for tool in $(TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		$(PYTEST) tests/test_every_kernel.py::test_case -k cuda || exit; \
+		$(PYTEST) tests/test_every_kernel.py -k "test_case and cuda" || exit; \
 	done
 
 $(VENV)/created:

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from torch_naryeltwise import _C
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -9,9 +11,24 @@ def pytest_addoption(parser):
     parser.addoption("--models", type=int, default=400, help="drawn models on each device")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+# Their tensors are small, so on CUDA they run again without the kernels for small tensors.
+KERNEL_TESTS = {"activation_sum", "eltwise", "every_kernel", "every_value", "fused_sum", "norms"}
+KERNEL_TESTS |= {"known_answers", "out", "random_calls", "shortcut"}
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        is_kernel_test = metafunc.module.__name__.removeprefix("test_") in KERNEL_TESTS
+        gpus = ["cuda", "cuda_as_large"] if is_kernel_test else ["cuda"]
+        devices = ["cpu", *(pytest.param(name, marks=needs_gpu) for name in gpus)]
+        metafunc.parametrize("device", devices, indirect=True)
+
+
+@pytest.fixture
 def device(request):
-    return request.param
+    _C.prefer_direct_kernels(request.param != "cuda_as_large")
+    yield request.param.removesuffix("_as_large")
+    _C.prefer_direct_kernels(True)
 
 
 @pytest.fixture(params=["float16", "bfloat16", "float32", "float64"])

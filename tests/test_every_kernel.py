@@ -7,6 +7,7 @@ import subprocess
 import formulas
 import pytest
 import torch
+import torch.nn.functional as F
 from formulas import assert_matches, assert_same_gradients
 from views import LAYOUTS
 
@@ -44,6 +45,28 @@ def group_norm(m, new):
     return m.group_norm(new(), 2, new(vector=True), new(vector=True), activation="silu")
 
 
+def activation(name, dtype):
+    def call(m, new):
+        term = ne.Term(new(), new(vector=True, dtype=dtype), None, formulas.ACTIVATIONS[name][0])
+        return m.fused_sum([term, new()])
+
+    return call
+
+
+def upsampled(activation, dtype):
+    """Five dimensions that do not merge, as those of an upsampled map."""
+
+    def call(m, new):
+        term = ne.Term(new(), new(vector=True, dtype=dtype))
+        return m.fused_sum([term, new()[:, :, :1, :, :1]], activation=activation)
+
+    return call
+
+
+def float_parameters(call):
+    return lambda m, new: call(m, lambda vector=False: new(vector, torch.float if vector else None))
+
+
 def add_layer_norm(m, new):
     x = new()
     return m.add_layer_norm(x, new(), x.shape[1:], new(vector=True), new(vector=True))[0]
@@ -64,6 +87,8 @@ ELEMENTWISE = {
     "numbers": fold("max", 2, 0.25, 0.5),
     "shortcut": lambda m, new: m.shortcut([new(), new()[:, :3]], activation="silu"),
 }
+DIRECT = ["identity", "relu", "relu6", "leaky_relu", "clipped_relu", "tanh", "sigmoid", "silu"]
+DIRECT += ["mish", "gelu", "gelu_tanh", "hardswish", "hardsigmoid"]
 VIEWS = [((4, 16, 6, 8), "contiguous"), ((3, 5, 7, 7), "contiguous"), ((3, 8, 5, 4), "stepped")]
 VIEWS += [((4, 24, 3, 5), "channels_last")]
 # id: (call, shape, layout)
@@ -71,6 +96,22 @@ CASES = {
     **{
         f"{name} {shape} {layout}": (call, shape, layout)
         for (name, call), (shape, layout) in itertools.product(ELEMENTWISE.items(), VIEWS)
+    },
+    **{
+        f"{name} {shape} {dtype}": (activation(name, dtype), shape, "contiguous")
+        for name, shape, dtype in itertools.product(DIRECT, [(3, 8), (3, 7)], [None, torch.float])
+    },
+    **{
+        f"upsampled {name} {dtype}": (upsampled(name, dtype), (2, 16, 2, 3, 2), "channels_last")
+        for name, dtype in itertools.product([None, "relu"], [None, torch.float])
+    },
+    **{
+        f"float32 parameters {shape}": (float_parameters(call), shape, "channels_last")
+        for call, shapes in [
+            (group_norm, [(2, k, 5, 6) for k in (4, 8, 16)]),
+            (rms_norm, [(5, 64)]),
+        ]
+        for shape in shapes
     },
     "more than one launch": (fold("max", 35), (2, 3, 8), "contiguous"),
     "norm of short rows": (norm(), (9, 64), "contiguous"),
@@ -96,7 +137,7 @@ CASES = {
     **{
         f"{call.__name__} {shape} {layout}": (call, shape, layout)
         for call in (batch_norm, group_norm)
-        for shape in [(2, 8, 40, 40), (9, 6, 7, 7), (8, 4, 3, 4)]
+        for shape in [(2, 8, 40, 40), (9, 6, 7, 7), (8, 4, 3, 4), (1, 48, 9, 21)]
         for layout in ("contiguous", "channels_last", "misaligned")
     },
     **{
@@ -111,12 +152,13 @@ def check(call, shape, layout, device, dtype):
     """The formula runs on the CPU, so that a sanitizer spends its time on our kernels."""
     leaves = []
 
-    def new(vector=False):
-        leaves.append(torch.randn(shape[1] if vector else shape).to(dtype).requires_grad_())
+    def new(vector=False, dtype=None, usual=dtype):
+        own = usual if dtype is None else torch.promote_types(usual, dtype)
+        leaves.append(torch.randn(shape[1] if vector else shape).to(own).requires_grad_())
         return LAYOUTS["contiguous" if vector else layout](leaves[-1].to(device))
 
     result, again = call(ne, new).cpu(), iter(leaves)
-    exact = call(formulas, lambda vector=False: next(again))
+    exact = call(formulas, lambda *_, **__: next(again))
     assert_matches(result, exact, dtype)
     assert_same_gradients(result, exact, leaves)
 
@@ -126,13 +168,31 @@ def test_case(case, device, dtype):
     check(*CASES[case], device, dtype)
 
 
+def check_pooling(device, dtype):
+    """tests/test_fuse_pooling.py has the many cases, through `fuse`."""
+    ops = torch.ops.torch_naryeltwise
+    for shape in [(2, 24, 5, 4), (1, 16, 60, 50)]:
+        plain = torch.randn(shape).to(dtype)
+        x = LAYOUTS["channels_last"](plain.to(device))
+        assert_matches(ops._mean_of_maps(x).cpu(), plain.double().mean((2, 3)), dtype)
+        for is_max, pool in ((True, F.max_pool2d), (False, F.avg_pool2d)):
+            ops._pool_windows(x, is_max, 5, 1, 2, False, True, out := torch.empty_like(x))
+            assert_matches(out.cpu(), pool(plain.double(), 5, 1, 2), dtype)
+
+
+def test_case_of_pooling(device, dtype):
+    check_pooling(device, dtype)
+
+
 def test_no_kernel_is_left_out(gpu):
     def kernels_in(text):
         return set(re.findall(r"\b\w+_kernel<.*?>(?=\(ne::cuda)", text))
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-            for case in CASES.values():
+            for is_direct, case in itertools.product((False, True), CASES.values()):
+                ne._C.prefer_direct_kernels(is_direct)
                 check(*case, gpu, dtype)
+            check_pooling(gpu, dtype)
     built = kernels_in(subprocess.check_output(["nm", "-C", ne._C.__file__], text=True))
     assert built and built == kernels_in("\n".join({event.name for event in profile.events()}))

@@ -6,6 +6,7 @@
 #include "backends/partial_sums.h"
 #include "plan/channel_norm_plan.h"
 #include "plan/normalize_plan.h"
+#include "plan/pooling_plan.h"
 #include "plan/row_norm_plan.h"
 
 namespace ne::cuda {
@@ -18,6 +19,12 @@ void run(const NormalizePlan& plan, const at::Tensor& out);
 void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device);
 // Returns partial sums of shape [parts, plan.parameter_grads, plan.length], if there are any.
 at::Tensor run(const RowNormPlan& plan, at::Device device);
+void run(const WindowPoolPlan& plan, at::Device device);
+
+// These compute nothing and return false where another way is faster. The first does both forward
+// passes in one launch.
+bool try_to_run(const ChannelNormPlan& plan, at::Device device);
+bool try_to_run(const MapMeanPlan& plan, at::Device device);
 
 // These compute nothing and return nullopt if the plan is too large for one launch.
 std::optional<PartialSums> run(const ElementwiseGradientPlan& plan, const at::Tensor& grad);

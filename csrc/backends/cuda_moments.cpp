@@ -8,6 +8,7 @@
 #include "cuda/moments/moments.h"
 
 namespace ne::cuda {
+
 void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   const ColumnTiling tiling =
@@ -20,8 +21,21 @@ void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device) {
       limits_of(device.index()).overlaps_kernels, c10::cuda::getCurrentCUDAStream(device.index())));
 }
 
+bool try_to_run(const ChannelNormPlan& plan, at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  const auto status = launch_if_direct(plan, limits_of(device.index()).cluster_blocks,
+                                       c10::cuda::getCurrentCUDAStream(device.index()));
+  C10_CUDA_CHECK(status.value_or(cudaSuccess));
+  return status.has_value();
+}
+
 at::Tensor run(const RowNormPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device.index());
+  if (const auto status = launch_if_direct(plan, stream)) {
+    C10_CUDA_CHECK(*status);
+    return {};
+  }
   const RowTiling tiling = tile_by_rows(plan, limits_of(device.index()).multiprocessors);
   at::Tensor partials;
   if (plan.parameter_grads > 0) {
@@ -29,8 +43,8 @@ at::Tensor run(const RowNormPlan& plan, at::Device device) {
                         {plan.parameter_grads * plan.length, plan.length, 1},
                         plan.in_double ? at::kDouble : at::kFloat, device);
   }
-  C10_CUDA_CHECK(launch_row_norm(plan, tiling, partials.defined() ? partials.data_ptr() : nullptr,
-                                 c10::cuda::getCurrentCUDAStream(device.index())));
+  C10_CUDA_CHECK(
+      launch_row_norm(plan, tiling, partials.defined() ? partials.data_ptr() : nullptr, stream));
   return partials;
 }
 

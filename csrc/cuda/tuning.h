@@ -73,6 +73,17 @@ using Scalars = Schedule<1, 32 / sizeof(Real), kMaxTermsPerLaunch, 8>;
 
 }  // namespace generic
 
+// Between two convolutions at batch 1, a kernel with vectors of 4 takes 1.4 to 1.7 us, and with
+// vectors of 8 up to 0.2 us more. Blocks of 128 threads are slower from a million elements on.
+constexpr int kDirectThreads = 256;
+// The direct kernel's limits, in elements. At batch 64, MobileNetV3 and EfficientNet take up to 1%
+// longer with half or with four times as many. Single elements are for a few odd channels.
+constexpr int64_t kMostDirectElements = 1 << 21, kMostDirectScalars = 1 << 17;
+// This limit is for each launch. A sum with an upsampled map of 1.6 million elements is as fast in
+// the scalar format as in four launches, and one of 6.6 million takes twice as long.
+constexpr int64_t kFewestUnrolledElements = 1 << 19;
+constexpr int kMostUnrolledLaunches = 16;
+
 // ---- The register tile norm ----
 
 // Over the channels of (N,512,38,38), clusters of blocks with 256 threads reach 84%. Blocks of 512
@@ -214,5 +225,28 @@ constexpr int kRowThreads = 128;
 constexpr int kRowMaxThreads = 384, kRowMinBlocks = 3;
 // The vectors that a thread holds. Three divide the usual widths from 96 to 3072 evenly.
 constexpr int row_items(int width) { return width == 8 ? 3 : width == 4 ? 4 : 8; }
+
+// ---- The norms' direct kernels ----
+
+constexpr int kDirectNormThreads = 256;
+constexpr int kDirectGroupItems = 2, kMostDirectGroupWarps = 64;
+// The most threads of a launch. With twice as many, ViT-S at batch 64 takes 2% longer, and
+// ResNet-50 with group norms 4%.
+constexpr int64_t kMostDirectNormThreads = 1 << 19;
+
+// ---- The mean of whole maps ----
+
+namespace map_mean {
+
+constexpr int kThreads = 256, kLoads = 4;  // A thread has this many loads in flight in each step.
+// A strip's vectors. Maps of few pixels take wide ones, which leave each thread several rows.
+constexpr uint32_t kUsualStrip = 8, kWidestStrip = 32, kFewPixels = 64;
+constexpr int kLargestCluster = 8, kBlocksEach = 4;
+// Maps of this size come from the L2 cache, which serves strips of one sector well.
+constexpr int64_t kCachedBytes = 4 << 20;
+// Beyond these, PyTorch's reduction is faster, or a thread's running sum would lose digits.
+constexpr int kMostStepsOfFewBlocks = 16, kMostSteps = 256;
+
+}  // namespace map_mean
 
 }  // namespace ne::cuda::tuning

@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "backends/cpu.h"
+#include "cuda/common/direct.h"
 #include "dispatch/layout.h"
 #include "expression/eltwise_table.h"
 #include "python/snapshot.h"
@@ -252,6 +253,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("cpu_instruction_set", cpu::instruction_set);
   m.def("eltwise_op_name", torch::wrap_pybind_function(eltwise_op_name));
   m.def("broadcast_layout", broadcast_layout);
+  m.def("prefer_direct_kernels", [](bool wanted) { cuda::prefers_direct_kernels = wanted; });
   define_snapshot(m);
 }
 

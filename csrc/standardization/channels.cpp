@@ -100,6 +100,7 @@ Standardization::Results Standardization::run_by_channels() const {
   }
   plan.running_mean = launcher.vector(running_mean),
   plan.running_var = launcher.vector(running_var);
+  if (!device.is_cpu() && cuda::try_to_run(plan, device)) return results;
   launcher.run(ChannelPass::kStatistics);
   launcher.run(ChannelPass::kNormalize);
   return results;

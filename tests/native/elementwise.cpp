@@ -2,7 +2,9 @@
 // read.
 #include <set>
 
+#include "cuda/common/direct.h"
 #include "cuda/elementwise/affine_args.h"
+#include "cuda/elementwise/direct_args.h"
 #include "cuda/elementwise/generic_args.h"
 #include "harness.h"
 
@@ -81,6 +83,28 @@ void inspect_affine(const AffineArgs<F, S::kCapacity>& args) {
   follow_threads<F, S>(args.grid, sources);
 }
 
+DType direct_dtype, direct_scale_dtype;  // for which the last direct kernel was compiled
+
+template <class F>
+void inspect_direct(const DirectArgs<F>& args) {
+  launched = "direct";
+  const int32_t size = args.size;
+  GridArgs<F> grid = {size, size, size, 0, F::kRank};
+  std::copy_n(args.below, F::kRank - 1, grid.below);
+  std::vector<SourceArgs<F>> sources;
+  const auto add = [&](const char* data, const uint32_t* jumps, DType dtype, Access access) {
+    if (data == nullptr) return;
+    sources.push_back({{const_cast<char*>(data)}, dtype, access});
+    std::copy_n(jumps, F::kRank, sources.back().jumps);
+  };
+  for (const DirectOperand<F>& map : {args.out, args.x, args.addend})
+    add(map.data, map.jumps, direct_dtype, Access::kStream);
+  for (const char* data : {static_cast<const char*>(args.scale.data), args.bias})
+    add(data, args.scale.jumps, direct_scale_dtype,
+        args.has_splats ? Access::kSplat : Access::kVector);
+  follow_threads<F, tuning::Schedule<2, 1, 2, 1>>(grid, sources);
+}
+
 ElementwisePlan plan_of(const Maps& maps, const std::vector<TermPlan>& terms) {
   ElementwisePlan plan = {maps.geometry, terms};
   plan.in_double = maps.dtype == DType::kFloat64;
@@ -102,7 +126,27 @@ std::string kernel_for_sum(Maps maps, int norms, int plain, int shift = 0) {
   return launched;
 }
 
+// The kernel for a sum of `count` maps and one that is upsampled by two.
+std::string kernel_for_upsampling(int64_t samples, int count) {
+  Maps maps = {samples, 64, 20, 30, true, DType::kFloat16};
+  maps.geometry = {5, {samples * 10, 2, 15, 2, 64}};
+  const PerDim large = {60 * 64, 30 * 64, 2 * 64, 64, 1}, small = {15 * 64, 0, 64, 0, 1};
+  maps.add(large, maps.dtype, 0);
+  std::vector<TermPlan> terms = {{maps.add(small, maps.dtype, 0)}};
+  while (count--) terms.push_back({maps.add(large, maps.dtype, 0)});
+  only_counts = true, counted_elements = 0;
+  CHECK(launch_elementwise(plan_of(maps, terms), nullptr) == cudaSuccess);
+  CHECK(counted_elements == maps.geometry.numel());
+  return launched;
+}
+
 }  // namespace
+
+template <class F>
+Kernel<DirectArgs<F>> DirectVariant<F>::kernel(DType dtype, DType scale_dtype, ActivationKind) {
+  direct_dtype = dtype, direct_scale_dtype = scale_dtype;
+  return fake_kernel<DirectArgs<F>, inspect_direct<F>>();
+}
 
 template <class F, class S>
 Kernel<GenericArgs<F, S::kCapacity>> GenericVariant<F, S>::kernel() {
@@ -116,7 +160,8 @@ Kernel<AffineArgs<F, S::kCapacity>> AffineVariant<F, S>::kernel() {
 
 TEST(each_output_element_is_written_once_from_the_right_operands) {
   std::set<std::string> kernels;
-  for (int draw = 0; draw < 1500; ++draw) {
+  for (int draw = 0; draw < 2000; ++draw) {
+    prefers_direct_kernels = one_in(3);
     Maps maps = draw_maps();
     if (maps.dtype == DType::kFloat32 && one_in(20)) maps.dtype = DType::kInt32;
     maps.any_map();
@@ -140,10 +185,13 @@ TEST(each_output_element_is_written_once_from_the_right_operands) {
             expected.push_back(address_of(plan.geometry, source.operand, element));
         }
       }
-      CHECK(reads_of[expected[0]] == expected);
+      // The direct kernel has an order of its own.
+      const std::vector<uintptr_t>& reads = reads_of[expected[0]];
+      CHECK(std::is_permutation(reads.begin(), reads.end(), expected.begin(), expected.end()));
+      CHECK(reads == expected || launched.find("direct") == 0);
     }
   }
-  CHECK(kernels.size() == 12);  // all variants; the two scalar ones share a name
+  CHECK(kernels.size() == 14);  // all variants; the two scalar ones share a name
 }
 
 TEST(common_sums_get_the_affine_kernel) {
@@ -154,6 +202,19 @@ TEST(common_sums_get_the_affine_kernel) {
   CHECK(kernel_for_sum({64, 64, 40, 40, true, half}, 0, 2, 1) == "affine 8 unaligned for 2");
   CHECK(kernel_for_sum({64, 256, 56, 56, true, DType::kFloat32}, 1, 1) == "affine 4 for 32");
   CHECK(kernel_for_sum({64, 256, 56, 56, true, DType::kFloat64}, 1, 1) == "generic 1 for 32");
+}
+
+TEST(small_sums_get_the_direct_kernel) {
+  CHECK(kernel_for_sum({1, 256, 56, 56, true, DType::kFloat16}, 1, 1) == "direct 4 for 2");
+  CHECK(kernel_for_sum({1, 10, 1, 1, true, DType::kFloat16}, 1, 0) == "direct 1 for 2");
+  CHECK(kernel_for_sum({1, 64, 28, 28, false, DType::kFloat32}, 1, 0) == "direct 4 for 2");
+  CHECK(kernel_for_sum({1, 64, 28, 28, true, DType::kFloat16}, 2, 0) == "affine 8 for 2");
+}
+
+TEST(a_large_upsampled_map_is_read_in_vectors) {
+  CHECK(kernel_for_upsampling(512, 1) == "direct 8 for 2");
+  CHECK(kernel_for_upsampling(512, 2) == "affine 8 for 32");
+  CHECK(kernel_for_upsampling(1, 2) == "generic 1 for 32");
 }
 
 TEST(a_sum_beyond_32_bits_is_cut_into_aligned_pieces) {

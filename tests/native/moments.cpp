@@ -2,6 +2,7 @@
 #include <set>
 
 #include "cuda/moments/args.h"
+#include "cuda/moments/direct_args.h"
 #include "cuda/tuning.h"
 #include "harness.h"
 
@@ -65,6 +66,21 @@ void inspect_rows(const RowArgs& args) {
         args.plan.rows);  // Every block writes its partial sums.
 }
 
+void inspect_direct_rows(const DirectRowArgs& args) {
+  launched = "direct";
+  CHECK(device.threads == args.block_rows * args.row_threads && args.row_threads % kWarp == 0);
+  CHECK(device.threads <= tuning::kDirectNormThreads && args.row_threads >= args.vectors);
+  CHECK(device.blocks * args.block_rows >= args.rows);
+}
+
+void inspect_direct_groups(const DirectGroupArgs& args) {
+  launched = "direct";
+  const size_t threads = device.threads * args.cluster_blocks;
+  CHECK(device.threads <= tuning::kDirectNormThreads && threads >= args.across * args.down);
+  CHECK(threads <= tuning::kMostDirectGroupWarps * kWarp);
+  CHECK(args.down * tuning::kDirectGroupItems >= args.pixels);
+}
+
 std::string kernel_for_rows(int64_t rows, int64_t length, DType dtype, bool is_backward) {
   current_case = std::to_string(rows) + " rows of " + std::to_string(length);
   RowNormPlan plan = {rows, length, true, dtype == DType::kFloat64};
@@ -90,6 +106,33 @@ Kernel<GroupArgs> ne::cuda::group_kernel_for(ChannelPass, bool) {
 
 Kernel<RowArgs> ne::cuda::row_kernel_for(const RowNormPlan&, const RowTiling&) {
   return fake_kernel<RowArgs, inspect_rows>();
+}
+
+Kernel<DirectRowArgs> ne::cuda::direct_row_kernel_for(DType, DType) {
+  return fake_kernel<DirectRowArgs, inspect_direct_rows>();
+}
+
+Kernel<DirectGroupArgs> ne::cuda::direct_group_kernel_for(DType, DType, int) {
+  return fake_kernel<DirectGroupArgs, inspect_direct_groups>();
+}
+
+TEST(a_direct_norm_fits_its_blocks) {
+  int taken[2] = {};
+  for (int draw = 0; draw < 20000; ++draw) {
+    device.cluster_blocks = pick({1, 8});
+    const DType dtype = draw_maps().dtype;
+    const int64_t size = pick({1, 2, 8}) * (1 + generator() % pick({10, 400})),
+                  count = 1 + generator() % pick({50, 5000});
+    current_case = std::to_string(count) + " of " + std::to_string(size);
+    char* const data = reinterpret_cast<char*>(1 << 20);
+    RowNormPlan rows = {count, size, true, dtype == DType::kFloat64};
+    rows.x = rows.out = {data, dtype, size, 1};
+    ChannelNormPlan groups = {2, 4 * size, count, size, false, false, true, rows.in_double};
+    groups.x = groups.out = {data, dtype, 4 * size * count, 1, 4 * size};
+    taken[0] += launch_if_direct(rows, nullptr).has_value();
+    taken[1] += launch_if_direct(groups, device.cluster_blocks, nullptr).has_value();
+  }
+  CHECK(taken[0] > 2000 && taken[1] > 2000);
 }
 
 TEST(the_columns_reach_each_element_once_and_fill_each_partial_sum) {

@@ -1,5 +1,7 @@
-// Chooses between the affine and the generic kernel for a plan, and picks a format and a schedule.
+// Chooses among the elementwise kernels for a plan, and picks a format and a schedule.
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "cuda/elementwise/launch.h"
 
@@ -89,22 +91,6 @@ std::optional<cudaError_t> launch_if_affine(const ElementwisePlan& plan, int wid
   return launch_affine<Unaligned8, TwoUnalignedTerms>(plan, stream);
 }
 
-// The plan's indices and byte offsets must fit 32 bits.
-cudaError_t launch_best_kernel(const ElementwisePlan& plan, cudaStream_t stream) {
-  using namespace tuning::generic;
-  if (plan.in_double) return launch_generic<ScalarDouble, Scalars<double>>(plan, stream);
-  const int width = vector_width(plan);
-  if (width == 1) return launch_generic<ScalarFloat, Scalars<float>>(plan, stream);
-  if (const auto status = launch_if_affine(plan, width, stream)) return *status;
-  // With half as many elements to a vector, the unaligned format's extra work costs no time.
-  if (width == 4 && plan.terms.size() <= 2)
-    return launch_generic<Unaligned4, TwoTerms>(plan, stream);
-  if (width == 4) return launch_generic<Unaligned4, ManyTerms>(plan, stream);
-  if (!is_unaligned(plan, width)) return launch_generic<Aligned8, ManyAlignedTerms>(plan, stream);
-  if (plan.is_lone_term()) return launch_generic<Unaligned8, LoneTerm>(plan, stream);
-  return launch_generic<Unaligned8, ManyTerms>(plan, stream);
-}
-
 ElementwisePlan slice(ElementwisePlan plan, int dim, int64_t start, int64_t size) {
   Geometry& geometry = plan.geometry;
   geometry.sizes[dim] = size;
@@ -117,6 +103,48 @@ ElementwisePlan slice(ElementwisePlan plan, int dim, int64_t start, int64_t size
     }
   }
   return plan;
+}
+
+// A large plan with too many dimensions for vectors is faster as a few plans with fewer, as for the
+// four places in an upsampled 2x2 block. Returns the dimension to take apart, or kNone.
+int dim_to_unroll(const Geometry& geometry) {
+  if (geometry.rank <= kVectorRank || geometry.channel_dim != Geometry::kNone)
+    return Geometry::kNone;
+  PerDim sizes = geometry.sizes;
+  std::sort(sizes.begin() + 1, sizes.begin() + geometry.rank);
+  const int64_t launches = std::accumulate(&sizes[1], &sizes[1 + geometry.rank - kVectorRank],
+                                           int64_t{1}, std::multiplies());
+  if (launches > tuning::kMostUnrolledLaunches ||
+      geometry.numel() < launches * tuning::kFewestUnrolledElements) {
+    return Geometry::kNone;
+  }
+  return std::find(geometry.sizes.begin() + 1, geometry.sizes.end(), sizes[1]) -
+         geometry.sizes.begin();
+}
+
+// The plan's indices and byte offsets must fit 32 bits.
+cudaError_t launch_best_kernel(const ElementwisePlan& plan, cudaStream_t stream) {
+  using namespace tuning::generic;
+  if (plan.in_double) return launch_generic<ScalarDouble, Scalars<double>>(plan, stream);
+  if (const auto status = launch_if_direct(plan, stream)) return *status;
+  if (const int dim = dim_to_unroll(plan.geometry); dim != Geometry::kNone) {
+    for (int64_t i = 0; i < plan.geometry.sizes[dim]; ++i) {
+      ElementwisePlan part = slice(plan, dim, i, 1);
+      part.geometry.simplify();
+      if (const cudaError_t status = launch_best_kernel(part, stream)) return status;
+    }
+    return cudaSuccess;
+  }
+  const int width = vector_width(plan);
+  if (width == 1) return launch_generic<ScalarFloat, Scalars<float>>(plan, stream);
+  if (const auto status = launch_if_affine(plan, width, stream)) return *status;
+  // With half as many elements to a vector, the unaligned format's extra work costs no time.
+  if (width == 4 && plan.terms.size() <= 2)
+    return launch_generic<Unaligned4, TwoTerms>(plan, stream);
+  if (width == 4) return launch_generic<Unaligned4, ManyTerms>(plan, stream);
+  if (!is_unaligned(plan, width)) return launch_generic<Aligned8, ManyAlignedTerms>(plan, stream);
+  if (plan.is_lone_term()) return launch_generic<Unaligned8, LoneTerm>(plan, stream);
+  return launch_generic<Unaligned8, ManyTerms>(plan, stream);
 }
 
 }  // namespace

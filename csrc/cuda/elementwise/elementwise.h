@@ -9,8 +9,9 @@
 // All four lie in the same channel, so the thread works out its position once and loads a scale
 // once. Vectors run across the ends of rows, so a 7x7 map still moves 16 bytes at a time.
 //
-// dispatch.cpp chooses between two kernels. The affine kernel takes the commonest formula,
-// activation(sum of x * scale + bias), with few branches. The generic kernel takes any plan.
+// dispatch.cpp chooses among three kernels. The affine kernel takes the commonest formula,
+// activation(sum of x * scale + bias), with few branches. The generic kernel takes any plan. The
+// direct kernel has no slabs, and takes one or two terms where the tensors are small.
 #pragma once
 
 #include "cuda/common/launch.h"

@@ -1,4 +1,4 @@
-// Packs a plan into the arguments of either elementwise kernel, and launches it.
+// Packs a plan into the arguments of an elementwise kernel, and launches it.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +19,9 @@ cudaError_t launch_over_slab(Kernel<Args> kernel, const Args& args, uint32_t cel
   const uint32_t blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
   return launch(kernel, args, {blocks, kThreads, cells * kCellBytes * kThreads}, stream);
 }
+
+// Launches nothing, and returns nothing, unless the direct kernel is the fastest for the plan.
+std::optional<cudaError_t> launch_if_direct(const ElementwisePlan& plan, cudaStream_t stream);
 
 template <class F, class S>
 cudaError_t launch_generic(const ElementwisePlan& plan, cudaStream_t stream) {

@@ -16,7 +16,11 @@
 //
 // Layer and RMS norm walk rows (row_walk.cuh). A few threads hold a row in registers, so each
 // direction reads its inputs once. For rows of 768 halves, a warp holds 3 vectors in each thread.
+//
+// The forward pass of a small group, layer or RMS norm is one direct kernel (direct_kernels.cuh).
 #pragma once
+
+#include <optional>
 
 #include "cuda/common/launch.h"
 #include "math/group_statistics.h"
@@ -63,5 +67,10 @@ RowTiling tile_by_rows(const RowNormPlan& plan, int multiprocessors);
 // [tiling.blocks][plan.parameter_grads][plan.length].
 cudaError_t launch_row_norm(const RowNormPlan& plan, const RowTiling& tiling, void* partials,
                             cudaStream_t stream);
+
+// These launch nothing, and return nothing, unless the plan is a forward pass that suits them.
+std::optional<cudaError_t> launch_if_direct(const RowNormPlan& plan, cudaStream_t stream);
+std::optional<cudaError_t> launch_if_direct(const ChannelNormPlan& plan, int most_cluster_blocks,
+                                            cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -1,8 +1,8 @@
 // Helpers that the three norm kernels share.
 #pragma once
 
+#include "cuda/common/cluster_exchange.cuh"
 #include "cuda/common/packet.cuh"
-#include "cuda/norm/cluster_exchange.cuh"
 #include "cuda/norm/dense_norm.h"
 
 namespace ne::cuda {

@@ -2,8 +2,8 @@
 // order, so results are reproducible.
 #pragma once
 
+#include "cuda/common/cluster_exchange.cuh"
 #include "cuda/common/scalar_lanes.cuh"
-#include "cuda/norm/cluster_exchange.cuh"
 #include "cuda/norm/norm_parts.cuh"
 #include "cuda/norm/register_tile_args.h"
 #include "cuda/tuning.h"

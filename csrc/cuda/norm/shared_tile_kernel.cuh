@@ -3,8 +3,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "cuda/common/cluster_exchange.cuh"
 #include "cuda/common/scalar_lanes.cuh"
-#include "cuda/norm/cluster_exchange.cuh"
 #include "cuda/norm/norm_parts.cuh"
 #include "cuda/norm/shared_tile_args.h"
 #include "cuda/tuning.h"

@@ -1,9 +1,9 @@
 // The unaligned NCHW kernel; unaligned_nchw_args.h shows its tiles.
 #pragma once
 
+#include "cuda/common/cluster_exchange.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/common/shared_buffer.cuh"
-#include "cuda/norm/cluster_exchange.cuh"
 #include "cuda/norm/norm_parts.cuh"
 #include "cuda/norm/unaligned_nchw_args.h"
 #include "cuda/tuning.h"
