@@ -14,12 +14,14 @@ from fusing import (
     C,
     Parts,
     assert_alike,
+    assert_same_answers,
     fuse_and_check,
     images,
     kernels_of,
     sums_in,
     with_block,
 )
+from torch import nn
 
 import torch_naryeltwise as ne
 
@@ -243,3 +245,45 @@ def test_the_packages_own_norms_in_a_model(training):
         with torch.no_grad():
             torch.testing.assert_close(fused(x), model(x))
         torch.testing.assert_close(fused.bn.running_var, model.bn.running_var)
+
+
+class Anchored(nn.Module):
+    """Keeps a grid for the last width, as a detector's head does."""
+
+    def __init__(self):
+        super().__init__()
+        self.width, self.grid, self.fillings = None, None, 0
+        self.eval()
+
+    def forward(self, x):
+        if self.width != x.shape[-1]:
+            self.grid = torch.arange(x.shape[-1], device=x.device) * 0.5
+            self.width, self.fillings = x.shape[-1], self.fillings + 1
+        return ((x + self.grid) * 2).relu()
+
+
+def test_a_cache_in_an_attribute_stops_a_trace_only_while_it_is_filled():
+    model = Anchored()
+    fused = ne.fuse(model, (torch.randn(2, 5),))
+    assert fused.fillings == 0
+    for width in (5, 7, 5):
+        for _ in range(3):
+            x = torch.randn(2, width)
+            assert_same_answers(fused, model, x)
+            model(x)
+        assert sums_in(fused, x) == 1
+        assert (fused.width, fused.fillings) == (model.width, model.fillings)
+
+
+def test_an_assignment_to_an_object_that_is_no_module_always_counts():
+    class Tally:
+        large = 0
+
+        def note(self, x):
+            if x.shape[0] > 2:
+                self.large = self.large + 1
+
+    fused = ne.fuse(Parts(lambda m, x: (m.tally.note(x), x * 2 + 1)[1], tally=Tally()), (images(),))
+    fused(images(batch=3))
+    assert fused.tally.large == 1
+    assert "note may assign large" in ne.explain(fused)

@@ -2,10 +2,12 @@
 
 import dis
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
 _SUBSCRIPT_STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
+_CONSTRUCTORS = ("__init__", "__post_init__")
 _BACK_DOORS = {"__dict__", "__setattr__", "__delattr__", "__globals__"}
 _BACK_DOORS |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
 
@@ -13,6 +15,7 @@ _BACK_DOORS |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
 class Summary(NamedTuple):
     names: tuple[str, ...]  # with its strings, which `getattr` may take as names
     obstacle: str | None
+    assigned_to_self: str | None  # an attribute of its first argument that it may assign
     stores_items: bool
     is_augmented: bool  # It has a `+=` or the like, which may extend a list.
     may_test_number_types: bool  # by `type(size) is int`, which no stand-in passes
@@ -28,13 +31,34 @@ def summarize(code: CodeType) -> Summary:
         for x in instructions
     )
     used_globals = {x.argval for x in instructions if x.opname == "LOAD_GLOBAL"}
+    own = _stores_to_self(code, instructions)
     return Summary(
         (*code.co_names, *strings),
-        _obstacle(code, instructions, operations),
+        _obstacle(code, [x for x in instructions if x not in own], operations),
+        own[0].argval if own else None,
         not _SUBSCRIPT_STORES.isdisjoint(operations),
         is_augmented,
         "type" in used_globals and not used_globals.isdisjoint(["int", "float"]),
     )
+
+
+def _stores_to_self(code: CodeType, instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+    def variables(instruction: dis.Instruction) -> tuple[object, ...]:
+        """From Python 3.13 on, one instruction may load or store two."""
+        if not ("FAST" in instruction.opname or "DEREF" in instruction.opname):
+            return ()
+        return instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+
+    first = code.co_varnames[:1] if code.co_argcount and code.co_name not in _CONSTRUCTORS else ()
+    if not first or any(x.opname[:4] != "LOAD" and first[0] in variables(x) for x in instructions):
+        return []
+    return [
+        store
+        for load, store in pairwise(instructions)
+        if store.opname == "STORE_ATTR"
+        and not store.is_jump_target
+        and variables(load)[-1:] == first
+    ]
 
 
 def _obstacle(
@@ -46,7 +70,7 @@ def _obstacle(
         is_outer = place == "GLOBAL" or (
             place == "DEREF" and instruction.argval in code.co_freevars
         )
-        is_attribute = place == "ATTR" and code.co_name not in ("__init__", "__post_init__")
+        is_attribute = place == "ATTR" and code.co_name not in _CONSTRUCTORS
         if verb in ("STORE", "DELETE") and (is_outer or is_attribute):
             return f"may assign {instruction.argval}"
     # From Python 3.11 on, `with` has a handler too.

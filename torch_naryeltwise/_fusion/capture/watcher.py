@@ -17,7 +17,7 @@ from torch.nn.modules import module as module_machinery
 
 from .builtin_calls import CONTAINERS, is_harmless, is_tensor_call
 from .bytecode import summarize
-from .errors import Untraceable
+from .errors import Assignment, Untraceable
 from .reach import Reach
 from .recorder import Recorder
 
@@ -124,11 +124,13 @@ class Watcher:
             self._codes.append(frame.f_code)
             if role is _Role.EXAMINED:
                 self._examine(frame)
-        if role is _Role.MODULE_CALL:
+        if role is _Role.EXAMINED:
+            self._refuse_unseen_assignments(frame)
+        elif role is _Role.MODULE_CALL:
             self._module_frames.append(frame)
             self._enter_module(frame.f_locals["self"])
         elif role is _Role.MODULE_SETUP and frame.f_locals["self"] in self.reach:
-            raise Untraceable("it assigns to an attribute of a module")
+            raise Assignment(frame.f_locals["self"], frame.f_locals.get("name", "an attribute"))
         elif role is _Role.TRUSTED or role is _Role.MODULE_SETUP:
             self.unwatched = frame
 
@@ -142,6 +144,14 @@ class Watcher:
         self._is_augmented |= summary.is_augmented
         with torch._C.DisableTorchFunction():
             self.reach.enter(code, summary.names, frame.f_globals)
+
+    def _refuse_unseen_assignments(self, frame: FrameType) -> None:
+        """A module's `__setattr__` shows when one happens, so a filled cache does no harm."""
+        code = frame.f_code
+        if name := summarize(code).assigned_to_self:
+            owner = frame.f_locals[code.co_varnames[0]]
+            if type(owner).__setattr__ is not nn.Module.__setattr__ or owner not in self.reach:
+                raise Untraceable(f"{code.co_name} may assign {name}")
 
     def _enter_module(self, module: nn.Module) -> None:
         self.stack.append(module)

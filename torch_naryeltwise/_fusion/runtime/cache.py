@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..capture.call import Call, is_being_captured
-from ..capture.errors import Failed, Untraceable
+from ..capture.errors import Assignment, Failed, Untraceable
 from ..capture.watcher import has_hooks
 from ..report import Report
 from .graph import FusedGraph, Miss
@@ -29,6 +29,20 @@ class Refusal:
         self.culprit, self.child = error.culprit, error.child
         self._module, self._path = module, error.where.split(".") if error.where else []
         self._state = self._culprits_state()
+        self._assigned = (error.module, error.name) if isinstance(error, Assignment) else None
+        self._first_value = self._last_value = self._assigned_value()
+
+    def _assigned_value(self) -> object:
+        if self._assigned is None:
+            return None
+        module, name = self._assigned
+        return vars(module).get(name, module._buffers.get(name))
+
+    def has_settled(self) -> bool:
+        """Whether the attribute has been assigned since, but not by the last call."""
+        value, last = self._assigned_value(), self._last_value
+        self._last_value = value
+        return value is last and value is not self._first_value
 
     def _culprits_state(self) -> tuple[bool, ...]:
         found: Any = self._module
@@ -110,7 +124,7 @@ class GraphCache:
                     return graph
             if is_full:
                 return self._give_up(call, Miss("each new size needs a graph of its own"))
-            if kind.refusal is not None and kind.refusal.holds():
+            if kind.refusal and kind.refusal.holds() and not kind.refusal.has_settled():
                 return kind.refusal
             if is_being_captured(call):
                 return Miss("a CUDA graph is being captured")
