@@ -1,4 +1,4 @@
-"""Concatenation, upsampling and pooling without copies: the same answers from fewer kernels."""
+"""Concatenation and upsampling without copies: the same answers from fewer kernels."""
 
 import copy
 import random
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_naryeltwise as ne
 from bench.models import randomize
-from torch_naryeltwise._fusion import rules, runtime
+from torch_naryeltwise._fusion import rules
 
 W = 16
 
@@ -107,15 +107,14 @@ BLOCKS = {
     "fpn": (fpn_level, set()),
     "in place": (in_place_on_upsampled, set()),
     "gated": (gated, set()),
-    "two upsamplings": (two_upsamplings, {UPSAMPLING}),
+    "two upsamplings": (two_upsamplings, set()),
     "along one side": (lambda m, x: F.interpolate(x[:, :, ::2], None, (2, 1)) + x, set()),
     "by three": (lambda m, x: F.interpolate(x[..., ::3], x.shape[2:]) + x, {UPSAMPLING}),
     "bilinear": (
         lambda m, x: F.interpolate(coarse(m, x), x.shape[2:], mode="bilinear") + x,
         {"upsample_bilinear2d", "add"},
     ),
-    "average pooling": (lambda m, x: F.avg_pool2d(x, (2, 2), 2), set()),
-    "overlapping pooling": (lambda m, x: F.max_pool2d(x, 2, 1), {"max_pool2d_with_indices"}),
+    "before a convolution": (lambda m, x: m.conv(F.interpolate(x, scale_factor=4)), set()),
 }
 
 
@@ -138,21 +137,16 @@ def the_gpus_rules_on_both_devices(monkeypatch):
     monkeypatch.setattr(rules.resampling, "RESAMPLING_DEVICES", ("cpu", "cuda"))
 
 
-@pytest.fixture(params=["one call", "a call for each phase"])
-def both_ways_of_upsampling(request, monkeypatch):
-    if request.param != "one call":
-        monkeypatch.setattr(runtime.resampling, "FEWEST_PHASED_ELEMENTS", 0)
-
-
 @pytest.mark.parametrize("name", BLOCKS)
-def test_block(name, device, both_ways_of_upsampling):
+def test_block(name, device):
     function, left = BLOCKS[name]
     model = Wide(function).to(device)
     fused = ne.fuse(model, (maps(device),))
     assert "fell back" not in ne.explain(fused)
     assert (
         kernels_of(fused, maps(device)).keys()
-        - {*("fused_sum", "eltwise", "relu", "copy", "new_empty_strided")}
+        - {"fused_sum", "eltwise", "_pool_windows", "_mean_of_maps", "relu", "copy"}
+        - {"new_empty_strided"}
         == left
     )
     for layout in (torch.channels_last, torch.contiguous_format):
@@ -186,14 +180,6 @@ def write_between_cats(m, x):
 def test_cats_that_may_not_share_all(function, device):
     model = Wide(function).to(device)
     check(ne.fuse(model, (maps(device),)), model, maps(device))
-
-
-def test_pooling_keeps_nan(device):
-    x = maps(device)
-    x[0, 3, 1, 0], x[1, 2, 4, 5], x[1, 0, :2, :2] = torch.nan, torch.inf, -torch.inf
-    model = Wide(lambda m, x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2))).to(device)
-    expected = [y.float() for y in model(x.double())]
-    torch.testing.assert_close(list(ne.fuse(model, (x,))(x)), expected, equal_nan=True)
 
 
 def test_densenet_has_no_cat_left(device):

@@ -324,3 +324,22 @@ def test_cat_keeps_pytorchs_layout(layout, device):
     model = Parts(lambda m, x: torch.cat([m.bn(x), x[:, :3].sigmoid()], 1)).to(device)
     x = images(device).to(memory_format=layout)
     assert ne.fuse(model, (images(device),))(x).stride() == model(x).stride()
+
+
+def normalized_pixels(y):
+    return F.layer_norm(y.permute(0, 2, 3, 1), (C,))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_taken"),
+    [
+        (lambda m, x: normalized_pixels(m.biased(x)), True),
+        (lambda m, x: F.rms_norm(torch.permute(m.biased(x), [0, 2, 3, 1]), (C,), m.gamma), True),
+        (lambda m, x: (lambda y: (normalized_pixels(y), y))(m.biased(x)), False),
+    ],
+)
+def test_a_bias_before_a_norm_of_each_pixel(function, is_taken, device, monkeypatch):
+    monkeypatch.setattr(biases, "BIAS_DEVICES", (device,))
+    model = Parts(function).to(device, memory_format=torch.channels_last)
+    fused = fuse_and_check(model, device)
+    assert ("fused_sum" not in kernels_of(fused, images(device))) == is_taken

@@ -133,10 +133,33 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = Fal
     return Op("identity", (input,)) if training is False or (is_number(p) and p == 0) else None
 
 
+def _pair(value: Any) -> tuple[int, int] | None:
+    """A size along the height and the width, if it is fixed."""
+    values = list(value) if isinstance(value, (tuple, list)) else [value]
+    is_fixed = len(values) in (1, 2) and all(type(x) is int for x in values)
+    return (values[0], values[-1]) if is_fixed else None
+
+
 def _convolution(is_transposed: bool) -> Reader:
+    options = {"is_transposed": is_transposed, "geometry": None}
     return lambda input, weight, bias=None, *rest, **more: Op(
-        "conv", (input,), {"weight": weight, "bias": bias, "is_transposed": is_transposed}
+        "conv", (input,), {"weight": weight, "bias": bias, **options}
     )
+
+
+def _conv2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Op:
+    pairs = [_pair(stride), _pair(padding), _pair(dilation)]
+    geometry = (*pairs, groups) if all(pairs) and type(groups) is int else None
+    options = {"weight": weight, "bias": bias, "is_transposed": False, "geometry": geometry}
+    return Op("conv", (input,), options)
 
 
 def _cat(tensors: Any, dim: Any = 0, *, axis: Any = None) -> Op | None:
@@ -152,25 +175,51 @@ def _interpolate(
     return Op("upsample", (input,), {"sizes": (size, scale_factor)}) if is_plain else None
 
 
-def _block_pool(fold: str) -> Reader:
-    """Over blocks of 2x2 pixels. Without padding, `count_include_pad` means nothing."""
-    names = {
-        "max": ("stride", "padding", "dilation", "ceil_mode", "return_indices"),
-        "mean": ("stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"),
-    }[fold]
-    wanted = {"stride": (None, 2), "padding": (0,), "dilation": (1,), "count_include_pad": (0, 1)}
+def _window_pool(input: Any, size: Any, stride: Any, padding: Any, **flags: Any) -> Op | None:
+    pairs = {"size": _pair(size), "stride": _pair(stride or size), "padding": _pair(padding)}
+    is_fixed = all(pairs.values()) and all(type(flag) is bool for flag in flags.values())
+    return Op("window_pool", (input,), pairs | flags) if is_fixed else None
 
-    def is_among(value: Any, choices: tuple[Any, ...]) -> bool:
-        values = value if isinstance(value, (tuple, list)) else [value]
-        return all(x in choices for x in values)
 
-    def reader(input: Any, kernel_size: Any, *rest: Any, **keywords: Any) -> Op | None:
-        options = dict(zip(names, rest, strict=False)) | keywords
-        is_plain = all(is_among(x, wanted.get(key, (None, False))) for key, x in options.items())
-        is_block = is_plain and is_among(kernel_size, (2,))
-        return Op("block_pool", (input,), {"fold": fold}) if is_block else None
+def _max_pool(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: Any = False,
+    return_indices: Any = False,
+) -> Op | None:
+    flags = {"is_max": True, "ceil_mode": ceil_mode, "counts_padding": False}
+    is_plain = _pair(dilation) == (1, 1) and not return_indices
+    return _window_pool(input, kernel_size, stride, padding, **flags) if is_plain else None
 
-    return reader
+
+def _average_pool(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: Any = False,
+    count_include_pad: Any = True,
+    divisor_override: Any = None,
+) -> Op | None:
+    flags = {"is_max": False, "ceil_mode": ceil_mode, "counts_padding": count_include_pad}
+    is_plain = divisor_override is None
+    return _window_pool(input, kernel_size, stride, padding, **flags) if is_plain else None
+
+
+def _adaptive_pool(input: Any, output_size: Any) -> Op | None:
+    is_whole = _pair(output_size) == (1, 1)
+    return Op("map_mean", (input,), {"spelling": "adaptive"}) if is_whole else None
+
+
+def _mean(input: Any, dim: Any, keepdim: Any = False) -> Op | None:
+    """It is that of whole maps only if the input has four dimensions."""
+    dims = _pair(dim)
+    if dims is None or {d % 4 for d in dims} != {2, 3} or type(keepdim) is not bool:
+        return None
+    return Op("map_mean", (input,), {"spelling": "keepdim" if keepdim else "flat"})
 
 
 def _normalize(
@@ -219,11 +268,13 @@ _READERS: dict[str, Reader] = {
     "softplus": lambda input, beta=1, threshold=20: (
         Op("softplus", (input,)) if (beta, threshold) == (1, 20) else None
     ),
-    **{f"conv{rank}d": _convolution(False) for rank in (1, 2, 3)},
+    **{f"conv{rank}d": _convolution(False) for rank in (1, 3)},
+    "conv2d": _conv2d,
     **{f"conv_transpose{rank}d": _convolution(True) for rank in (1, 2, 3)},
     "linear": lambda input, weight, bias=None: Op(
         "linear", (input,), {"weight": weight, "bias": bias}
     ),
+    "mean": _mean,
     "group_norm": _group_norm,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
@@ -260,8 +311,9 @@ _FUNCTIONS: dict[object, tuple[Reader, bool]] = {
     F.dropout: (_dropout, False),
     F.normalize: (_normalize, False),
     F.interpolate: (_interpolate, False),
-    F.max_pool2d: (_block_pool("max"), False),
-    F.avg_pool2d: (_block_pool("mean"), False),
+    F.max_pool2d: (_max_pool, False),
+    F.avg_pool2d: (_average_pool, False),
+    F.adaptive_avg_pool2d: (_adaptive_pool, False),
     add_stacked: (_stacked, False),
     add_to_first_channels: (lambda wide, narrow, widths: Op("shortcut", (wide, narrow)), False),
 }

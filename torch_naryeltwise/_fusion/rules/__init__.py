@@ -21,12 +21,14 @@ from .cat_buffers import share_cat_buffers
 from .chains import fuse_chains
 from .concatenation import fuse_concatenations
 from .constants import drop_unused_numbers, fold_constants
+from .epilogues import fuse_epilogues
 from .fusion_plan import FusionPlan
 from .gates import merge_gates
 from .gelu_idiom import recognize_gelu
 from .normalization import fuse_normalizations
 from .norms import fuse_norms
-from .resampling import fuse_pooling, upsample_in_sums
+from .pooling import fuse_pooling
+from .resampling import upsample_in_sums, upsample_the_rest
 from .shortcut_idioms import recognize_shortcuts
 from .stacked_sums import recognize_stacked_sums
 from .sums import fuse_sums
@@ -66,8 +68,11 @@ def rewrite(graph: fx.Graph, has_unseen_readers: bool, is_frozen: bool) -> Rewri
     for rule in _RULES + (_FROZEN_RULES if is_frozen else ()):
         rule(plan)
     fuse_concatenations(plan)
+    if is_frozen:
+        fuse_epilogues(plan)
     report = assemble(plan)
     if is_frozen:
+        upsample_the_rest(plan, report)
         add_remaining_biases(graph, report)
     drop_unused_numbers(graph)
     return Rewriting(report, plan.aliasing.may_write_inputs())

@@ -8,7 +8,9 @@ layer, that activation's backward pass can sum the bias's gradient.
 from typing import Any
 
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
+from ..analysis.aliasing import is_read_only_by
 from ..analysis.node_metadata import (
     TensorFacts,
     device_of,
@@ -17,10 +19,10 @@ from ..analysis.node_metadata import (
     records_gradients,
     shape_of,
 )
-from ..analysis.nodes import add_call
-from ..analysis.op_table import read
+from ..analysis.nodes import add_call, is_sole_use
+from ..analysis.op_table import name_of, read
 from ..report import Report
-from ..runtime.layouts import is_like_channels_last
+from ..runtime.layouts import is_contiguous, is_like_channels_last
 from ..runtime.sites import add_bias
 from .convolutions import constant_bias_of, replace_parameters
 
@@ -52,6 +54,20 @@ def add_remaining_biases(graph: fx.Graph, report: Report) -> None:
             with graph.inserting_after(node):
                 _move_bias_into(add_bias, node, bias)
             report.fused.append((node.meta.get("scope", ""), "bias", "fused_sum"))
+
+
+def permuted_convolution_with_bias(x: fx.Node, reader: fx.Node) -> fx.Node | None:
+    """The convolution, if `x` is its result with the channels moved to the end, as in ConvNeXt,
+    and only the reader sees its constant bias."""
+    if name_of(x) != "permute" or x.kwargs or not is_sole_use(x, reader):
+        return None
+    conv, *dims = tree_leaves(x.args)
+    bias = constant_bias_of(conv)
+    # A 3-D convolution of one sample has four dimensions too.
+    if bias is None or bias.dim() != 3 or device_of(conv).type not in BIAS_DEVICES:
+        return None
+    has_rows = dims == [0, 2, 3, 1] and is_contiguous(layout_of(x))
+    return conv if has_rows and is_read_only_by(conv, x) else None
 
 
 def _has_bias_in_kernel(conv: fx.Node, weight: fx.Node) -> bool:

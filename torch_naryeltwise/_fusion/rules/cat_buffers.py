@@ -16,7 +16,8 @@ from ..analysis.op_table import name_of, read
 from ..analysis.readers import tensor_users
 from ..runtime import layouts
 from ..runtime.cat_sites import CatBuffer, FromBuffer, IntoBuffer, format_in_buffer
-from ..runtime.sites import BlockPool, Eltwise, FusedSum
+from ..runtime.pooling import WindowPool
+from ..runtime.sites import Eltwise, FusedSum
 from .concatenation import is_worth_slices, writer_of
 from .convolutions import constant_bias_of
 from .fusion_plan import Fusion, FusionPlan
@@ -78,7 +79,7 @@ class _Cats:
 
     def _reads_slices(self, user: fx.Node) -> bool:
         if fusion := self.fusion_of.get(user):
-            return type(fusion.site) in (FusedSum, Eltwise, BlockPool)
+            return type(fusion.site) in (FusedSum, Eltwise, WindowPool)
         if _splits_channels(user):  # Its pieces are slices in the model too.
             users = (x for piece in tensor_users(user) for x in tensor_users(piece))
             return all(self._reads_slices(x) or _makes_dense(x) for x in users)

@@ -6,7 +6,8 @@ from ..analysis.node_metadata import dtype_of, floats, records_gradients, shape_
 from ..analysis.nodes import is_sole_use
 from ..analysis.op_table import read
 from ..runtime.cat_sites import Concatenation
-from ..runtime.sites import BlockPool, Eltwise, FusedSum, Normalize, Site, TermPlan
+from ..runtime.pooling import WindowPool
+from ..runtime.sites import Eltwise, FusedSum, Normalize, Site, TermPlan
 from .convolutions import constant_bias_of
 from .fusion_plan import Fusion, FusionPlan
 from .resampling import can_defer, defer
@@ -53,7 +54,7 @@ def is_worth_slices(cats: list[fx.Node], part_count: int, copied: list[fx.Node])
 def writer_of(plan: FusionPlan, part: fx.Node, cat: fx.Node) -> Fusion | None:
     """The part's fusion, if that can write into a slice of the cat's result."""
     fusion = plan.fusions.get(part)
-    has_out = fusion and isinstance(fusion.site, (FusedSum, Eltwise, Normalize, BlockPool))
+    has_out = fusion and isinstance(fusion.site, (FusedSum, Eltwise, Normalize, WindowPool))
     fits = fusion and fusion.site.has_natural_type and fusion.site.dtype == dtype_of(cat)
     return fusion if has_out and fits else None
 

@@ -1,10 +1,17 @@
 """Reads and replaces the weights of one convolution node. The model's own stay as they are."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, fx
 
 from ..analysis.node_metadata import floats, shape_of
 from ..analysis.nodes import add_constant, constant_of
 from ..analysis.op_table import read
+from .algebra import largest
+
+# For a weight's largest element, since autocast may convert it to float16.
+_FLOAT16_SAFE = (2**-10, 2**15)
 
 
 def constant_bias_of(node: fx.Node) -> Tensor | None:
@@ -15,6 +22,37 @@ def constant_bias_of(node: fx.Node) -> Tensor | None:
         return None
     # The weight's rank is that of a batch, though the call may have a single sample.
     return bias.view(-1, *[1] * (len(shape_of(conv.options["weight"])) - 2))
+
+
+def folded(
+    node: fx.Node, scale: Any, bias: Any, has_taken_bias: bool, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor] | None:
+    """The weight and the float64 bias of a convolution that gives `node * scale + bias`.
+
+    `has_taken_bias` says that `bias` holds the convolution's own. Either factor may be None.
+    """
+    conv = read(node, "conv")
+    weight = constant_of(conv and conv.options["weight"])
+    if conv is None or weight is None or conv.options["is_transposed"]:
+        return None
+    # Without a batch dimension, a batch norm would take the rows for channels.
+    if len(shape_of(node)) != weight.dim() or not (has_taken_bias or conv.options["bias"] is None):
+        return None
+    channels = (weight.shape[0], *[1] * (weight.dim() - 2))
+    factors = (1.0 if scale is None else scale, 0.0 if bias is None else bias)
+    scale, bias = (torch.as_tensor(x, dtype=torch.double, device=weight.device) for x in factors)
+    if not all(_lies_along_channels(x, channels) for x in (scale, bias)):
+        return None
+    scale, bias = (x.flatten().expand(channels[0]) for x in (scale, bias))
+    result = torch.empty_like(weight, dtype=dtype).copy_(weight * scale.view(*channels, 1))
+    is_safe = _FLOAT16_SAFE[0] < largest(result) < _FLOAT16_SAFE[1] > largest(bias)
+    return (result, bias) if is_safe else None
+
+
+def _lies_along_channels(factor: Tensor, channels: tuple[int, ...]) -> bool:
+    """A factor for each sample has as many elements where the batch is as large as the width."""
+    is_vector = factor.numel() == channels[0] and factor.shape[-len(channels) :] == channels
+    return factor.numel() == 1 or is_vector
 
 
 def replace_parameters(conv: fx.Node, **tensors: Tensor | None) -> None:

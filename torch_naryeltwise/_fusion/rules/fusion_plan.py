@@ -18,7 +18,7 @@ from ..analysis.op_table import Op, is_number, read
 from ..analysis.readers import Readers
 from ..analysis.sensitivity import Sensitivity
 from ..runtime.guards import UncoveredCallError
-from ..runtime.layouts import Step
+from ..runtime.layouts import Step, has_rows_of_channels
 from ..runtime.sites import Site
 
 # One CUDA launch takes this many, and each keeps its memory until the site has run.
@@ -51,6 +51,7 @@ class FusionPlan:
         self.folds: list[tuple[list[fx.Node], fx.Node]] = []  # nodes, and their convolution
         self.upsamplings: list[fx.Node] = []  # that their readers carry out
         self.borrowed: set[fx.Node] = set()  # whose results have no memory of their own any more
+        self.has_kept_channels_last = False  # behind a norm that PyTorch would turn into NCHW
         self._taken: set[fx.Node] = set()
 
     def renew_analyses(self) -> None:
@@ -81,6 +82,10 @@ class FusionPlan:
         fusion.nodes.sort(key=self.aliasing.place.__getitem__)
         self.fusions[fusion.nodes[-1]] = fusion
         self._taken.update(fusion.nodes)
+
+    def may_have_rows_of_channels(self, node: fx.Node) -> bool:
+        is_free = self.has_kept_channels_last and self.readers.take_any_layout(node)
+        return is_free or has_rows_of_channels(layout_of(node))
 
     def is_taken(self, node: fx.Node) -> bool:
         return node in self._taken

@@ -7,6 +7,7 @@ constant is left to the sums, where it is only a scale and a bias.
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +25,10 @@ from ..analysis.node_metadata import (
 )
 from ..analysis.nodes import is_sole_use, nodes_in
 from ..analysis.op_table import CHANNEL_NORMS, ROW_NORMS, Op, read
-from ..runtime.layouts import Step, is_contiguous
-from ..runtime.norm_sites import ChannelNorm, RowNorm, SpelledRmsNorm
+from ..runtime.layouts import Step, has_rows_of_channels, is_contiguous
+from ..runtime.norm_sites import BiasedRowNorm, ChannelNorm, RowNorm, SpelledRmsNorm
+from .biases import permuted_convolution_with_bias
+from .convolutions import constant_bias_of
 from .frozen_norm_idiom import read_frozen_batch_norm
 from .fusion_plan import Fusion, FusionPlan
 from .rms_norm_idiom import read_rms_norm
@@ -116,6 +119,8 @@ def _fuse_channel_norm(plan: FusionPlan, head: list[fx.Node], op: Op, layout_rul
         sum_activation = take_activation()
     site = ChannelNorm(op.kind, activation, len(operands) > 1, sum_activation)
     site.steps, site.keeps_own_layout = steps, plan.readers.take_any_layout(nodes[-1])
+    if site.keeps_own_layout and has_rows_of_channels(layout_of(operands[0])):
+        plan.has_kept_channels_last = True
     saved = _saved_beyond_pytorch(operands[0], head[-1])
     saved += [] if sum_activation in (None, "relu") else operands[1:]
     return plan.add(Fusion(site, operands, nodes, arguments=arguments, also_saves=saved))
@@ -150,6 +155,10 @@ def _fuse_row_norm(plan: FusionPlan, node: fx.Node, op: Op) -> None:
     if add and _can_add_first(plan, x, add, node):
         site = RowNorm(f"add_{op.kind}", has_residual=True)
         fusion = Fusion(site, list(add.operands), [x, node], second_result=x)
+    elif conv := permuted_convolution_with_bias(x, node):
+        bias: Any = constant_bias_of(conv)
+        site = BiasedRowNorm(op.kind, bias.flatten().to(dtype_of(conv)))
+        fusion = Fusion(site, [x], [node], biased_convolutions=[conv])
     else:
         fusion = Fusion(RowNorm(op.kind, has_residual=False), [x], [node])
     plan.add(replace(fusion, arguments=arguments, also_saves=saved))

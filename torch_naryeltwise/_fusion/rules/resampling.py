@@ -1,24 +1,20 @@
-"""Nearest upsampling moves into the sum or the `cat` that reads it. 2x2 pooling becomes eltwise."""
+"""Nearest upsampling moves into the sum or the `cat` that reads it, or else becomes a copy."""
+
+from collections.abc import Callable
 
 from torch import fx
 
 from ..analysis.node_metadata import device_of, dtype_of, floats, is_plain_value, shape_of
 from ..analysis.nodes import calls_of, nodes_in
-from ..analysis.op_table import read
-from ..runtime.resampling import upsample_in_reader
-from ..runtime.sites import BlockPool, FusedSum
-from .fusion_plan import Fusion, FusionPlan
+from ..analysis.op_table import Op, read
+from ..report import Report
+from ..runtime.resampling import upsample_in_reader, upsample_now
+from ..runtime.sites import FusedSum
+from .fusion_plan import FusionPlan
 
-# PyTorch's CUDA kernels for these move single elements. Its CPU kernels move vectors, and on maps
-# that fit the cache they mostly take half of our time or less.
+# PyTorch's CUDA kernels for upsampling and pooling move single elements. Its CPU kernels move
+# vectors, and on maps that fit the cache they mostly take half of our time or less.
 RESAMPLING_DEVICES = ("cuda",)
-
-
-def fuse_pooling(plan: FusionPlan) -> None:
-    for node in plan.graph.nodes:
-        op = plan.fusible(node, "block_pool")
-        if op and _is_resampled_map(node, op.operands[0]):
-            plan.add(Fusion(BlockPool(op.options["fold"]), list(op.operands), [node]))
 
 
 def upsample_in_sums(plan: FusionPlan) -> None:
@@ -33,20 +29,29 @@ def upsample_in_sums(plan: FusionPlan) -> None:
                 break
 
 
+def upsample_the_rest(plan: FusionPlan, report: Report) -> None:
+    for node in plan.graph.nodes:
+        op = _plain_upsampling(node)
+        if op and plan.may_have_rows_of_channels(op.operands[0]):
+            report.fused.append((node.meta.get("scope", ""), calls_of(node)[-1], "eltwise"))
+            _retarget(node, upsample_now)
+
+
 def can_defer(plan: FusionPlan, node: fx.Node) -> bool:
     """Whether the node is an upsampling that its one reader could do in its own pass."""
-    op = read(node, "upsample")
+    op = _plain_upsampling(node)
     if op is None or not (plan.is_frozen and len(node.users) == 1):
         return False
-    (x,) = op.operands
-    return (
-        _is_resampled_map(node, x)
-        and all(map(is_plain_value, nodes_in(op.options["sizes"])))
-        and not plan.aliasing.is_written_after(x, node)
-    )
+    return not plan.aliasing.is_written_after(op.operands[0], node)
 
 
-def _is_resampled_map(node: fx.Node, x: fx.Node) -> bool:
+def _plain_upsampling(node: fx.Node) -> Op | None:
+    op = read(node, "upsample")
+    is_plain = op and all(map(is_plain_value, nodes_in(op.options["sizes"])))
+    return op if op and is_plain and is_resampled_map(node, op.operands[0]) else None
+
+
+def is_resampled_map(node: fx.Node, x: fx.Node) -> bool:
     return (
         all(map(floats, (node, x)))
         and (dtype_of(x), len(shape_of(x))) == (dtype_of(node), 4)
@@ -55,10 +60,14 @@ def _is_resampled_map(node: fx.Node, x: fx.Node) -> bool:
 
 
 def defer(plan: FusionPlan, node: fx.Node) -> None:
+    _retarget(node, upsample_in_reader)
+    plan.upsamplings.append(node)
+    plan.borrowed.add(node)
+
+
+def _retarget(node: fx.Node, function: Callable[..., object]) -> None:
     op = read(node)
     assert op is not None
     node.meta["calls"] = calls_of(node)
-    node.target, node.kwargs = upsample_in_reader, {}
+    node.target, node.kwargs = function, {}
     node.args = (*op.operands, *op.options["sizes"])
-    plan.upsamplings.append(node)
-    plan.borrowed.add(node)

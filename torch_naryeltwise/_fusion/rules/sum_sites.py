@@ -8,17 +8,19 @@ from torch import Tensor, fx
 from ..._activations import Activation
 from ..analysis.aliasing import is_read_only_by
 from ..analysis.node_metadata import device_of, dtype_of, records_gradients, shape_of
-from ..analysis.nodes import calls_of, constant_of
+from ..analysis.nodes import calls_of
 from ..analysis.op_table import read
 from ..runtime.sites import FusedSum, Shortcut, TermPlan
 from . import convolutions
-from .algebra import Sum, Term, largest
+from .algebra import Sum, Term
 from .fusion_plan import Fusion, FusionPlan
 
-# For a weight's largest element, since autocast may convert it to float16.
-_FLOAT16_SAFE = (2**-10, 2**15)
-# Alone and on large tensors, PyTorch takes about twice as long for these as we do, or longer.
-_SLOW_ACTIVATIONS = {"cpu": ("tanh", "sigmoid", "silu", "mish", "gelu_tanh"), "cuda": ("mish",)}
+# Alone and on large tensors, PyTorch takes at least a seventh longer for these than we do on CUDA,
+# and about twice as long or longer on the CPU.
+_SLOW_ACTIVATIONS = {
+    "cpu": ("tanh", "sigmoid", "silu", "mish", "gelu_tanh"),
+    "cuda": ("mish", "gelu", "gelu_tanh"),
+}
 
 
 def settle(plan: FusionPlan, total: Sum) -> None:
@@ -30,42 +32,21 @@ def _fold_into_convolution(plan: FusionPlan, total: Sum) -> bool:
     """Only where that saves a call. Beside an activation or an add the scale costs nothing, and
     the weights are not rounded again."""
     term, *others = total.terms
-    conv, last, op = term.x, total.nodes[-1], read(term.x, "conv")
-    if op is None or others or total.activation or not term.is_affine_in_constants():
+    conv, last = term.x, total.nodes[-1]
+    if not read(conv, "conv") or others or total.activation or not term.is_affine_in_constants():
         return False
     assert isinstance(conv, fx.Node)
-    weight = constant_of(op.options["weight"])
-    has_other_bias = op.options["bias"] is not None and not total.biased_convolutions
-    if weight is None or op.options["is_transposed"] or has_other_bias:
-        return False
     if not is_read_only_by(conv, total.nodes[0]) or not plan.sensitivity.may_rewrite(last):
         return False
     if (shape_of(conv), dtype_of(conv)) != (shape_of(last), dtype_of(last)):
         return False
-    # Without a batch dimension, a batch norm would take the rows for channels.
-    if len(shape_of(conv)) != weight.dim():
+    fold = convolutions.folded(conv, term.scale, term.bias, bool(total.biased_convolutions))
+    if fold is None:
         return False
-    channels = (weight.shape[0], *[1] * (weight.dim() - 2))
-    factors: Any = (
-        1.0 if term.scale is None else term.scale,
-        0.0 if term.bias is None else term.bias,
-    )
-    scale, bias = (torch.as_tensor(x, dtype=torch.double, device=weight.device) for x in factors)
-    if not all(_lies_along_channels(x, channels) for x in (scale, bias)):
-        return False
-    scale, bias = (x.flatten().expand(channels[0]) for x in (scale, bias))
-    folded = torch.empty_like(weight).copy_(weight * scale.view(*channels, 1))
-    if not (_FLOAT16_SAFE[0] < largest(folded) < _FLOAT16_SAFE[1] > largest(bias)):
-        return False
-    convolutions.replace_parameters(conv, weight=folded, bias=bias.to(weight.dtype).contiguous())
+    weight, bias = fold
+    convolutions.replace_parameters(conv, weight=weight, bias=bias.to(weight.dtype).contiguous())
     plan.folds.append((list(total.nodes), conv))
     return True
-
-
-def _lies_along_channels(factor: Tensor, channels: tuple[int, ...]) -> bool:
-    """A factor for each sample has as many elements where the batch is as large as the width."""
-    is_vector = factor.numel() == channels[0] and factor.shape[-len(channels) :] == channels
-    return factor.numel() == 1 or is_vector
 
 
 def _fusion(total: Sum) -> Fusion:

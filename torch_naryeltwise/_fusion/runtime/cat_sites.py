@@ -18,7 +18,7 @@ from .sites import Site, in_layout
 
 def _copy_into(out: Tensor, part: Tensor | Upsampled, bias: Tensor | None = None) -> None:
     if isinstance(part, Upsampled):
-        part.read_by(lambda inputs, out: _ops.eltwise(inputs, out=out), [part], out)
+        part.copy_to(out)
     elif bias is not None:
         _ops.fused_sum([Term(part, None, bias)], out=out)
     elif part.is_cuda and part.dtype == out.dtype:

@@ -72,6 +72,11 @@ def is_standard(layout: Layout) -> bool:
     return same_order(layout, dense_like(layout)[1])
 
 
+def has_rows_of_channels(layout: Layout) -> bool:
+    """Whether it is channels_last, with enough channels to make a few vectors."""
+    return layout[0][1] >= 16 and layout[1][1] == 1 and is_like_channels_last(layout)
+
+
 def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
     result = native.broadcast_layout(first, second or first)
     if result is None:
@@ -117,13 +122,6 @@ def _keeps_contiguous(layout: Layout) -> Layout:
     return dense(layout[0], False)
 
 
-def _block_pool(layout: Layout) -> Layout:
-    batch, channels, height, width = layout[0]
-    if min(channels, height // 2, width // 2) < 1:
-        raise UncoveredCallError("a pooling's result would be empty")
-    return dense((batch, channels, height // 2, width // 2), is_like_channels_last(layout))
-
-
 def _stack(first: Layout, second: Layout) -> Layout:
     if first[0] != second[0]:
         raise UncoveredCallError("the parts of a stack differ in size")
@@ -139,7 +137,6 @@ _RULES: dict[str, Any] = {
     "keeps_format": dense_like,
     "gives_contiguous": lambda layout: dense(layout[0], False),
     "shortcut": shortcut,
-    "block_pool": _block_pool,
     "stack": _stack,
     "contiguous_stack": lambda *parts: dense(_stack(*parts)[0], False),
 }

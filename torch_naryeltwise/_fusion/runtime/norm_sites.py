@@ -68,6 +68,18 @@ class RowNorm(Norm):
         return self.function(*arguments, out_dtype=self.dtype)
 
 
+class BiasedRowNorm(RowNorm):
+    """It first adds a constant along the last dimension."""
+
+    def __init__(self, kind: str, bias: Tensor) -> None:
+        super().__init__(f"add_{kind}", has_residual=False)
+        self.bias = bias
+
+    def __call__(self, *arguments: Any) -> Any:
+        x, *others = arguments
+        return super().__call__(x, self.bias, *others)[0]
+
+
 class SpelledRmsNorm(RowNorm):
     """It spans the last dimension, whatever its size."""
 

@@ -13,7 +13,7 @@ from ..._terms import Term
 from . import layouts
 from .guards import UncoveredCallError
 from .layouts import Layout, Step
-from .resampling import Upsampled, pool_blocks
+from .resampling import Upsampled
 
 Operands = Sequence[Tensor]
 TypesAndRanks = Sequence[tuple[torch.dtype, int]]
@@ -147,10 +147,7 @@ class FusedSum(Site):
         upsampled = None if self.upsampled is None else operands[self.upsampled]
         if not isinstance(upsampled, Upsampled):
             return self._sum(operands, out)
-        if out is None:
-            out = upsampled.source.new_empty_strided(
-                upsampled.shape, upsampled.stride(), dtype=self.dtype
-            )
+        out = upsampled.new_empty(self.dtype) if out is None else out
         return upsampled.read_by(self._sum, operands, out)
 
     def _sum(self, operands: Operands, out: Tensor | None) -> Tensor:
@@ -197,13 +194,3 @@ class Normalize(Site):
         return _ops.normalize_bbox(
             operands[0], self.weight, p=self.p, eps=self.eps, start_dim=self.dim, out=out
         )
-
-
-class BlockPool(Site):
-    def __init__(self, fold: str) -> None:
-        super().__init__()
-        self.__name__ = "eltwise"
-        self.fold = fold
-
-    def compute(self, operands: Operands, out: Tensor | None) -> Tensor:
-        return pool_blocks(operands[0], self.fold, out)
