@@ -1,5 +1,7 @@
 """Checks and times the workload against eager PyTorch, Inductor and the memory ceiling."""
 
+from typing import Any
+
 from .calls import CALLS, measure_call
 from .cases import CASES, TRAINED
 from .chart import draw
@@ -18,7 +20,8 @@ PARTS = {
 
 def main() -> None:
     description = f"{__doc__} Runs all four parts unless some are named."
-    options = parse_options(description, CASES, **PARTS, no_inductor="skip its compile time")
+    flags: dict[str, Any] = {**PARTS, "no_inductor": "skip its compile time"}
+    options = parse_options(description, CASES, **flags)
     parts = [part for part in PARTS if getattr(options, part)] or list(PARTS)
     how = options.device, not options.no_inductor
     report = Report(options, "workload")

@@ -16,6 +16,7 @@ import torch_naryeltwise as ne
 from .chart import draw_models
 from .models import assert_same_outputs, randomize
 from .options import parse_options
+from .processes import Alone, measure_each
 from .report import Figures, Report
 from .timing import median_microseconds
 
@@ -25,7 +26,7 @@ MODELS = [
     "resnet50_gn", "vit_small_patch16_224",
 ]
 # fmt: on
-DECODER = "vae_decoder"
+DECODER, DETECTOR = "vae_decoder", "yolo11n"
 LARGE_BATCH = 64
 
 
@@ -43,6 +44,11 @@ def make(name: str, batch: int, device: str) -> tuple[nn.Module, list[Tensor]]:
         blocks, widths = ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512)  # Stable Diffusion's
         model: nn.Module = Decoder(4, 3, blocks, widths).eval()
         shape = (4, 16, 16) if device == "cpu" else (4, 64, 64)
+    elif name == DETECTOR:
+        from ultralytics.nn.tasks import DetectionModel  # Its licence keeps it out of our groups.
+
+        shape = (3, 640, 640)
+        model = randomize(DetectionModel("yolo11n.yaml", verbose=False), torch.randn(1, 3, 96, 96))
     else:
         shape = (3, 224, 224)
         model = randomize(timm.create_model(name), torch.randn(1, *shape))
@@ -50,44 +56,63 @@ def make(name: str, batch: int, device: str) -> tuple[nn.Module, list[Tensor]]:
 
 
 def inductor(model: nn.Module, example: Tensor) -> Any:
-    torch.compiler.reset()
+    torch._inductor.config.freezing = True
+    torch.compiler.config.force_disable_caches = True
     mode = "reduce-overhead" if example.is_cuda else None
     return torch.compile(copy.deepcopy(model), mode=mode, dynamic=False)
 
 
-def measure(name: str, batch: int, device: str, with_inductor: bool) -> Figures:
-    model, inputs = make(name, batch, device)
+@torch.no_grad()
+def measure(case: tuple[str, int], alone: Alone, device: str, with_inductor: bool) -> Figures:
+    model, inputs = make(*case, device)
+    uncalled = copy.deepcopy(model)
     expected = model(inputs[0])  # This also loads the convolutions' kernels.
-    makers: dict[str, Callable[[], Any]] = {
-        "ours": partial(ne.fuse, model, (inputs[1],), cuda_graphs=True)
-    }
-    if device != "cpu":
-        makers["ours without graphs"] = partial(ne.fuse, model, (inputs[1],))
-    if with_inductor:
-        makers["Inductor"] = partial(inductor, model, inputs[1])
     contenders, readiness = {}, {}
-    for who, maker in makers.items():
+
+    def get_ready(who: str, maker: Callable[[], Any]) -> None:
         start = time.perf_counter()
         contenders[who] = maker()
         for _ in range(3):
             assert_same_outputs(who, contenders[who](inputs[0]), expected)
         readiness[f"{who} ready, s"] = time.perf_counter() - start
+
+    with alone():
+        get_ready("ours", partial(ne.fuse, uncalled, (inputs[1],), cuda_graphs=True))
+    if device != "cpu":
+        contenders["ours without graphs"] = ne.fuse(model, (inputs[1],))
+    if with_inductor:
+        get_ready("Inductor", partial(inductor, model, inputs[1]))
+    if case[0] == DETECTOR:
+        contenders["Ultralytics"] = copy.deepcopy(model).fuse(verbose=False)  # type: ignore[operator]
+        contenders["Ultralytics"].to(memory_format=torch.channels_last)
     contenders["eager"] = model
     runs = {who: lambda i, run=run: run(inputs[i]) for who, run in contenders.items()}
-    return median_microseconds(runs, device, graphs=False) | readiness
+    with alone():
+        figures = median_microseconds(runs, device, graphs=False)
+        for who, run in runs.items():
+            assert_same_outputs(who, run(0), expected)
+    return figures | readiness
 
 
-@torch.no_grad()
 def main() -> None:
-    options = parse_options(__doc__, [*MODELS, DECODER], no_inductor="skip its compile time")
-    torch._inductor.config.freezing = True
-    torch.compiler.config.force_disable_caches = True
+    options = parse_options(
+        __doc__,
+        [*MODELS, DECODER],
+        extras=[DETECTOR],
+        has_jobs=True,
+        no_inductor="skip its compile time",
+    )
     report = Report(options, "inference")
+    classifiers = [name for name in options.cases if name in MODELS]
+    batches = (1,) if options.device == "cpu" else (1, LARGE_BATCH)
+    tables = {f"batch {batch}": (classifiers, batch) for batch in batches}
+    for title, name in (("decoder", DECODER), ("detector", DETECTOR)):
+        tables[title] = [name] * (name in options.cases), 1
+    cases = [(name, batch) for names, batch in tables.values() for name in names]
     figures = partial(measure, device=options.device, with_inductor=not options.no_inductor)
-    classifiers = [name for name in options.cases if name != DECODER]
-    for batch in (1,) if options.device == "cpu" else (1, LARGE_BATCH):
-        report.add_table(f"batch {batch}", classifiers, partial(figures, batch=batch))
-    report.add_table("decoder", set(options.cases) & {DECODER}, partial(figures, batch=1))
+    results = measure_each(figures, cases, options.jobs)
+    for title, (names, batch) in tables.items():
+        report.add_table(title, names, {name: results[name, batch] for name in names}.__getitem__)
     if classifiers:
         draw_models(report.path)
 

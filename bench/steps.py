@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
 from .options import parse_options
+from .processes import Alone, measure_each
 from .report import Figures, Report
 
 MODELS = ["resnet50", "efficientnet_b0", "cs3darknet_m", "mobilenetv3_large_100", "convnext_tiny"]
@@ -66,16 +67,26 @@ def peak_megabytes(step: Step) -> float:
     return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
 
 
-def measure(steps: dict[str, Step], device: str) -> dict[str, Figures]:
+def measure(name: str, alone: Alone, device: str, contenders: list[str]) -> dict[str, Figures]:
+    torch.compiler.config.force_disable_caches = True
+    steps = make_steps(name, device, contenders)
     expected = float(steps["eager"]())  # This also loads the convolutions' kernels.
-    first = {f"{who}, s": wall_seconds(step, 1) for who, step in steps.items() if BACKENDS[who]}
+    with alone():
+        first = {"ours, s": wall_seconds(steps["ours"], 1)}
+    if "Inductor" in steps:
+        first["Inductor, s"] = wall_seconds(steps["Inductor"], 1)
+    with alone():
+        return {"first step": first, **compare(steps, device, expected)}
+
+
+def compare(steps: dict[str, Step], device: str, expected: float) -> dict[str, Figures]:
     for who, step in steps.items():
         if not abs(float(step()) - expected) < 0.01 * expected:
             raise AssertionError(f"the loss of {who} is not eager's")
     count = 1 if device == "cpu" else 4
     rounds = [[wall_seconds(step, count) for step in steps.values()] for _ in range(ROUNDS)]
     wall = [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
-    tables = {"wall time": dict(zip(steps, wall, strict=True)), "first step": first}
+    tables = {"wall time": dict(zip(steps, wall, strict=True))}
     if device != "cpu":
         tables["GPU time"] = {w: sum(kernel_microseconds(s).values()) for w, s in steps.items()}
         tables["peak"] = {f"{who}, MiB": peak_megabytes(step) for who, step in steps.items()}
@@ -83,21 +94,14 @@ def measure(steps: dict[str, Step], device: str) -> dict[str, Figures]:
 
 
 def main() -> None:
-    options = parse_options(__doc__, MODELS, no_inductor="skip its compile time")
+    options = parse_options(__doc__, MODELS, has_jobs=True, no_inductor="skip its compile time")
     contenders = [who for who in BACKENDS if not (options.no_inductor and who == "Inductor")]
     report = Report(options, "steps")
-    results: dict[str, dict[str, Figures]] = {}
-
-    def figures(title: str, name: str) -> Figures:
-        if name not in results:
-            torch.compiler.reset()
-            results[name] = measure(make_steps(name, options.device, contenders), options.device)
-        return results[name][title]
-
-    for title in ("wall time", "first step", "GPU time", "peak")[
-        : 2 if options.device == "cpu" else 4
-    ]:
-        report.add_table(title, options.cases, partial(figures, title))
+    tables = partial(measure, device=options.device, contenders=contenders)
+    results = measure_each(tables, options.cases, options.jobs)
+    for title in results[options.cases[0]]:
+        rows = {name: result[title] for name, result in results.items()}
+        report.add_table(title, options.cases, rows.__getitem__)
 
 
 if __name__ == "__main__":
