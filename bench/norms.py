@@ -1,6 +1,7 @@
 """Checks and times the norms against eager PyTorch, Inductor and the memory ceiling."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,7 +85,8 @@ def add_resnet(report: Report, device: str) -> None:
 
 def main() -> None:
     description = f"{__doc__} Runs all four parts unless some are named."
-    options = parse_options(description, NORM_CASES, **PARTS, no_inductor="skip its compile time")
+    flags: dict[str, Any] = {**PARTS, "no_inductor": "skip its compile time"}
+    options = parse_options(description, NORM_CASES, **flags)
     parts = [part for part in PARTS if getattr(options, part)] or list(PARTS)
     device, inductor, report = options.device, not options.no_inductor, Report(options, "norms")
 

@@ -20,12 +20,13 @@ def measure_each(
 ) -> dict[Case, Result]:
     if jobs > 1:  # Each process would start a compiler for every core.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max((os.cpu_count() or 1) // jobs, 1))
-    context, results = multiprocessing.get_context("spawn"), {}
+    context = multiprocessing.get_context("spawn")
+    results: dict[Case, Result] = {}
     for first in range(0, len(cases), jobs):
         wave = cases[first : first + jobs]
         with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
-            shared = manager.Barrier(len(wave)), manager.Lock()
-            futures = {case: pool.submit(_run, measure, case, *shared) for case in wave}
+            run = partial(_run, measure, barrier=manager.Barrier(len(wave)), lock=manager.Lock())
+            futures = {case: pool.submit(run, case) for case in wave}
             results |= {case: future.result() for case, future in futures.items()}
     return results
 

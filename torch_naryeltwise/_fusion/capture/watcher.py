@@ -150,7 +150,8 @@ class Watcher:
         code = frame.f_code
         if name := summarize(code).assigned_to_self:
             owner = frame.f_locals[code.co_varnames[0]]
-            if type(owner).__setattr__ is not nn.Module.__setattr__ or owner not in self.reach:
+            setter: object = type(owner).__setattr__
+            if setter is not nn.Module.__setattr__ or owner not in self.reach:
                 raise Untraceable(f"{code.co_name} may assign {name}")
 
     def _enter_module(self, module: nn.Module) -> None:
