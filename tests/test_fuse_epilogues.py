@@ -161,6 +161,27 @@ def test_nan_and_infinity_are_kept(sizes, dtype, device, engine):
     assert torch.equal(found.isinf(), expected.isinf())
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Identity])
+@pytest.mark.parametrize("scale", [1e-3, 1e-4])
+def test_a_faint_channel_keeps_its_digits_in_float16(scale, activation, device, engine):
+    x = torch.rand(4, 3, 16, 16) * 255
+    norm = nn.BatchNorm2d(16, momentum=1)
+    model = nn.Sequential(nn.Conv2d(3, 16, 7, bias=False), norm, activation())
+    with torch.no_grad():
+        norm.weight[3] = scale
+        model(x)
+        model, x = (part.to(device, torch.half, memory_format=NHWC) for part in (model.eval(), x))
+        exact = copy.deepcopy(model).double()(x.double())[:, 3]
+    assert (ne.fuse(model, (x,))(x)[:, 3] - exact).norm() < 2e-3 * exact.norm()
+
+
+def test_a_dead_channel_does_not_cost_the_epilogue(device, engine):
+    model = model_of(lambda m, x: m.bn(m.a(x)).relu(), device)
+    with torch.no_grad():
+        model.bn.weight[3], model.bn.bias[3] = 1e-6, -0.01
+    assert "epilogue" in ne.explain(ne.fuse(model.half(), (maps(device).half(),)))
+
+
 def test_settings_and_counters_get_the_plain_convolution(device, engine):
     model, x = model_of(residual_block, device), maps(device)
     fused = ne.fuse(model, (x,))

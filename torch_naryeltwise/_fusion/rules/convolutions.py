@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..analysis.node_metadata import floats, shape_of
+from ..analysis.aliasing import readers
+from ..analysis.node_metadata import dtype_of, floats, shape_of
 from ..analysis.nodes import add_constant, constant_of
 from ..analysis.op_table import read
 from .algebra import largest
 
 # For a weight's largest element, since autocast may convert it to float16.
 _FLOAT16_SAFE = (2**-10, 2**15)
+_FLOAT16_STEP, _FLOAT16_SMALLEST = 2**-10, 2**-24
 
 
 def constant_bias_of(node: fx.Node) -> Tensor | None:
@@ -44,9 +46,30 @@ def folded(
     if not all(_lies_along_channels(x, channels) for x in (scale, bias)):
         return None
     scale, bias = (x.flatten().expand(channels[0]) for x in (scale, bias))
-    result = torch.empty_like(weight, dtype=dtype).copy_(weight * scale.view(*channels, 1))
-    is_safe = _FLOAT16_SAFE[0] < largest(result) < _FLOAT16_SAFE[1] > largest(bias)
-    return (result, bias) if is_safe else None
+    exact = weight * scale.view(*channels, 1)
+    smallest, limit = _FLOAT16_SAFE
+    if not (smallest < largest(exact) < limit and largest(bias) < limit):
+        return None
+    if dtype_of(node) == torch.float16 and not _survives_float16(node, exact, scale, bias):
+        return None
+    return torch.empty_like(weight, dtype=dtype).copy_(exact), bias
+
+
+def _survives_float16(conv: fx.Node, exact: Tensor, scale: Tensor, bias: Tensor) -> bool:
+    """A channel with a small scale gets subnormal weights, which have few digits.
+
+    That does no harm where the result's own rounding is as large, as in the nearly dead channels of
+    trained networks. Only a batch norm's statistics tell how large that result is.
+    """
+    rows = exact.flatten(1)
+    error = ((rows.half() - rows).norm(dim=1) / rows.norm(dim=1)).nan_to_num()
+    norm = read(next(readers(conv)), "batch_norm")
+    mean, variance = (constant_of(norm and norm.options[key]) for key in ("mean", "variance"))
+    if mean is None or variance is None:
+        return largest(error) <= _FLOAT16_STEP
+    size = scale.abs() * (variance.double() + mean.double() ** 2).sqrt()
+    rounding = _FLOAT16_STEP * torch.maximum(size, bias.abs()) + _FLOAT16_SMALLEST
+    return bool((error * size <= rounding).all())
 
 
 def _lies_along_channels(factor: Tensor, channels: tuple[int, ...]) -> bool:

@@ -41,13 +41,15 @@ def _is_rectified_sum(fusion: Fusion) -> bool:
         and facts == {(shape_of(last), site.dtype)}
         and site.dtype != torch.double
         and len(site.terms) == len(fusion.operands) <= 2
-        and all(
-            (type(x), activation, coeff) == (int, None, 1)
-            and x == place
-            and int not in map(type, factors)
-            for place, (x, *factors, activation, coeff) in enumerate(site.terms)
-        )
+        and all(_is_affine_operand(term, place) for place, term in enumerate(site.terms))
     )
+
+
+def _is_affine_operand(term: TermPlan, place: int) -> bool:
+    """An int in a term is the index of an operand, and anything else is a constant."""
+    has_constant_factors = type(term.scale) is not int and type(term.bias) is not int
+    is_operand = type(term.x) is int and term.x == place
+    return is_operand and has_constant_factors and term.activation is None and term.coeff == 1
 
 
 def _take_convolution(plan: FusionPlan, fusion: Fusion, place: int) -> bool:

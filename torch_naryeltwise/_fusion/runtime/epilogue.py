@@ -119,6 +119,7 @@ class ConvolutionEpilogue(Site):
                 found = [poisoned, self._convolve(x, bias, None)]
         except RuntimeError:  # cuDNN has no engine for it.
             return False
+        # NaN equals nothing, so 2 stands in for it on both sides, and 3 for infinity.
         expected = bias.relu().nan_to_num(2, 3).view(-1, 1, 1)
         return all(
             (y.shape, y.stride()) == result and bool(y.nan_to_num_(2, 3).eq_(expected).all())
