@@ -102,6 +102,13 @@ def test_views_and_special_values(function, device, dtype):
             assert_matches(fused(view), function(view.double()), dtype)
 
 
+def test_the_average_of_equal_integers_is_exact(device):
+    fused, _ = fused_on(lambda x: F.avg_pool2d(x, 11), device)
+    levels = torch.arange(256.0, device=device).view(1, -1, 1, 1)
+    x = levels.expand(-1, -1, 11, 11).contiguous(memory_format=torch.channels_last)
+    assert torch.equal(fused(x), levels)
+
+
 def pyramid(x):
     parts = [(x * 2).sigmoid()]
     for _ in range(3):

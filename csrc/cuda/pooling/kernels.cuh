@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads)
     }
   }
   if constexpr (!kIsMax) {
-    const float share = __frcp_rn(float(rows.counted) * columns.counted);
-    for (float& result : results) result *= share;
+    // With a reciprocal, the mean of 121 ones would be just below 1.
+    for (float& result : results) result /= float(rows.counted) * columns.counted;
   }
   store_vector<T>(address_in(plan.out, row, column), results, true);
 }
