@@ -266,13 +266,20 @@ def test_a_cache_in_an_attribute_stops_a_trace_only_while_it_is_filled():
     model = Anchored()
     fused = ne.fuse(model, (torch.randn(2, 5),))
     assert fused.fillings == 0
-    for width in (5, 7, 5):
-        for _ in range(3):
+    for width, calls in [(5, 3), (7, 10)]:
+        for _ in range(calls):
             x = torch.randn(2, width)
             assert_same_answers(fused, model, x)
             model(x)
         assert sums_in(fused, x) == 1
         assert (fused.width, fused.fillings) == (model.width, model.fillings)
+
+
+def test_a_cache_that_keeps_changing_is_not_traced_each_time():
+    fused = ne.fuse(Anchored(), (torch.randn(2, 5),))
+    for width in [5, 5, 5, 7, 7, 7] * 20:
+        fused(torch.randn(2, width))
+    assert "too often" not in ne.explain(fused)
 
 
 def test_an_assignment_to_an_object_that_is_no_module_always_counts():

@@ -17,6 +17,9 @@ from .graph import FusedGraph, Miss
 # trace costs one credit, and calls earn credit back. Without any, the module's own code runs.
 _MOST_CREDIT, _CREDIT_FOR_A_HIT, _CREDIT_FOR_OWN_CODE = 24.0, 1 / 32, 1 / 1000
 _MOST_KINDS, _MOST_GRAPHS_OF_A_KIND, _MOST_SIZES = 32, 6, 256
+# A module that has filled a cache in an attribute is traced again once a call has left that alone.
+# Each further time it must wait this many times as long, since its sizes may keep changing.
+_PATIENCE_FACTOR = 8
 
 _OWN_CODE, _NEW_GRAPH = "its own code", "a new graph"
 
@@ -31,6 +34,7 @@ class Refusal:
         self._state = self._culprits_state()
         self._assigned = (error.module, error.name) if isinstance(error, Assignment) else None
         self._first_value = self._last_value = self._assigned_value()
+        self._quiet_calls = 0
 
     def _assigned_value(self) -> object:
         if self._assigned is None:
@@ -38,11 +42,13 @@ class Refusal:
         module, name = self._assigned
         return vars(module).get(name, module._buffers.get(name))
 
-    def has_settled(self) -> bool:
-        """Whether the attribute has been assigned since, but not by the last call."""
+    def count_quiet_call(self) -> int:
+        """Each call of the module asks once. Gives the number of calls in a row that have left the
+        attribute alone, since it got a new value."""
         value, last = self._assigned_value(), self._last_value
-        self._last_value = value
-        return value is last and value is not self._first_value
+        is_quiet = value is last and value is not self._first_value
+        self._last_value, self._quiet_calls = value, self._quiet_calls + 1 if is_quiet else 0
+        return self._quiet_calls
 
     def _culprits_state(self) -> tuple[bool, ...]:
         found: Any = self._module
@@ -69,6 +75,7 @@ class GraphCache:
         self._by_sizes: dict[Hashable, FusedGraph | Miss] = {}
         self._captured: set[FusedGraph] = set()
         self._credit = _MOST_CREDIT
+        self._patience = 1
         self._lock = threading.RLock()
         self._fallbacks: dict[tuple[str, str], None] = {}
         self._unfit_arguments = ""
@@ -124,8 +131,10 @@ class GraphCache:
                     return graph
             if is_full:
                 return self._give_up(call, Miss("each new size needs a graph of its own"))
-            if kind.refusal and kind.refusal.holds() and not kind.refusal.has_settled():
-                return kind.refusal
+            if kind.refusal is not None and kind.refusal.holds():
+                if kind.refusal.count_quiet_call() < self._patience:
+                    return kind.refusal
+                self._patience *= _PATIENCE_FACTOR
             if is_being_captured(call):
                 return Miss("a CUDA graph is being captured")
             if self._credit < 1:
