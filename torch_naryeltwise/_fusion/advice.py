@@ -8,6 +8,7 @@ from .analysis.aliasing import launches
 from .analysis.node_metadata import device_of, dtype_of, floats, layout_of, shape_of
 from .analysis.op_table import name_of
 from .replay import replays
+from .runtime.epilogue import ConvolutionEpilogue
 from .runtime.layouts import is_like_channels_last
 
 # A GPU writes about this much, with its reading, while Python prepares one call.
@@ -18,7 +19,8 @@ def work_in(graph: fx.Graph, uses_cuda_graphs: bool) -> Counter[str]:
     work: Counter[str] = Counter()
     for node in filter(floats, filter(launches, graph.nodes)):
         size = shape_of(node).numel() * dtype_of(node).itemsize
-        if name_of(node) == "conv2d" and len(shape_of(node)) == 4:
+        is_convolution = name_of(node) == "conv2d" or isinstance(node.target, ConvolutionEpilogue)
+        if is_convolution and len(shape_of(node)) == 4:
             work["channels_last" if is_like_channels_last(layout_of(node)) else "NCHW"] += size
         if device_of(node).type in replays.REPLAY_DEVICES and not uses_cuda_graphs:
             work.update(launches=1, written=size)
