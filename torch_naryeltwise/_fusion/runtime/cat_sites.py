@@ -1,6 +1,7 @@
 """The sites that stand for `torch.cat`. Other sites write straight into slices of its result."""
 
 import math
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -70,6 +71,7 @@ class Concatenation(Site):
         return result
 
 
+@lru_cache(maxsize=1024)
 def format_in_buffer(part: Layout) -> torch.memory_format | None:
     """None where sizes of 0 or 1 leave open which memory format a slice would seem to have."""
     sizes = part[0]

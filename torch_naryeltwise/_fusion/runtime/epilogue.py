@@ -50,8 +50,9 @@ class ConvolutionEpilogue(Site):
         self._verdicts = _Verdicts()
 
     def __call__(self, *given: Tensor) -> Any:
-        operands = list(given)
-        x = operands[self.place] = given[self.place].to(self.dtype)  # as autocast does
+        operands, x = list(given), given[self.place]
+        if x.dtype != self.dtype:
+            x = operands[self.place] = x.to(self.dtype)  # as autocast does
         residual = given[1 - self.place] if len(given) > 1 else None
         if self._suits(operands):
             return self._convolve(x, self.bias, residual)
