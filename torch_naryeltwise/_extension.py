@@ -19,7 +19,8 @@ except FileNotFoundError:
 if BUILD["torch"] != str(torch.__version__):
     raise ImportError(
         f"torch_naryeltwise was built against torch {BUILD['torch']}, but this is torch "
-        f"{torch.__version__}. Rebuild it from its source folder: {_REBUILD}"
+        f"{torch.__version__}. Rebuild it from its source folder: {_REBUILD}\n"
+        f"Add -e if this build, {Path(__file__).parent}, is inside that folder."
     )
 
 from . import _C as native  # noqa: E402
