@@ -81,7 +81,7 @@ $(VENV)/%-group: $(VENV)/created pyproject.toml
 # built only if there is a GPU to run them, or if TORCH_CUDA_ARCH_LIST asks for them.
 define install
 	@$(VENV)/bin/python tools/cuda_toolkit.py \
-		|| { echo "No GPU is visible, so this build sets CUDA_HOME=none."; export CUDA_HOME=none; }; \
+		|| { echo "Where no GPU is visible, make sets CUDA_HOME=none."; export CUDA_HOME=none; }; \
 	$(VENV)/bin/python -m pip install --verbose --no-deps $(1) 2>&1 | tee $(VENV)/build.log \
 		| grep --line-buffered -o 'torch_naryeltwise: [b[].*' || { cat $(VENV)/build.log; exit 1; }
 endef
