@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from stored_models import BRANCHING_ON_DATA, FUSED, OurModules, Residual, UntracedRoot, build
+from stored_models import EXPORTED, FUSED, OurModules, Residual, UntracedRoot, build
 from torch import nn
 
 import torch_naryeltwise as ne
 
-ARCHIVES = {path.stem: path for path in sorted(Path(__file__).parent.glob("data/format*.zip"))}
+ARCHIVES = {path.stem: path for path in sorted(Path(__file__).parent.glob("data/format?.zip"))}
 MODELS = [*FUSED, OurModules]
 
 
@@ -57,7 +57,7 @@ def test_a_state_dict(archive, make):
         assert type(twin) is type(make())
 
 
-@pytest.mark.parametrize("make", [make for make in MODELS if make not in BRANCHING_ON_DATA])
+@pytest.mark.parametrize("make", EXPORTED)
 def test_an_exported_program(archive, make):
     assert_stored_answer(stored(archive, make, "exported.pt2").module(), archive, make)
 
