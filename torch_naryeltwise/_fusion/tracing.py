@@ -1,0 +1,5 @@
+"""Pickles of release 0.1 name this module."""
+
+from ..migrate.reloading import ReloadingTracer
+
+__all__ = ["ReloadingTracer"]
