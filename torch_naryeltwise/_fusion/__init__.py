@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .. import _arguments
-from . import format1
 from .advice import advice_for
 from .capture.reach import MODEL_RECORD
 from .copying import ModelCopy
@@ -101,8 +100,6 @@ def explain(fused: nn.Module) -> str:
 
     It also lists what is replayed, and says if channels_last or `cuda_graphs` would gain more.
     """
-    if isinstance(fused, nn.Module) and (text := format1.explanation_of(fused)) is not None:
-        return text
     if not isinstance(fused, nn.Module) or MODEL_RECORD not in vars(fused):
         raise _arguments.wrong_type("explain", "fused", "a result of fuse", fused)
     forward = fused.forward

@@ -14,7 +14,6 @@ from torch import nn
 
 from ..capture.layers import is_called_whole
 from ..capture.reach import MODEL_RECORD, OWN_FORWARD
-from ..format1.checkpoints import adapt_to_checkpoint, parts_set_aside
 from .forward import FusedForward
 
 
@@ -27,11 +26,6 @@ def install(model: nn.Module, record: dict[str, Any]) -> None:
             _set_forward_aside(vars(module))
             vars(module)[MODEL_RECORD] = record
             _install_on(module, is_whole_model=module is model)
-
-
-def uninstall(model: nn.Module) -> None:
-    for module in model.modules():
-        _make_plain(vars(module))
 
 
 def restore(
@@ -117,8 +111,6 @@ def __prepare_scriptable__(self: nn.Module) -> nn.Module:
 def _apply(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     """After `.cpu()` or `.half()`, the folded weights must not keep their memory."""
     result: nn.Module = type(self)._apply(self, *args, **kwargs)
-    if (set_aside := parts_set_aside(self)) is not None:
-        set_aside._apply(*args, **kwargs)
     if isinstance(self.forward, FusedForward):
         self.forward.cache.drop_stale_graphs()
     return result
@@ -130,17 +122,10 @@ def train(self: nn.Module, mode: bool = True) -> nn.Module:
     return self
 
 
-def _load_from_state_dict(
-    self: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any
-) -> None:
-    adapt_to_checkpoint(self, state_dict, prefix, errors=rest[-1], uninstall=uninstall)
-    type(self)._load_from_state_dict(self, state_dict, prefix, *rest)
-
-
 _METHODS: tuple[Callable[..., Any], ...] = (
     __reduce_ex__,
     _replicate_for_data_parallel,
     __prepare_scriptable__,
     _apply,
 )
-_METHODS_OF_THE_MODEL: tuple[Callable[..., Any], ...] = (train, _load_from_state_dict)
+_METHODS_OF_THE_MODEL: tuple[Callable[..., Any], ...] = (train,)
