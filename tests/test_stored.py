@@ -132,6 +132,25 @@ def test_what_the_example_changes_is_undone():
     assert not hasattr(migrated.model, "last")
 
 
+def test_a_cache_of_the_receivers_weights_is_dropped():
+    class Caching(stored_models.UntracedRoot):
+        def train(self, mode=True):
+            if mode:
+                self.cached = None
+            return super().train(mode)
+
+        def forward(self, x):
+            if self.cached is None:
+                self.cached = self.head.bias.detach().sum()
+            return super().forward(x) + self.cached
+
+    make, model = stored_models.UntracedRoot, Caching().train().eval()
+    values, (x, expected) = first_state_dict(make), stored("format1", make, "answer.pt")
+    model(x)
+    found = from_release_0_1(model, (x,), values)(x)
+    torch.testing.assert_close(found, expected + values["model.head.bias"].sum())
+
+
 def test_a_closure_uses_the_stored_weights():
     make = stored_models.UntracedRoot
     model = make().eval()

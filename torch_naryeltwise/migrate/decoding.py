@@ -25,6 +25,9 @@ def decode(model: nn.Module, args: tuple[Any, ...], state_dict: Mapping[str, Any
     gpus = {x.device for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_cuda}
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(gpus):
         result, stored = FusedModel(copy_of(model)), Stored(state_dict)
+        # Layers such as timm's attention cache values of their weights until they next train.
+        result.model.train()
+        result.model.eval()
         _mark_traced_children(result, stored)
         stored.load_into(result, _pending_in(result))
         try:
