@@ -345,3 +345,10 @@ def test_pytorchs_refusal_of_one_value_for_each_channel(device):
     twin = compiled_copy(Parts(lambda m, x: m.bn(x).relu()).to(device).train())
     with pytest.raises(Exception, match="more than 1 value per channel"):
         twin(torch.randn(1, C, 1, 1, device=device))
+
+
+def test_compiled_autograd(model, device):
+    x, twin = images(device), compiled_copy(model)
+    expected = step(copy.deepcopy(model).double(), x.double())
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        assert_same_step(step(twin, x), expected, 2e-5)

@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "autograd/needs_derivatives.h"
+#include "autograd/saved_object.h"
 #include "dispatch/evaluate.h"
 #include "expression/expression.h"
 #include "normalization/normalization.h"
@@ -30,7 +31,7 @@ c10::SmallVector<at::Tensor*, 16> tensor_args_of(Call& call) {
 // What the backward node remembers: the call without its tensors. The tensors that are needed go
 // through autograd's saved variables, so that version checks, hooks and checkpointing see them.
 template <class Call>
-struct Memory : torch::CustomClassHolder {
+struct Memory {
   explicit Memory(const Call& recorded) : call(recorded) {
     for (at::Tensor* arg : tensor_args_of(call)) {
       const at::Tensor tensor = std::move(*arg);
@@ -128,7 +129,7 @@ struct Recording {
   Call& call;
   c10::function_ref<at::Tensor()> forward;
   bool in_place;
-  c10::intrusive_ptr<Memory<Call>> memory;
+  std::unique_ptr<Memory<Call>> memory;
   variable_list to_save;
 };
 
@@ -142,13 +143,12 @@ struct Fused : torch::autograd::Function<Fused<Call>> {
     recording->memory->result_layout = Layout<c10::SymInt>::of(result);
     recording->to_save.push_back(recording->call.saves_result() ? result : at::Tensor());
     context->save_for_backward(std::move(recording->to_save));
-    context->saved_data["memory"] = c10::IValue::make_capsule(std::move(recording->memory));
+    save_object(context, std::move(recording->memory));
     return result;
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    const auto capsule = context->saved_data["memory"].toCapsule();
-    const auto& memory = static_cast<const Memory<Call>&>(*capsule);
+    const auto& memory = saved_object<Memory<Call>>(context);
     const variable_list saved = context->get_saved_variables();
     ArgFlags wanted = memory.wanted;
     for (size_t arg = 0, input = 0; arg < wanted.size(); ++arg) {
@@ -168,7 +168,7 @@ struct Fused : torch::autograd::Function<Fused<Call>> {
 
 template <class Call>
 at::Tensor record(Call& call, c10::function_ref<at::Tensor()> forward, bool in_place) {
-  Recording<Call> recording{call, forward, in_place, c10::make_intrusive<Memory<Call>>(call), {}};
+  Recording<Call> recording{call, forward, in_place, std::make_unique<Memory<Call>>(call), {}};
   const ArgFlags needed = call.needed_for(recording.memory->wanted);
   variable_list inputs;
   const auto args = tensor_args_of(call);

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "autograd/needs_derivatives.h"
+#include "autograd/saved_object.h"
 
 namespace ne {
 namespace {
@@ -16,7 +17,7 @@ using torch::autograd::variable_list;
 using Norm = Standardization;
 
 // The call without its tensors, which go through autograd's saved variables.
-struct NormMemory : torch::CustomClassHolder {
+struct NormMemory {
   Norm call;
   std::array<bool, Norm::kInputCount> is_given;
   bool sums_residual;
@@ -74,7 +75,7 @@ struct Standardize : torch::autograd::Function<Standardize> {
   static variable_list forward(AutogradContext* context, at::TensorList, const Norm* given,
                                const c10::function_ref<Norm::Results()>* run) {
     const auto [out, sum, statistics] = (*run)();
-    const auto memory = c10::make_intrusive<NormMemory>();
+    auto memory = std::make_unique<NormMemory>();
     Norm& call = memory->call = *given;
     memory->is_given = {true, call.residual.defined(), call.weight.defined(), call.bias.defined()};
     memory->sums_residual =
@@ -87,14 +88,13 @@ struct Standardize : torch::autograd::Function<Standardize> {
     context->save_for_backward({take(call.x), take(call.residual), take(call.weight),
                                 take(call.bias), take(call.running_mean), take(call.running_var),
                                 call.saves_out() ? out : at::Tensor(), statistics});
-    context->saved_data["memory"] = c10::IValue::make_capsule(memory);
+    save_object(context, std::move(memory));
     context->set_materialize_grads(false);
     return sum.defined() ? variable_list{out, sum} : variable_list{out};
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    const auto capsule = context->saved_data["memory"].toCapsule();
-    const auto& memory = static_cast<const NormMemory&>(*capsule);
+    const auto& memory = saved_object<NormMemory>(context);
     const variable_list saved = context->get_saved_variables();
     Norm call = memory.call;
     std::tie(call.x, call.residual, call.weight, call.bias, call.running_mean, call.running_var) =
