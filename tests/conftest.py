@@ -1,7 +1,9 @@
 import pytest
 import torch
+from emulated_cuda import emulate, use_gpu_rules
 
 from torch_naryeltwise import _C
+from torch_naryeltwise._fusion.replay import device_queue
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -41,6 +43,28 @@ def gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return "cuda"
+
+
+@pytest.fixture
+def gpu_rules(device, monkeypatch):
+    use_gpu_rules(monkeypatch, device)
+
+
+@pytest.fixture
+def exact_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
+def launched(device, monkeypatch, exact_convolutions):
+    """Gives a list, which grows by one with each replay."""
+    if device == "cpu":
+        emulate(monkeypatch)
+    graph, seen = device_queue.cuda.CUDAGraph, []
+    replay = graph.replay
+    monkeypatch.setattr(graph, "replay", lambda self: (seen.append(None), replay(self)))
+    return seen
 
 
 @pytest.fixture(autouse=True)

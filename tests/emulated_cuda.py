@@ -1,4 +1,4 @@
-"""CUDA graphs on the CPU, so that the replays are tested where there is no GPU.
+"""CUDA graphs and the GPU's rules on the CPU, so that they are tested where there is no GPU.
 
 Like the real ones, a graph runs no Python of the model again, and writes to fixed addresses.
 """
@@ -9,10 +9,31 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+import torch.nn.functional as F
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils._pytree import tree_leaves
 
+from torch_naryeltwise import _C
+from torch_naryeltwise._fusion.graph.analysis import Target
 from torch_naryeltwise._fusion.replay import device_queue, replays
+
+
+def use_gpu_rules(monkeypatch, device):
+    def add_relu(x, weight, residual, alpha, bias, *geometry):
+        result = F.conv2d(x, weight, bias, *geometry)
+        return (result + residual if alpha else result).relu()
+
+    if device == "cpu":
+        monkeypatch.setattr(Target, "is_on_gpu", lambda target, node: True)
+        monkeypatch.setattr(torch, "cudnn_convolution_add_relu", add_relu)
+        monkeypatch.setattr(
+            torch, "cudnn_convolution_relu", lambda x, w, *rest: add_relu(x, w, None, 0, *rest)
+        )
 
 
 class Graph(TorchDispatchMode):
@@ -45,6 +66,14 @@ class Graph(TorchDispatchMode):
                         fixed.copy_(found)
 
 
+def _derive(kernel, *weights, run=_C.Derivation.run):
+    """No dispatch mode sees this launch, but a capture does."""
+    results = run(kernel, *weights)
+    if isinstance(graph := _get_current_dispatch_mode(), Graph):
+        graph.calls.append((run, (kernel, *weights), {}, results))
+    return results
+
+
 def emulate(monkeypatch):
     threads = threading.local()
     cuda = SimpleNamespace(
@@ -59,6 +88,7 @@ def emulate(monkeypatch):
         use_mem_pool=nullcontext,
         empty_cache=Mock(),
     )
+    monkeypatch.setattr(_C.Derivation, "run", _derive)
     monkeypatch.setattr(device_queue, "cuda", cuda)
     monkeypatch.setattr(device_queue, "_QUEUES", {})
     monkeypatch.setattr(device_queue.DeviceQueue, "_retire", lambda queue, graph: None)

@@ -49,6 +49,13 @@ def with_block(function, **own):
     return Parts(function, block=nn.Sequential(block), blocks=nn.ModuleList([block]), **own)
 
 
+def units():
+    """Three convolutions, each with its norm and its activation."""
+    convolutions = nn.Conv2d(C, C, 3, padding=1), nn.Conv2d(C, C, 1, bias=False), nn.Conv2d(C, C, 1)
+    pairs = zip(convolutions, (nn.ReLU(), nn.SiLU(), nn.Identity()), strict=True)
+    return nn.Sequential(*(x for conv, act in pairs for x in (conv, batch_norm(), act))).eval()
+
+
 def images(device="cpu", batch=2, side=6):
     return torch.randn(batch, C, side, side + 1, device=device)
 

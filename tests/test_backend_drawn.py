@@ -13,8 +13,6 @@ from compiling import assert_same_step, compiled_copy, logged_tables, sites_in
 from drawn_models import STEPS, WEIGHTS, Drawn, channels, draw_layout, draw_shape
 from fusing import order_of
 
-from torch_naryeltwise._fusion.rules import biases
-
 SHARDS = 2
 
 
@@ -118,7 +116,6 @@ def check(seed, device):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_drawn_models(shard, device, request, monkeypatch):
-    monkeypatch.setattr(biases, "BIAS_DEVICES", (device,))
+def test_drawn_models(shard, device, request, gpu_rules):
     seeds = range(shard, request.config.getoption("--models") // 4, SHARDS)
     assert sum(check(seed, device) for seed in seeds) > len(seeds) / 3

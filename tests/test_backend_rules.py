@@ -11,14 +11,7 @@ from timm.layers import drop_path
 from torch import nn
 from torchvision.ops import stochastic_depth
 
-from torch_naryeltwise._fusion.backend import batching
-from torch_naryeltwise._fusion.rules import biases
-
-
-@pytest.fixture(autouse=True)
-def the_gpus_rules_on_both_devices(monkeypatch):
-    monkeypatch.setattr(biases, "BIAS_DEVICES", ("cpu", "cuda"))
-    monkeypatch.setattr(batching, "CAST_DEVICES", ("cpu", "cuda"))
+pytestmark = pytest.mark.usefixtures("gpu_rules")
 
 
 def with_norms(function):
@@ -200,3 +193,9 @@ def saved_bytes(model, x):
 def test_no_more_is_saved_than_in_eager(function, share, device):
     model, x = with_norms(function).to(device).train(), images(device, 4, 32)
     assert saved_bytes(compiled_copy(model), x) <= share * saved_bytes(model, x)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_the_gradient_of_normalize_on_both_sides_of_eps(p, device):
+    model = Parts(lambda m, x: F.normalize(x, p, eps=2.5 if p == 2 else 6.0)).to(device)
+    assert check_training(model, images(device)) == {"normalize_bbox": 1}

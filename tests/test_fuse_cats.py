@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import torch_naryeltwise as ne
 from bench.models import randomize
-from torch_naryeltwise._fusion import rules
+
+pytestmark = pytest.mark.usefixtures("gpu_rules")
 
 W = 16
 
@@ -130,11 +131,6 @@ def check(fused, model, x):
     assert_same_answers(fused, model, x)
     found = fused(x.clone())
     assert [*map(order_of, tree_leaves(found))] == [*map(order_of, tree_leaves(expected))]
-
-
-@pytest.fixture(autouse=True)
-def the_gpus_rules_on_both_devices(monkeypatch):
-    monkeypatch.setattr(rules.resampling, "RESAMPLING_DEVICES", ("cpu", "cuda"))
 
 
 @pytest.mark.parametrize("name", BLOCKS)

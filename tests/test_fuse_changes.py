@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import gc
+import logging
 import sys
 import types
 
@@ -82,6 +82,9 @@ CHANGES = {
     "assigned checkpoint": lambda m, _: m.load_state_dict(trained(), assign=True),
     "trained statistics": lambda m, _: (m.bn.train()(torch.ones(2, C, 2, 2)), m.bn.eval()),
 }
+# These need no new graph.
+NEW_VALUES = {"plain tensor", "write", "write through a view", "new data", "checkpoint"}
+NEW_VALUES |= {"trained statistics"}
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -93,7 +96,7 @@ def test_change(name, mode, monkeypatch):
         before = fused(x)
         for contender in (fused, model):
             CHANGES[name](contender, monkeypatch)
-        assert "has changed" in ne.explain(fused)
+        assert ("has changed" in ne.explain(fused)) == (name not in NEW_VALUES)
         assert not torch.equal(fused(x), before)
         assert_alike(fused, model, x)
         assert "batch_norm" not in kernels_of(fused, x)
@@ -135,7 +138,7 @@ def test_checkpoints_go_both_ways_whatever_the_values():
     untrained.load_state_dict(fused.state_dict())
     assert_alike(fused, model, x)
     assert_alike(untrained, model, x)
-    assert kernels_of(fused, x) == {}
+    assert kernels_of(fused, x) == {"fused_sum": 1}
 
 
 def test_other_weights_for_one_call():
@@ -155,11 +158,34 @@ def test_a_model_that_changes_before_each_call_stops_being_traced():
     assert sums_in(fused, x) == 0 and "fused again too often" in ne.explain(fused)
 
 
-def test_folded_weights_do_not_stay_behind(gpu):
-    model, x = Parts(lambda m, x: m.bn(m.a(x))), images(gpu)
-    before = torch.cuda.memory_allocated()
-    fused = ne.fuse(model, (images(),)).to(gpu)
-    fused(x)
-    fused.cpu()
-    gc.collect()
-    assert torch.cuda.memory_allocated() <= before
+def config_from(home):
+    return type("Config", (), {"__module__": home})()
+
+
+# Each has an object, and a function that reads its attribute `act`, which is a list.
+HIDDEN_READS = {
+    "a module named like logging": (config_from("logging_utils"), lambda cfg: len(cfg.act)),
+    "a module named like typing": (config_from("typing_helpers"), lambda cfg: len(cfg.act)),
+    "format": (config_from("model"), lambda cfg: len("{0.act}".format(cfg))),  # noqa: UP030, UP032
+    "format_map": (config_from("model"), lambda cfg: len("{c.act}".format_map({"c": cfg}))),
+    "repr": (types.SimpleNamespace(), lambda cfg: len(f"{cfg}")),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_READS)
+def test_a_setting_that_is_read_out_of_sight(name):
+    config, read = HIDDEN_READS[name]
+    config.act = ["relu"]
+    model, x = Parts(lambda m, x: m.bn(x).relu() * read(m.config), config=config), images()
+    fused = ne.fuse(model, (x,))
+    for change in (lambda cfg: cfg.act.append("tanh"), lambda cfg: setattr(cfg, "act", [])):
+        change(fused.config), change(model.config)
+        assert_alike(fused, model, x)
+
+
+def test_the_level_of_a_logger(monkeypatch):
+    logger = logging.getLogger("a model")
+    model, x = Parts(lambda m, x: m.bn(x).relu() * (logger.level + 1)), images()
+    fused = ne.fuse(model, (x,))
+    monkeypatch.setattr(logger, "level", logging.ERROR)
+    assert_alike(fused, model, x)

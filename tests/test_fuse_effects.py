@@ -1,7 +1,9 @@
 """Models that change something, or draw numbers, in each call."""
 
 import collections
+import functools
 import itertools
+import operator
 import random
 import time
 import types
@@ -72,6 +74,17 @@ def effects():
         (lambda m, x: (m.block(x), append(1))[0], outside.__len__),
         (lambda m, x: (m.block(x), next(counter))[0], lambda: int(repr(counter)[6:-1])),
         (extend, outside.__len__),
+        (lambda m, x: (m.block(x), list(map(outside.append, [1])))[0], outside.__len__),
+        (lambda m, x: (m.block(x), list(filter(append, [1])))[0], outside.__len__),
+        (lambda m, x: (m.block(x), functools.partial(append, 1)())[0], outside.__len__),
+        (lambda m, x: (m.block(x), sorted([1], key=append))[0], outside.__len__),
+        (lambda m, x: (m.block(x), [*itertools.starmap(append, [[1]])])[0], outside.__len__),
+        (
+            lambda m, x: (m.block(x), operator.methodcaller("append", 1)(outside))[0],
+            outside.__len__,
+        ),
+        (lambda m, x: (m.block(x), operator.iadd(outside, [1]))[0], outside.__len__),
+        (lambda m, x: (m.block(x), outside.__iadd__([1]))[0], outside.__len__),
         (store, lambda: table["calls"]),
         (count_in_a_counter, tally.total),
         (lambda m, x: (lists["new"].append(1), m.block(x))[1], lambda: len(lists.get("new", ()))),
@@ -103,6 +116,10 @@ def test_printing_happens_once_in_each_call(capsys):
         lambda: random.random(),
         lambda: random.uniform(0, 1),
         lambda: np.random.rand(),
+        lambda: functools.partial(random.random)(),
+        lambda: next(iter(random.random, None)),
+        lambda: random.random.__call__(),
+        lambda: collections.defaultdict(random.random)[0],
         lambda: time.perf_counter() % 1,
         lambda: F.dropout(torch.ones(C, 6, 7), 0.5),
     ],
@@ -110,6 +127,26 @@ def test_printing_happens_once_in_each_call(capsys):
 def test_a_draw_is_new_in_each_call(draw):
     fused, x = ne.fuse(with_block(lambda m, x: m.block(x) + draw()), (images(),)), images()
     assert not torch.equal(fused(x), fused(x)) and sums_in(fused, x) == 1
+
+
+SOURCES = {
+    "iterator": (lambda: iter([*range(1, 9)]), next),
+    "iterator in a tuple": (lambda: (enumerate("abcdefgh", 1),), lambda held: next(held[0])[0]),
+    "count": (lambda: itertools.count(1), next),
+    "NumPy's generator": (lambda: np.random.default_rng(0), lambda numbers: numbers.random()),
+    "NumPy's older one": (lambda: np.random.RandomState(0), lambda numbers: numbers.rand()),
+    "bytes": (lambda: bytearray(range(1, 9)), lambda held: held.pop()),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", SOURCES)
+def test_the_example_uses_nothing_up(name):
+    make, take = SOURCES[name]
+    model = with_block(lambda m, x: m.block(x) * take(m.source), source=make())
+    fused = ne.fuse(model, (images(),))
+    for _ in range(3):
+        assert_alike(fused, model, images())
 
 
 def test_an_observer_does_not_keep_the_example():

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_naryeltwise as ne
 from bench.models import randomize
-from torch_naryeltwise._fusion.rules import epilogues
+from torch_naryeltwise._fusion.ops import cudnn_site
 
 NHWC = torch.channels_last
 
@@ -21,17 +21,13 @@ NHWC = torch.channels_last
 class Engine:
     """Counts cuDNN's fused calls, and may spoil them as some of its engines do."""
 
-    def __init__(self, monkeypatch, device):
+    def __init__(self, monkeypatch):
         self.calls, self.spoil = 0, lambda result, residual: result
-        monkeypatch.setattr(epilogues, "EPILOGUE_DEVICES", (device,))
         relu, add_relu = torch.cudnn_convolution_relu, torch.cudnn_convolution_add_relu
 
         def convolve(x, weight, residual, alpha, bias, *geometry):
             self.calls += 1
-            if device == "cpu":
-                result = F.conv2d(x, weight, bias, *geometry)
-                result = (result + residual if alpha else result).relu()
-            elif residual is None:
+            if residual is None:
                 result = relu(x, weight, bias, *geometry)
             else:
                 result = add_relu(x, weight, residual, alpha, bias, *geometry)
@@ -51,8 +47,8 @@ class Engine:
 
 
 @pytest.fixture
-def engine(monkeypatch, device):
-    return Engine(monkeypatch, device)
+def engine(monkeypatch, gpu_rules):
+    return Engine(monkeypatch)
 
 
 def maps(device, *sizes):
@@ -175,6 +171,23 @@ def test_a_faint_channel_keeps_its_digits_in_float16(scale, activation, device, 
     assert (ne.fuse(model, (x,))(x)[:, 3] - exact).norm() < 2e-3 * exact.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("sizes", [(3, 8, 7), (8, 72, 1), (264, 520, 3)], ids=str)
+def test_weights_of_each_type_and_size_are_folded(sizes, autocasts, dtype, device, engine):
+    channels, width, side = sizes
+    model = nn.Sequential(nn.Conv2d(channels, width, side), batch_norm(width), nn.ReLU()).eval()
+    x = torch.randn(1, channels, 8, 8)
+    model, x = (part.to(device, dtype, memory_format=NHWC) for part in (model, x))
+    model[1].weight.data.abs_().add_(0.1)
+    exact = copy.deepcopy(model).double()(x.double())
+    with torch.autocast(device, torch.half, enabled=autocasts and dtype == torch.float32):
+        fused = ne.fuse(model, (x,))
+        found = fused(x)
+    assert "cuDNN's epilogue" in ne.explain(fused)
+    assert (found - exact).norm() < max(torch.finfo(found.dtype).eps, 1e-3) * exact.norm()
+
+
 def test_a_dead_channel_does_not_cost_the_epilogue(device, engine):
     model = model_of(lambda m, x: m.bn(m.a(x)).relu(), device)
     with torch.no_grad():
@@ -193,6 +206,24 @@ def test_settings_and_counters_get_the_plain_convolution(device, engine):
     with FlopCounterMode(display=False) as theirs:
         model(x)
     assert ours.get_total_flops() == theirs.get_total_flops()
+
+
+def test_an_engine_that_follows_a_shortage_of_memory_is_tried_too(device, engine):
+    model, x = model_of(lambda m, x: m.bn(m.a(x)).relu(), device), maps(device)
+    fused = ne.fuse(model, (x,))
+
+    def run_out_and_lose_nan(result, residual):
+        if device == "cpu":
+            cudnn_site._count_shortage()
+        else:
+            with pytest.raises(torch.OutOfMemoryError):
+                torch.empty(2**40, device=device)
+        engine.spoil = lambda result, residual: result.nan_to_num(0, torch.inf)
+        return engine.spoil(result, residual)
+
+    engine.spoil, x[0, 0, 0, 0] = run_out_and_lose_nan, torch.nan
+    for _ in range(2):
+        assert torch.equal(fused(x).isnan(), model(x).isnan())
 
 
 def test_each_thread_has_its_own_trials(device, engine):

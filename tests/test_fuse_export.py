@@ -7,10 +7,9 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import C, Parts, assert_same_answers, batch_norm, images
-from stored_models import EverySite
+from fusing import C, Parts, assert_same_answers, batch_norm, images, kernels_of
+from stored_models import EverySite, stored
 from test_fuse_module import every_rule
-from test_stored import stored
 from torch import nn
 
 import torch_naryeltwise as ne
@@ -76,6 +75,23 @@ def test_a_graph_module_can_be_fused():
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert_same_answers(loaded, model, images(batch=5))
     assert "2 fused" in ne.explain(fused)
+
+
+def test_an_exported_program_can_be_fused():
+    model, dynamic = blocks(), {"input": {0: torch.export.Dim("batch")}}
+    program = torch.export.export(model, (images(),), dynamic_shapes=dynamic).module()
+    fused = ne.fuse(program, (images(),))
+    assert_same_answers(fused, model, images(batch=5))
+    assert kernels_of(fused, images()) == {"fused_sum": 2} and program.training
+    with pytest.raises((AssertionError, RuntimeError), match=r"Guard failed|Expected input"):
+        fused(images(side=9))
+
+
+def test_a_program_that_was_exported_in_training_mode_goes_on_training():
+    model, x = blocks().train(), images()
+    fused = ne.fuse(torch.export.export(model, (x,)).module(), (x,))
+    torch.testing.assert_close(fused(x), model(x))
+    torch.testing.assert_close(fused.state_dict(), model.state_dict())
 
 
 def test_vmap():

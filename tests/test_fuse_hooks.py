@@ -1,8 +1,10 @@
 """Hooks and closures, from before `fuse` and from after."""
 
+import copy
 import functools
 import types
 
+import accelerate.hooks
 import pytest
 import torch
 from fusing import (
@@ -14,6 +16,7 @@ from fusing import (
     images,
     kernels_of,
     sums_in,
+    units,
     with_block,
 )
 from torch import nn
@@ -189,3 +192,27 @@ def test_a_feature_extractor_keeps_its_mode_hooks_and_attributes():
     assert fused.inner.names == ["top"] and not any(m.training for m in fused.modules())
     assert_alike(ne.fuse(model, (images(),)), model, images())
     assert sums_in(fused, images()) == 1
+
+
+def wrap_by_hand(model):
+    model.old = model.forward
+    model.forward = types.MethodType(lambda self, x: self.old(x) * 2, model)
+
+
+class Doubling(accelerate.hooks.ModelHook):
+    def post_forward(self, module, output):
+        return output * 2
+
+
+@pytest.mark.parametrize(
+    "wrap", [wrap_by_hand, lambda model: accelerate.hooks.add_hook_to_module(model, Doubling())]
+)
+def test_a_wrapped_forward_is_copied_and_fused_again(wrap):
+    model, x = units(), images()
+    fused = ne.fuse(model, (x,))
+    wrap(fused), wrap(model)
+    for twin in (fused, copy.deepcopy(fused), ne.fuse(fused, (x,))):
+        assert_alike(twin, model, x)
+        assert sums_in(twin, x) == 3 and "3 fused" in ne.explain(twin)
+    nn.init.zeros_(fused[0].weight)
+    assert_alike(twin, model, x)

@@ -15,12 +15,12 @@ from PIL import Image
 import torch_naryeltwise as ne
 from bench.models import randomize
 
-pytestmark = pytest.mark.usefixtures("exact_convolutions")
+pytestmark = pytest.mark.usefixtures("exact_convolutions", "no_gradients")
 
 
 @pytest.fixture
-def exact_convolutions():
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+def no_gradients():
+    with torch.no_grad():
         yield
 
 

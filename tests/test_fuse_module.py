@@ -63,16 +63,6 @@ def test_the_original_is_untouched_and_shares_nothing(model, device):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_it_records_no_gradients_and_stays_in_eval_mode(fused, device):
-    x = images(device).requires_grad_()
-    with pytest.warns(UserWarning, match="records no gradients") as warned:
-        result = fused.train()(x.clone())
-        fused(x.clone())
-    assert len(warned) == 1 and warned[0].filename == __file__
-    assert type(result) is OrderedDict and not result["joined"].requires_grad
-    assert not any(module.training for module in fused.modules())
-
-
 def test_inference_mode(model, device):
     with torch.inference_mode():
         model = copy.deepcopy(model)
@@ -222,8 +212,8 @@ def test_cuda_graphs(gpu):
     with torch.cuda.graph(graph):
         result = fused(x)
         unseen_kind = fused(x=x)
-    fused.label = "This drops the fused graph, whose folded weights the replay still reads."
-    x.normal_()
+    fused.label = "This drops the fused graph, which the caller's replay does not need."
+    x.normal_(), fused.bn.weight.data.mul_(2)
     expected = fused(x)
     graph.replay()
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
@@ -237,7 +227,7 @@ def test_explain():
     text = ne.explain(ne.fuse(Parts(function, act=torch.nn.ELU()), images()))
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert "(the model) bias, BatchNorm2d, relu fused_sum" in lines
-    assert "(the model) BatchNorm2d a convolution's weights" in lines
+    assert "bn BatchNorm2d fused_sum" in lines
     assert "act ELU this package has no such activation" in lines
     assert (
         "(the model) relu_ it writes in place, and that may be seen through another name" in lines

@@ -12,7 +12,8 @@ from torch import nn
 from views import LAYOUTS, randn
 
 import torch_naryeltwise as ne
-from torch_naryeltwise._fusion import rules
+
+pytestmark = pytest.mark.usefixtures("gpu_rules")
 
 
 class Function(nn.Module):
@@ -23,11 +24,6 @@ class Function(nn.Module):
 
     def forward(self, x):
         return self.function(x)
-
-
-@pytest.fixture(autouse=True)
-def the_gpus_rules_on_both_devices(monkeypatch):
-    monkeypatch.setattr(rules.resampling, "RESAMPLING_DEVICES", ("cpu", "cuda"))
 
 
 def fused_on(function, device, dtype=torch.float32):

@@ -13,27 +13,14 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from emulated_cuda import emulate
 from fusing import C, Parts, assert_same_answers, batch_norm, images, sums_in, with_block
 from test_fuse_drawn import check as check_drawn_model
 from torch import nn
 
 import torch_naryeltwise as ne
 from bench.models import MODELS, randomize
-from torch_naryeltwise._fusion.capture import host_work
+from torch_naryeltwise._fusion.eager.tracer import host_work
 from torch_naryeltwise._fusion.replay import device_queue, replays
-
-
-@pytest.fixture
-def launched(device, monkeypatch):
-    """Gives a list, which grows by one with each replay."""
-    if device == "cpu":
-        emulate(monkeypatch)
-    graph, seen = device_queue.cuda.CUDAGraph, []
-    replay = graph.replay
-    monkeypatch.setattr(graph, "replay", lambda self: (seen.append(None), replay(self)))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield seen
 
 
 class Function(nn.Module):

@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import C, Parts, batch_norm, fuse_and_check, images, kernels_of
+from emulated_cuda import use_gpu_rules
+from fusing import C, Parts, assert_same_answers, batch_norm, fuse_and_check, images, kernels_of
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 import torch_naryeltwise as ne
-from torch_naryeltwise._fusion.rules import biases
 
 
 def gate(x):
@@ -101,12 +101,13 @@ def stacked(xs, w):
 
 
 ONE_SUM, TWO_SUMS, SHORTCUT = {"fused_sum": 1}, {"fused_sum": 2}, {"shortcut": 1}
+# Arithmetic on weights that is no formula of vectors runs as the model spells it.
 RULES = {
     "bias": (lambda m, x: m.biased(x).relu(), ONE_SUM),
     "lone bias": (lambda m, x: m.biased(x), {}),
     "lone activation": (lambda m, x: m.a(x).relu(), {"relu": 1}),
-    "folded norm": (lambda m, x: m.bn(m.biased(x)), {}),
-    "folded norm and scale": (lambda m, x: m.bn(m.a(x)) * 0.5 + 1, {}),
+    "bias and norm": (lambda m, x: m.bn(m.biased(x)), ONE_SUM),
+    "norm and scale": (lambda m, x: m.bn(m.a(x)) * 0.5 + 1, ONE_SUM),
     "lone norm": (lambda m, x: m.bn(x), ONE_SUM),
     "two norms in a row": (lambda m, x: m.bn2(m.bn(x)), ONE_SUM),
     "functional norm": (functional_batch_norm, ONE_SUM),
@@ -136,22 +137,21 @@ RULES = {
     "gelu of GPT-2": (lambda m, x: gelu_of_gpt2(m.bn(x)), ONE_SUM),
     "factored gelu": (lambda m, x: factored_gelu(m.biased(x)) + x, ONE_SUM),
     "gelu by erf": (lambda m, x: gelu_by_erf(m.bn(x)), ONE_SUM),
-    "one slope": (lambda m, x: F.prelu(m.biased(x), m.gamma[:1]) + x, ONE_SUM),
     "a slope for each channel": (lambda m, x: F.prelu(m.a(x), m.gamma), {"_prelu_kernel": 1}),
     "lone mish": (lambda m, x: F.mish(m.a(x)), ONE_SUM),
     "weights divided first": (
         weighted(lambda xs, w: sum(w[i] / w.sum() * x for i, x in enumerate(xs))),
-        ONE_SUM,
+        ONE_SUM | {"abs": 1, "sum": 3},
     ),
-    "weights divided last": (weighted(divided_last), ONE_SUM),
-    "stack of weighted terms": (weighted(stacked), ONE_SUM),
+    "weights divided last": (weighted(divided_last), ONE_SUM | {"abs": 1, "sum": 1}),
+    "stack of weighted terms": (weighted(stacked), ONE_SUM | {"abs": 1, "sum": 3}),
     "weighted stack": (
         weighted(lambda xs, w: (torch.stack(xs, -1) * w.softmax(0)).sum(-1)),
-        ONE_SUM,
+        ONE_SUM | {"abs": 1, "_softmax": 1},
     ),
     "mean of a stack": (lambda m, x: gate(torch.stack([m.bn(x), m.a(x), x]).mean(0)), ONE_SUM),
     "dropout": (lambda m, x: F.dropout(m.bn(x), 0.5, m.training) + x, ONE_SUM),
-    "standardized weight": (standardized_conv, ONE_SUM),
+    "standardized weight": (standardized_conv, ONE_SUM | {"sub": 1, "mul": 1}),
     "+= on a slice": (add_to_slice, SHORTCUT),
     "assigned slice": (assign_slice, SHORTCUT),
     "add_ on a slice": (add_through_view, SHORTCUT),
@@ -195,15 +195,16 @@ RULES = {
 
 
 # cuDNN does not add a bias in its convolution's kernel, so on CUDA these have one more sum.
-LEFT_WITH_A_BIAS = ("lone bias", "folded norm", "folded norm and scale", "one value twice")
+LEFT_WITH_A_BIAS = ("lone bias", "one value twice")
 
 
-@pytest.mark.parametrize("has_slow_biases", [False, True])
+@pytest.mark.parametrize("has_gpu_rules", [False, True])
 @pytest.mark.parametrize("name", RULES)
-def test_rule(name, has_slow_biases, device, monkeypatch):
-    monkeypatch.setattr(biases, "BIAS_DEVICES", (device,) * has_slow_biases)
+def test_rule(name, has_gpu_rules, device, monkeypatch):
+    if has_gpu_rules:
+        use_gpu_rules(monkeypatch, device)
     function, kernels = RULES[name]
-    if has_slow_biases and name in LEFT_WITH_A_BIAS:
+    if (has_gpu_rules or device == "cuda") and name in LEFT_WITH_A_BIAS:
         kernels = {"fused_sum": kernels.get("fused_sum", 0) + 1}
     model = Parts(function)
     fused = fuse_and_check(model, device)
@@ -338,8 +339,22 @@ def normalized_pixels(y):
         (lambda m, x: (lambda y: (normalized_pixels(y), y))(m.biased(x)), False),
     ],
 )
-def test_a_bias_before_a_norm_of_each_pixel(function, is_taken, device, monkeypatch):
-    monkeypatch.setattr(biases, "BIAS_DEVICES", (device,))
+def test_a_bias_before_a_norm_of_each_pixel(function, is_taken, device, gpu_rules):
     model = Parts(function).to(device, memory_format=torch.channels_last)
     fused = fuse_and_check(model, device)
     assert ("fused_sum" not in kernels_of(fused, images(device))) == is_taken
+
+
+@pytest.mark.parametrize("p, eps", [(2, 1e-12), (1, 1e-12), (2, 0.3), (2, 1e-30), (1, 0.0)])
+def test_normalize_at_every_norm(p, eps, device):
+    model = Parts(lambda m, x: m.shift * F.normalize(x, p, eps=eps)).to(device)
+    fused = ne.fuse(model, (images(device),))
+    for size in (0, 1e-3, 0.3, 1, 1.2, 10, 1e3) if eps > 1e-20 else (1e-15, 1):
+        for layout in (torch.contiguous_format, torch.channels_last):
+            x = (
+                F.normalize(images(device), p).to(memory_format=layout)
+                * size
+                * (eps if eps > 1e-20 else 1)
+            )
+            assert_same_answers(fused, model, x)
+    assert kernels_of(fused, x) == {"normalize_bbox": 1}

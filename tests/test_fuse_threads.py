@@ -4,6 +4,7 @@ import cProfile
 import gc
 import io
 import itertools
+import os
 import pstats
 import signal
 import sys
@@ -18,6 +19,7 @@ from fusing import Parts, assert_alike, images, sums_in, with_block
 from torch import nn
 
 import torch_naryeltwise as ne
+from torch_naryeltwise._fusion.eager import graph
 
 
 def shared_state():
@@ -192,3 +194,71 @@ def test_another_librarys_collector_callback_does_not_stop_a_trace():
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(callback)
     assert last_phase == "stop"
+
+
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError])
+@pytest.mark.parametrize("is_traced_anew", [False, True])
+def test_an_error_from_a_signal_handler_reaches_the_caller(error, is_traced_anew):
+    def handler(*_):
+        raise error("out of time")
+
+    def function(m, x):
+        for _ in range(60):
+            x = m.block(x).tanh()
+        return x
+
+    x = images(batch=64, side=32)
+    fused, previous = (
+        ne.fuse(with_block(function), (x[:1],)),
+        signal.signal(signal.SIGALRM, handler),
+    )
+    try:
+        with pytest.raises(error, match="out of time"):
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            fused(x=x) if is_traced_anew else fused(x)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert sums_in(fused, x[:1]) == 60 and "fell back" not in ne.explain(fused)
+
+
+def at_a_prompt(action):
+    """A debugger runs what its user types inside a trace function, where Python sends no events."""
+    results, tracer = [], sys.gettrace()
+    sys.settrace(lambda *event: results.append(action()))
+    try:
+        (lambda: None)()
+    finally:
+        sys.settrace(tracer)
+    return results[0]
+
+
+def test_a_trace_at_a_debuggers_prompt_misses_no_hook():
+    model, x, calls = with_block(traced), images(), []
+    first, second = at_a_prompt(lambda: ne.fuse(model, (x,))), ne.fuse(model, (x,))
+    at_a_prompt(lambda: [second(x=x) for _ in range(30)])
+    for fused in (first, second):
+        assert sums_in(fused, x) == sums_in(fused, x=x) == 2
+        fused.bn.register_forward_hook(lambda *_: calls.append(None))
+        fused(x), fused(x=x)
+    assert len(calls) == 4
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_fork_while_another_thread_traces(monkeypatch):
+    fused, x = ne.fuse(Parts(lambda m, x: (x * 2 + 1).relu()), (images(),)), images()
+    is_tracing, has_forked, trace = threading.Event(), threading.Event(), graph.trace
+
+    def slow_trace(*call):
+        monkeypatch.undo(), is_tracing.set(), has_forked.wait()
+        return trace(*call)
+
+    monkeypatch.setattr(graph, "trace", slow_trace)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fused, x=x)
+        is_tracing.wait()
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(20)
+            os._exit(10 + sums_in(fused, x=x))
+        has_forked.set()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 11

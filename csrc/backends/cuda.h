@@ -5,6 +5,7 @@
 
 #include "backends/partial_sums.h"
 #include "plan/channel_norm_plan.h"
+#include "plan/derivation_plan.h"
 #include "plan/normalize_plan.h"
 #include "plan/pooling_plan.h"
 #include "plan/row_norm_plan.h"
@@ -20,6 +21,11 @@ void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device);
 // Returns partial sums of shape [parts, plan.parameter_grads, plan.length], if there are any.
 at::Tensor run(const RowNormPlan& plan, at::Device device);
 void run(const WindowPoolPlan& plan, at::Device device);
+void run(const DerivationPlan& plan, at::Device device);
+
+// A byte that kernels can set, and that the host can read without waiting for them. After some
+// thousands, the same bytes are handed out again.
+uint8_t* next_host_flag(at::Device device);
 
 // These compute nothing and return false where another way is faster. The first does both forward
 // passes in one launch.

@@ -20,6 +20,8 @@ void run(const NormalizePlan&, const at::Tensor&) { refuse(); }
 void run(const ChannelNormPlan&, ChannelPass, at::Device) { refuse(); }
 at::Tensor run(const RowNormPlan&, at::Device) { refuse(); }
 void run(const WindowPoolPlan&, at::Device) { refuse(); }
+void run(const DerivationPlan&, at::Device) { refuse(); }
+uint8_t* next_host_flag(at::Device) { refuse(); }
 bool try_to_run(const ChannelNormPlan&, at::Device) { refuse(); }
 bool try_to_run(const MapMeanPlan&, at::Device) { refuse(); }
 std::optional<PartialSums> run(const ElementwiseGradientPlan&, const at::Tensor&) { refuse(); }

@@ -222,7 +222,7 @@ constexpr int kGroupThreads = 256;
 constexpr int kRowThreads = 128;
 // These bounds leave 168 registers in the backward pass and 56 in the forward pass, with which
 // neither spills.
-constexpr int kRowMaxThreads = 384, kRowMinBlocks = 3;
+constexpr int kRowMaxThreads = 384, kRowMinBlocks = resident_blocks(kRowMaxThreads, 3);
 // The vectors that a thread holds. Three divide the usual widths from 96 to 3072 evenly.
 constexpr int row_items(int width) { return width == 8 ? 3 : width == 4 ? 4 : 8; }
 
@@ -248,5 +248,15 @@ constexpr int64_t kCachedBytes = 4 << 20;
 constexpr int kMostStepsOfFewBlocks = 16, kMostSteps = 256;
 
 }  // namespace map_mean
+
+// ---- Deriving from the weights ----
+
+namespace derivation {
+
+constexpr int kThreads = 256, kLoads = 4;  // A thread of a fold has this many loads in flight.
+// The weights that a block folds, which hide the time of its steps.
+constexpr int kFoldedBytes = 32 << 10, kMostRowsOfAWarp = 8;
+
+}  // namespace derivation
 
 }  // namespace ne::cuda::tuning

@@ -38,12 +38,12 @@ NE_INLINE void visit_power_slope(Real p, Visitor&& visitor) {
   }
 }
 
-// Returns (sum + eps)^(-1/p). A p other than 1 or 2 needs double, since the root magnifies the
-// rounding error of 1/p.
+// Returns (sum + eps)^(-1/p), or max(sum, eps)^(-1/p) if it clamps. A p other than 1 or 2 needs
+// double, since the root magnifies the rounding error of 1/p.
 template <class Real, bool kAnyP = true>
 NE_INLINE Real inverse_norm(std::conditional_t<kAnyP, double, Real> sum, decltype(sum) p,
-                            decltype(sum) eps) {
-  const auto total = sum + eps;
+                            decltype(sum) eps, bool clamps) {
+  const auto total = !clamps ? sum + eps : sum < eps ? eps : sum;
   if constexpr (!kAnyP) {
     if (p == 2) return Lanes<Real>::rsqrt(total);
   }

@@ -38,7 +38,8 @@ std::optional<ArgTensors> Normalization::run_backward(const BackwardRequest& req
 
   // As in inverse_norm (math/norm.h), double keeps the root accurate, and the clamp keeps zeros
   // from becoming NaN.
-  const at::Tensor base = total.to(at::kDouble).add_(eps);
+  const at::Tensor base =
+      clamps ? total.to(at::kDouble).clamp_min(eps) : total.to(at::kDouble).add_(eps);
   at::Tensor inverse = base.pow(-1 / p).to(real);
   if (eps > 0) inverse.clamp_max_(arithmetic() == at::kFloat ? FLT_MAX : DBL_MAX);
   ArgTensors gradients(2);
@@ -46,6 +47,7 @@ std::optional<ArgTensors> Normalization::run_backward(const BackwardRequest& req
   add_inputs(last);
   last.plan.inverse = last.operands.add(inverse);
   if (wants_x) {
+    if (clamps) pull.masked_fill_(total.lt(eps), 0);
     last.plan.pull = last.operands.add(pull.div_(base));
     gradients[0] = at::empty_strided(request.layout.sizes, request.layout.strides, x.options());
     last.plan.dx = last.add_grad_output(gradients[0], 0);

@@ -39,13 +39,17 @@ at::Tensor magnitude_to_the(double p, const at::Tensor& x) {
   return at::where(is_zero, 0, at::where(is_zero, 1, x.abs()).pow(p));
 }
 
-at::Tensor divide_by_root(const at::Tensor& x, const at::Tensor& sum, double p, double eps) {
+at::Tensor divide_by_root(const at::Tensor& x, const at::Tensor& sum, double p, double eps,
+                          bool clamps) {
+  const auto with_eps = [&](const at::Tensor& total) {
+    return clamps ? total.clamp_min(eps) : total.add(eps);
+  };
   const bool is_float = x.scalar_type() == at::kFloat;
   if (eps == 0 || std::min(eps, std::pow(eps, 1 / p)) >= (is_float ? FLT_MIN : DBL_MIN)) {
-    return x.div(sum.add(eps).pow(1 / p));
+    return x.div(with_eps(sum).pow(1 / p));
   }
   // The root of eps underflows, and zeros must still give zeros, as in the kernels.
-  const at::Tensor inverse = sum.to(at::kDouble).add(eps).pow(-1 / p);
+  const at::Tensor inverse = with_eps(sum.to(at::kDouble)).pow(-1 / p);
   return x.mul(inverse.clamp_max(is_float ? FLT_MAX : DBL_MAX).to(x.scalar_type()));
 }
 
@@ -79,8 +83,8 @@ template Layout<int64_t> Normalization::layout() const;
 template Layout<c10::SymInt> Normalization::layout() const;
 
 void Normalization::run(const at::Tensor& out) const {
-  NormalizePlan plan{geometry_of(*this, out, false), geometry_of(*this, out, true), weight_number,
-                     p, eps};
+  NormalizePlan plan{
+      geometry_of(*this, out, false), geometry_of(*this, out, true), weight_number, p, eps, clamps};
   at::Tensor dense_weight;
   if (weight.defined() && is_host_number(weight, out.device())) {
     plan.weight_number = weight.item<double>();
@@ -99,7 +103,7 @@ at::Tensor Normalization::reference(const Result<c10::SymInt>&) const {
   Dims<int64_t> dims(end_dim + 1 - start_dim);
   std::iota(dims.begin(), dims.end(), start_dim);
   const at::Tensor sum = magnitude_to_the(p, wide).sum(at::IntArrayRef(dims), /*keepdim=*/true);
-  const at::Tensor normalized = divide_by_root(wide, sum, p, eps);
+  const at::Tensor normalized = divide_by_root(wide, sum, p, eps, clamps);
   if (!weight.defined()) {
     return (weight_number == 1 ? normalized : normalized.mul(weight_number)).to(dtype);
   }

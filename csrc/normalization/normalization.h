@@ -21,6 +21,7 @@ struct Normalization {
   double weight_number, p, eps;
   int64_t start_dim, end_dim;  // counted from 0; an empty range for a 0-D x
   at::ScalarType dtype;
+  bool clamps;  // The root is then that of max(sum, eps), as in F.normalize.
 
   at::ScalarType arithmetic() const { return dtype == at::kDouble ? at::kDouble : at::kFloat; }
   bool has_kernel() const { return true; }

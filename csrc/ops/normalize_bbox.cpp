@@ -9,7 +9,7 @@ namespace {
 
 Normalization describe_normalize_bbox(const at::Tensor& x, const OptionalTensor& weight, double p,
                                       double eps, int64_t start_dim, std::optional<int64_t> end_dim,
-                                      double weight_number) {
+                                      double weight_number, bool clamps) {
   const char* op = Normalization::op;
   TORCH_CHECK_TYPE(x.defined() && x.is_floating_point(), op,
                    ": x must be a floating-point tensor, but has type ", x.scalar_type());
@@ -22,8 +22,8 @@ Normalization describe_normalize_bbox(const at::Tensor& x, const OptionalTensor&
   const int64_t last = end_dim ? checked_dim(op, "end_dim", *end_dim, rank) : first;
   TORCH_CHECK_VALUE(first <= last, op, ": start_dim=", start_dim, " comes after end_dim=", *end_dim,
                     " in shape ", x.sym_sizes());
-  return {x,     weight.value_or(at::Tensor()), weight_number,  p, eps,
-          first, std::min(last, x.dim() - 1),   x.scalar_type()};
+  return {x,     weight.value_or(at::Tensor()), weight_number,   p,     eps,
+          first, std::min(last, x.dim() - 1),   x.scalar_type(), clamps};
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
   Family<describe_normalize_bbox>::define(
       m, "normalize_bbox",
       "Tensor x, Tensor? weight=None, float p=2, float eps=1e-10, "
-      "int start_dim=1, int? end_dim=None, *, float weight_number=1");
+      "int start_dim=1, int? end_dim=None, *, float weight_number=1, bool clamps=False");
 }
 
 }  // namespace ne

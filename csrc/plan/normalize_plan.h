@@ -15,6 +15,7 @@ struct NormalizePlan {
   double weight_number = 1;
   double p = 2;
   double eps = 0;
+  bool clamps = false;  // The root is then that of max(sum, eps).
 
   DType dtype() const { return kept.operands[kX].dtype; }
   bool has_weight_tensor() const { return summed.operands.size() > kWeight; }

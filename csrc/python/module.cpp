@@ -1,6 +1,7 @@
 // The extension module _C. The Python wrappers call the dispatcher through it in eager mode, which
 // costs a few microseconds less than torch.ops. An op's function returns None if the call needs
 // torch.ops after all.
+#include <c10/util/strides.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
@@ -8,6 +9,7 @@
 #include "cuda/common/direct.h"
 #include "dispatch/layout.h"
 #include "expression/eltwise_table.h"
+#include "python/derivation.h"
 #include "python/snapshot.h"
 #include "python/unpack.h"
 
@@ -95,7 +97,7 @@ py::object normalize_bbox(handle x, handle weight, handle p, handle eps, handle 
               is_number ? OptionalTensor() : unpack.optional_tensor(weight), unpack.number(p),
               unpack.number(eps), unpack.integer(start_dim),
               end_dim.is_none() ? std::nullopt : std::optional(unpack.integer(end_dim)),
-              is_number ? unpack.number(weight) : 1.0);
+              is_number ? unpack.number(weight) : 1.0, /*clamps=*/false);
 }
 
 template <class Signature, class... Args>
@@ -195,17 +197,35 @@ std::string eltwise_op_name(std::string op) { return std::string(find_eltwise_op
 
 using SizesAndStrides = std::pair<std::vector<int64_t>, std::vector<int64_t>>;
 
+py::tuple to_python(const Layout<int64_t>& layout) {
+  const auto write = [](const Dims<int64_t>& dims) {
+    return py::tuple(py::cast(std::vector<int64_t>(dims.begin(), dims.end())));
+  };
+  return py::make_tuple(write(layout.sizes), write(layout.strides));
+}
+
 // The sizes and strides that PyTorch gives `a + b`, or None if the two do not broadcast.
 py::object broadcast_layout(const SizesAndStrides& a, const SizesAndStrides& b) {
   const auto read = [](const SizesAndStrides& given) {
     return Layout<int64_t>{Dims<int64_t>(given.first), Dims<int64_t>(given.second)};
   };
-  const auto write = [](const Dims<int64_t>& dims) {
-    return py::tuple(py::cast(std::vector<int64_t>(dims.begin(), dims.end())));
-  };
   const std::optional<Layout<int64_t>> both = binary_layout(read(a), read(b));
-  if (!both) return py::none();
-  return py::make_tuple(write(both->sizes), write(both->strides));
+  return both ? py::object(to_python(*both)) : py::none();
+}
+
+py::tuple standard_layout(const std::vector<int64_t>& sizes, bool is_channels_last) {
+  Dims<int64_t> strides(c10::contiguous_strides(sizes));
+  if (is_channels_last) {
+    strides = Dims<int64_t>(sizes.size() == 4 ? c10::get_channels_last_strides_2d(sizes)
+                                              : c10::get_channels_last_strides_3d(sizes));
+  }
+  return to_python({Dims<int64_t>(sizes), strides});
+}
+
+// As PyTorch judges it, which takes a tensor that could be either for contiguous.
+bool is_like_channels_last(const SizesAndStrides& layout) {
+  return c10::is_channels_last_strides_2d(layout.first, layout.second) ||
+         c10::is_channels_last_strides_3d(layout.first, layout.second);
 }
 
 // The ops use Python's METH_FASTCALL convention, since pybind11's would cost a tenth of a call.
@@ -253,7 +273,10 @@ PYBIND11_MODULE(_C, m) {
   m.def("cpu_instruction_set", cpu::instruction_set);
   m.def("eltwise_op_name", torch::wrap_pybind_function(eltwise_op_name));
   m.def("broadcast_layout", broadcast_layout);
+  m.def("dense_layout", standard_layout);
+  m.def("is_like_channels_last", is_like_channels_last);
   m.def("prefer_direct_kernels", [](bool wanted) { cuda::prefers_direct_kernels = wanted; });
+  define_derivation(m);
   define_snapshot(m);
 }
 

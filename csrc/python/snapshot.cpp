@@ -1,12 +1,15 @@
 // A snapshot records the Python state that a traced graph depends on, and a fused model checks it
 // before every call. In Python that would take a fifth of the call's time at batch 1.
-// _fusion/capture/snapshot.py makes the records: tuples, which the holds_* functions below test.
+// _fusion/eager/tracer/snapshot.py makes the records: tuples, which the holds_* functions below
+// test.
 #include "python/snapshot.h"
 
 #include <ATen/ThreadLocalState.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace ne::python {
@@ -63,32 +66,24 @@ bool holds_attribute(PyObject* record) {
   return PyTuple_GET_SIZE(record) == 2 ? !found : is_same(found.ptr(), field(record, 2));
 }
 
-// Remembers enough of a tensor to tell whether it was written, converted or given other memory.
+// What a graph takes as given of a weight. Its values and its address may change.
 class TensorState {
  public:
   explicit TensorState(const at::Tensor& tensor)
-      : storage_(tensor.storage().getWeakStorageImpl()),
-        data_(tensor.storage().data()),
-        version_(tensor._version()),
-        offset_(tensor.storage_offset()),
+      : keys_(tensor.key_set()),
+        device_(tensor.device()),
         dtype_(tensor.dtype()),
         sizes_(tensor.sizes()),
         strides_(tensor.strides()) {}
 
   bool describes(const at::Tensor& tensor) const {
-    return tensor.has_storage() &&
-           tensor.storage().unsafeGetStorageImpl() == storage_._unsafe_get_target() &&
-           tensor.storage().data() == data_ && !tensor.is_inference() &&
-           tensor._version() == version_ && tensor.storage_offset() == offset_ &&
-           tensor.dtype() == dtype_ && tensor.sizes().equals(sizes_) &&
-           tensor.strides().equals(strides_);
+    return tensor.key_set() == keys_ && tensor.device() == device_ && tensor.dtype() == dtype_ &&
+           tensor.sizes().equals(sizes_) && tensor.strides().equals(strides_);
   }
 
  private:
-  // A weak reference lets the memory go, but keeps another storage from taking this address.
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
-  const void* data_;
-  int64_t version_, offset_;
+  c10::DispatchKeySet keys_;
+  c10::Device device_;
   caffe2::TypeMeta dtype_;
   c10::DimVector sizes_, strides_;
 };
@@ -103,10 +98,41 @@ py::capsule tensor_state(py::handle tensor) {
                      [](void* state) { delete static_cast<TensorState*>(state); });
 }
 
+// The record is (weak reference, the class of its object).
+bool holds_class(PyObject* record) {
+  const py::object found = py::handle(field(record, 0))();
+  return py::type::handle_of(found).ptr() == field(record, 1);
+}
+
 // The record is (tensor, its tensor_state).
 bool holds_tensor(PyObject* record) {
   const auto* state = static_cast<TensorState*>(PyCapsule_GetPointer(field(record, 1), nullptr));
   return state->describes(THPVariable_Unpack(field(record, 0)));
+}
+
+// These three look at all of a model's weights in each call.
+
+bool any_requires_grad(const py::tuple& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [](py::handle tensor) { return unpack_tensor(tensor.ptr()).requires_grad(); });
+}
+
+uint64_t hash_addresses(const py::tuple& tensors) {
+  uint64_t hash = 0;
+  for (const py::handle tensor : tensors) {
+    const void* const address = unpack_tensor(tensor.ptr()).const_data_ptr();
+    hash = c10::twang_mix64(hash ^ reinterpret_cast<uintptr_t>(address));
+  }
+  return hash;
+}
+
+int64_t sum_versions(const py::tuple& tensors) {
+  int64_t sum = 0;
+  for (const py::handle tensor : tensors) {
+    const auto& counter = unpack_tensor(tensor.ptr()).unsafeGetTensorImpl()->version_counter();
+    if (counter.enabled()) sum += counter.current_version();
+  }
+  return sum;
 }
 
 // A large model's records outgrow the cache, and reaching one's data follows three pointers. So
@@ -130,16 +156,14 @@ void prefetch_after(PyObject* records, Py_ssize_t current) {
   }
 }
 
-// The first record that no longer holds, or None. The records stay in Python's own lists, so that
-// the garbage collector can free a model whose snapshot refers back to it.
+// The first record that no longer holds, or None. The records stay in Python's own lists, where the
+// garbage collector sees them.
 py::object first_change(const py::list& mappings, const py::list& sequences,
                         const py::list& entries, const py::list& attributes,
-                        const py::list& tensors) {
-  const std::pair<const py::list&, bool (*)(PyObject*)> kinds[] = {{mappings, holds_mapping},
-                                                                   {sequences, holds_sequence},
-                                                                   {entries, holds_entry},
-                                                                   {attributes, holds_attribute},
-                                                                   {tensors, holds_tensor}};
+                        const py::list& classes, const py::list& tensors) {
+  const std::pair<const py::list&, bool (*)(PyObject*)> kinds[] = {
+      {mappings, holds_mapping},     {sequences, holds_sequence}, {entries, holds_entry},
+      {attributes, holds_attribute}, {classes, holds_class},      {tensors, holds_tensor}};
   for (const auto& [records, holds] : kinds) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(records.ptr()); ++i) {
       prefetch_after(records.ptr(), i);
@@ -170,6 +194,9 @@ py::object call_isolated(const py::function& function) {
 void define_snapshot(py::module_& module) {
   module.def("tensor_state", tensor_state);
   module.def("first_change", first_change);
+  module.def("any_requires_grad", any_requires_grad);
+  module.def("hash_addresses", hash_addresses);
+  module.def("sum_versions", sum_versions);
   module.def("call_isolated", call_isolated);
 }
 

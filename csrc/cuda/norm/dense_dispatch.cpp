@@ -30,6 +30,7 @@ std::optional<DenseNorm> as_dense(const NormalizePlan& plan) {
     norm.weight_step = weight.strides[0];
   }
   norm.weight_number = plan.weight_number, norm.p = plan.p, norm.eps = plan.eps;
+  norm.clamps = plan.clamps;
   norm.samples = kept.numel() / pixels, norm.channels = channels, norm.pixels = pixels;
   return norm;
 }

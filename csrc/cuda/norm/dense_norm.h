@@ -20,7 +20,7 @@ struct DenseNorm {
   void* out;
   const void* weight;  // of x's type or float; null if it is a number
   DType dtype;
-  bool weight_has_x_type;
+  bool weight_has_x_type, clamps;
   int32_t weight_step;  // 1 if each channel has its own weight, else 0
   float weight_number, p, eps;
   int64_t samples;

@@ -40,7 +40,7 @@ cudaError_t launch_register_tile(const NormalizePlan& plan, const RegisterTiling
   args.sums = sums;
   args.weight_number = plan.weight_number;
   args.p = plan.p;
-  args.eps = plan.eps;
+  args.eps = plan.eps, args.clamps = plan.clamps;
   args.pass = pass;
   args.rows = tiling.rows;
   args.spans_warps = tiling.splits > 1 || tiling.lanes > (tiling.rows ? kWarp : 1);

@@ -128,7 +128,7 @@ class UnalignedNchwThread {
     for (int pixel = threadIdx.x; pixel < pixels_; pixel += blockDim.x) {
       const float total = args_.splits > 1 ? column_total(received + pixel, args_.splits, pixels_)
                                            : block_total(pixel);
-      const float factor = inverse_norm<float, false>(total, norm_.p, norm_.eps);
+      const float factor = inverse_norm<float, false>(total, norm_.p, norm_.eps, norm_.clamps);
 #pragma unroll 8
       for (int row = 0; row < args_.rows; ++row) sums()[start_of(row) + pixel] = factor;
     }

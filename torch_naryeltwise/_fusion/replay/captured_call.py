@@ -1,16 +1,14 @@
 """One call of a fused graph as a CUDA graph, with the copies that hide its fixed addresses."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..capture.call import distinct_elements
+from ..graph.codegen import Function
 from .device_queue import queue_of
-
-Function = Callable[..., tuple[Any, ...]]
+from .memory import distinct_elements, empty_in_same_order, memory_of
 
 
 class CapturedCall:
@@ -19,7 +17,7 @@ class CapturedCall:
     def __init__(self, function: Function, leaves: list[Any], device: torch.device) -> None:
         self._queue = queue_of(device)
         tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor)}
-        self._inputs = {i: x.new_empty_strided(x.shape, x.stride()) for i, x in tensors.items()}
+        self._inputs = {i: empty_in_same_order(x) for i, x in tensors.items()}
         self._buffers = [distinct_elements(x) for x in self._inputs.values()]
         self._queue.take_turn(partial(self._capture, function, leaves), self._buffers)
 
@@ -31,10 +29,10 @@ class CapturedCall:
         rehearsed = call()
         self._graph, results = self._queue.capture(call, self)
         self._written = [i for i, x in self._inputs.items() if x._version != versions[i]]
-        self._results = [(x, _memory_of(x) if isinstance(x, Tensor) else None) for x in results]
-        self._input_in = {_memory_of(x): i for i, x in self._inputs.items()}
+        self._results = [(x, memory_of(x) if isinstance(x, Tensor) else None) for x in results]
+        self._input_in = {memory_of(x): i for i, x in self._inputs.items()}
 
-        views: dict[int, list[Tensor]] = {_memory_of(x): [x] for x in self._inputs.values()}
+        views: dict[int, list[Tensor]] = {memory_of(x): [x] for x in self._inputs.values()}
         for x, memory in self._results:
             if memory is not None:
                 views.setdefault(memory, []).append(x)
@@ -42,8 +40,11 @@ class CapturedCall:
             x.is_conj() or x.is_neg() or x.dtype != xs[0].dtype for xs in views.values() for x in xs
         ):
             raise ValueError("a result is a conjugated view, or a view with another type")
+        for i, x in self._inputs.items():
+            if x.stride() != leaves[i].stride() and any(y is not x for y in views[memory_of(x)]):
+                raise ValueError("a result is a view of an input that has wide gaps")
         # A result that lies in the same memory after both runs is a weight, or a view of one.
-        lasting = {*self._input_in, *(_memory_of(x) for x in rehearsed if isinstance(x, Tensor))}
+        lasting = {*self._input_in, *(memory_of(x) for x in rehearsed if isinstance(x, Tensor))}
         self._overwritten = {key: _whole(xs) for key, xs in views.items() if key not in lasting}
 
     def __call__(self, leaves: list[Any]) -> list[Any]:
@@ -64,10 +65,6 @@ class CapturedCall:
     def _copy_in(self, leaves: list[Any]) -> None:
         for i, buffer in zip(self._inputs, self._buffers, strict=True):
             buffer.copy_(distinct_elements(leaves[i]))
-
-
-def _memory_of(x: Tensor) -> int:
-    return int(x.untyped_storage()._cdata)
 
 
 def _whole(views: list[Tensor]) -> Tensor:

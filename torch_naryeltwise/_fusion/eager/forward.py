@@ -1,0 +1,210 @@
+"""The `forward` of each module in a fused model."""
+
+import copy
+import inspect
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from ..report import Report
+from .cache import GraphCache, Refusal
+from .graph import FusedGraph, Miss, build_graph
+from .owner import Owner
+from .tracer.call import Call
+from .tracer.errors import Untraceable
+from .tracer.layers import call_whole, is_called_whole
+from .tracer.reach import MODEL_RECORD, OWN_FORWARD
+from .tracer.watcher import current_watcher, has_hooks
+
+
+class FusedForward:
+    """Answers a call with a graph of the whole module, or else with the module's own code.
+
+    In the second case each submodule does the same. So the outermost modules that can be traced are
+    fused, and an inner one is traced only once something calls it directly.
+    """
+
+    # Its dict stays empty, since `functools.wraps` would copy that into a wrapper.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_is_called_whole",
+        "_owner",
+        "_runs",
+        "cache",
+        "is_whole_model",
+    )
+
+    def __init__(self, module: nn.Module, is_whole_model: bool) -> None:
+        self.is_whole_model, self.cache = is_whole_model, GraphCache()
+        self._is_called_whole = is_called_whole(module)
+        self._runs: _Runs | None = None
+        self._owner = Owner(module, self._let_go)
+
+    @property
+    def module(self) -> nn.Module:
+        return self._owner.get()
+
+    def leave(self, attributes: dict[str, Any]) -> None:
+        """Takes itself, and the other methods that overrides.py has bound to it, out of these."""
+        for name, value in list(attributes.items()):
+            is_override = type(value) is MethodType and value.__self__ is self
+            if is_override or (name == "forward" and value is self):
+                del attributes[name]
+
+    def _let_go(self, attributes: dict[str, Any]) -> None:
+        self.leave(attributes)
+        self.cache, self._runs = GraphCache(), None  # Its snapshots hold what the attributes were.
+
+    def drop_stale_graphs(self) -> None:
+        for forward in (self, *(self._runs.fused if self._runs else ())):
+            forward.cache.drop_stale_graphs()
+
+    def own(self) -> Callable[..., Any]:
+        module = self.module
+        replaced = module.__dict__.get(OWN_FORWARD)
+        return MethodType(type(module).forward, module) if replaced is None else replaced
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._owner.get()
+        # Compilers and exporters get the model's own code, which they know best how to treat.
+        if is_dynamo_compiling():
+            pass
+        elif watcher := current_watcher():
+            if self._is_called_whole and watcher.unwatched is None:
+                return call_whole(watcher, self, args, kwargs)
+        elif is_compiling() or torch._C._is_tracing():
+            pass
+        elif module.training:
+            _warn_of_training(module)
+        elif call := self._read_call(args, kwargs):
+            result = self.cache.answer(call, module, self._build)
+            if not isinstance(result, (Miss, Refusal)):
+                return result
+            if isinstance(result, Refusal) and (runs := self._runs_around(result)):
+                return runs(*args, **kwargs)
+        # This is `own`, but Dynamo cannot trace the making of a method.
+        replaced = getattr(module, OWN_FORWARD) if OWN_FORWARD in module.__dict__ else None
+        if replaced is None:
+            return type(module).forward(module, *args, **kwargs)
+        return replaced(*args, **kwargs)
+
+    def _build(self, call: Call) -> FusedGraph:
+        cuda_graphs = vars(self.module)[MODEL_RECORD].get("cuda_graphs", False)
+        return build_graph(self.module, self.own(), call, self.is_whole_model, cuda_graphs)
+
+    def try_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a graph answers this call of the module. No other code of the model runs."""
+        module = self.module
+        is_direct = module.forward is self and not (has_hooks(module) or module.training)
+        call = self._read_call(args, kwargs) if is_direct else None
+        if call is None:
+            return False
+        return not isinstance(self.cache.answer(call, module, self._build), (Miss, Refusal))
+
+    def _read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """None if no graph can take these arguments."""
+        is_transformed = torch._C._are_functorch_transforms_active()
+        if self._is_called_whole or is_transformed or forward_ad._current_level >= 0:
+            return None
+        try:
+            return Call(args, kwargs)
+        except Untraceable as error:
+            self.cache.note_arguments(str(error))
+            return None
+
+    def _runs_around(self, refusal: Refusal) -> "_Runs | None":
+        module, child = self.module, refusal.child()
+        if type(module) is not nn.Sequential or OWN_FORWARD in vars(module) or child is None:
+            return None
+        if self._runs is None or not self._runs.fit(module, child):
+            self._runs = _Runs(module, child)
+        return self._runs
+
+    def describe(self) -> tuple[Report, bool]:
+        report, is_covered = self.cache.describe(self.module)
+        if self.module.training and self.is_whole_model:
+            report.fallen_back.append(("", "its own code", "it is in training mode"))
+        for run in self._runs.fused if self._runs and not is_covered else ():
+            part, names = run.describe()[0], list(run.module._modules)
+            part.replayed = [(f"{names[0]} to {names[-1]}", *row[1:]) for row in part.replayed]
+            report.extend(part, "")
+        return report, is_covered
+
+    # To code that inspects it, it looks like the method that it replaces.
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.own())
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.own()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (*self.__slots__, "module"):
+            raise AttributeError(name)
+        return getattr(self.own(), name)
+
+    def __reduce__(self) -> Any:
+        """For a reference to the method alone. overrides.py stores the modules."""
+        replaced = vars(self.module).get(OWN_FORWARD)
+        return partial, (replaced,) if replaced else (type(self.module).forward, self.module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FusedForward":
+        twin = copy.deepcopy(self.module, memo)
+        return forward_of(twin) or FusedForward(twin, self.is_whole_model)
+
+
+def forward_of(module: nn.Module) -> FusedForward | None:
+    """That of a fused module, even if other code has since wrapped or replaced it."""
+    forward = getattr(vars(module).get("__reduce_ex__"), "__self__", None)
+    return forward if type(forward) is FusedForward and forward.module is module else None
+
+
+def _warn_of_training(module: nn.Module) -> None:
+    record = vars(module)[MODEL_RECORD]
+    if not record.get("has_warned_of_training"):
+        record["has_warned_of_training"] = True
+        message = "fuse: in training mode the model's own code runs, and is not fused until eval()"
+        warnings.warn(message, stacklevel=5)
+
+
+class _Runs:
+    """A Sequential that cannot be traced as a whole, with each run of plain layers fused alone."""
+
+    def __init__(self, module: nn.Sequential, obstacle: nn.Module) -> None:
+        self._obstacle, self._layers = obstacle, list(module)
+        self._steps: list[Any] = []
+        self.fused: list[FusedForward] = []
+
+        def is_plain(item: tuple[str, Any]) -> bool:
+            layer = item[1]
+            return not (layer is obstacle or layer._modules or has_hooks(layer))
+
+        for are_plain, group in groupby(module._modules.items(), is_plain):
+            layers = OrderedDict(group)
+            if are_plain and len(layers) > 1:
+                run = nn.Sequential(layers)
+                vars(run).update({MODEL_RECORD: vars(module)[MODEL_RECORD], "training": False})
+                self.fused.append(FusedForward(run, is_whole_model=False))  # It outlives `run`.
+                self._steps.append(self.fused[-1])
+            else:
+                self._steps += layers.values()
+
+    def fit(self, module: nn.Sequential, obstacle: nn.Module) -> bool:
+        return obstacle is self._obstacle and list(module) == self._layers
+
+    def __call__(self, input: Any) -> Any:
+        for step in self._steps:
+            input = step(input)
+        return input

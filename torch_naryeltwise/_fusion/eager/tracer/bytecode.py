@@ -1,0 +1,100 @@
+"""What a function's code shows before it runs: the names that it uses, and what it may change."""
+
+import dis
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType
+from typing import NamedTuple
+
+_SUBSCRIPT_STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_CONSTRUCTORS = ("__init__", "__post_init__")
+_BACK_DOORS = {"__dict__", "__setattr__", "__delattr__", "__globals__"}
+_BACK_DOORS |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
+# On a list, a set or a builtin, these run with no event that the watcher could see.
+_BACK_DOORS |= {f"__{name}__" for name in ("call", "setitem", "delitem", "iadd", "imul", "isub")}
+_BACK_DOORS |= {"__ior__", "__iand__", "__ixor__"}
+
+
+class Summary(NamedTuple):
+    names: tuple[str, ...]  # with its strings, which `getattr` may take as names
+    globals: frozenset[str]
+    obstacle: str | None
+    assigned_to_self: str | None  # an attribute of its first argument that it may assign
+    stores_items: bool
+    is_augmented: bool  # It has a `+=` or the like, which may extend a list.
+    may_test_number_types: bool  # by `type(size) is int`, which no stand-in passes
+
+
+@lru_cache(4096)
+def summarize(code: CodeType) -> Summary:
+    instructions = list(dis.get_instructions(code))
+    operations = [instruction.opname for instruction in instructions]
+    strings = (x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
+    is_augmented = any(
+        x.opname.startswith("INPLACE_") or (x.opname == "BINARY_OP" and x.argrepr.endswith("="))
+        for x in instructions
+    )
+    used_globals = frozenset(x.argval for x in instructions if x.opname in _GLOBAL_LOADS)
+    own = _stores_to_self(code, instructions)
+    return Summary(
+        (*code.co_names, *strings),
+        used_globals,
+        _obstacle(code, [x for x in instructions if x not in own], operations)
+        or _hidden_call(code, instructions, used_globals),
+        own[0].argval if own else None,
+        not _SUBSCRIPT_STORES.isdisjoint(operations),
+        is_augmented,
+        "type" in used_globals and not used_globals.isdisjoint(["int", "float"]),
+    )
+
+
+def _stores_to_self(code: CodeType, instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+    def variables(instruction: dis.Instruction) -> tuple[object, ...]:
+        """From Python 3.13 on, one instruction may load or store two."""
+        if not ("FAST" in instruction.opname or "DEREF" in instruction.opname):
+            return ()
+        return instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+
+    first = code.co_varnames[:1] if code.co_argcount and code.co_name not in _CONSTRUCTORS else ()
+    if not first or any(x.opname[:4] != "LOAD" and first[0] in variables(x) for x in instructions):
+        return []
+    return [
+        store
+        for load, store in pairwise(instructions)
+        if store.opname == "STORE_ATTR"
+        and not store.is_jump_target
+        and variables(load)[-1:] == first
+    ]
+
+
+def _obstacle(
+    code: CodeType, instructions: list[dis.Instruction], operations: list[str]
+) -> str | None:
+    """Python has no event before these statements, so one in any branch of the function counts."""
+    for instruction in instructions:
+        verb, _, place = instruction.opname.partition("_")
+        is_outer = place == "GLOBAL" or (
+            place == "DEREF" and instruction.argval in code.co_freevars
+        )
+        is_attribute = place == "ATTR" and code.co_name not in _CONSTRUCTORS
+        if verb in ("STORE", "DELETE") and (is_outer or is_attribute):
+            return f"may assign {instruction.argval}"
+    # From Python 3.11 on, `with` has a handler too.
+    handlers = operations.count("PUSH_EXC_INFO") - operations.count("WITH_EXCEPT_START")
+    if handlers > 0 or "SETUP_FINALLY" in operations:
+        return "has a try statement"
+    if "IMPORT_NAME" in operations:
+        return "has an import statement"
+    return next((f"uses {name}" for name in code.co_names if name in _BACK_DOORS), None)
+
+
+def _hidden_call(
+    code: CodeType, instructions: list[dis.Instruction], used_globals: frozenset[str]
+) -> str | None:
+    """Some harmless builtins have a form that calls a function, as `map` does."""
+    has_key = any(type(x) is tuple and "key" in x for x in code.co_consts)
+    if has_key and ("sort" in code.co_names or used_globals & {"sorted", "min", "max"}):
+        return "may call a key function unseen"
+    has_pair = any(x.opname in ("CALL", "CALL_FUNCTION") and x.arg == 2 for x in instructions)
+    return "may give iter a function" if has_pair and "iter" in used_globals else None

@@ -1,0 +1,94 @@
+"""Gathers all the vectors and folded weights that a graph needs, for one launch in each call.
+
+The results become further inputs of the graph. csrc/python/derivation.cpp compiles the jobs.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ..._extension import native
+from .codegen import Function, compile_calls
+from .notes import Notes, TensorFacts, facts_of
+from .vectors import Limit, Vector
+
+
+class Fold(NamedTuple):
+    """`weight * factor`, with a factor for each output channel."""
+
+    weight: fx.Node
+    factor: Vector
+    faintest: Vector | None  # the least root mean square of a folded row, in float16
+
+
+class Derivation:
+    """Once it is finished, `gather` and `weights` pick from the graph's own inputs."""
+
+    gather: Function  # gives the kernel's arguments
+    weights: Function  # gives the inputs that those are made of
+
+    def __init__(self, graph: fx.Graph, device: torch.device) -> None:
+        self._graph, self._device = graph, device
+        self._inputs: list[fx.Node] = graph.find_nodes(op="placeholder")
+        self._last_input = self._inputs[-1] if self._inputs else None
+        self._culprits: list[list[str]] = []  # of each job
+        self.kernel = native.Derivation(device)
+        self.reports_late = False  # It has limits, and runs on a GPU.
+
+    def __bool__(self) -> bool:
+        return bool(self._culprits)
+
+    def add(
+        self,
+        vectors: Sequence[Vector],
+        dtype: torch.dtype,
+        limits: Sequence[Limit] = (),
+        culprits: Iterable[fx.Node] = (),
+        fold: Fold | None = None,
+    ) -> list[fx.Node]:
+        """One job. Gives the nodes of any folded weight and of the vectors, in the longest's shape.
+
+        The culprits are the calls whose rewriting rests on the limits, or on the fold's precision.
+        """
+        shape = torch.Size(
+            max((x.shape for x in vectors), key=lambda x: sum(x) - len(x), default=())
+        )
+        strides = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
+        layouts = [facts_of(fold.weight)[:2]] if fold else []
+        layouts += [(shape, strides)] * len(vectors)
+        folding = fold and (
+            fold.weight,
+            fold.factor.formula,
+            fold.faintest and fold.faintest.formula,
+        )
+        checks = [(vector.formula, bound) for vector, bound in limits]
+        self.kernel.add_job(layouts, dtype, folding, [x.formula for x in vectors], checks)
+        self._culprits.append([node.name for node in culprits])
+        self.reports_late |= self._device.type != "cpu" and bool(limits or (fold and fold.faintest))
+        return [self._add_input(TensorFacts(*layout, dtype, self._device)) for layout in layouts]
+
+    def _add_input(self, facts: TensorFacts) -> fx.Node:
+        with self._graph.inserting_after(self._last_input):
+            self._last_input = self._graph.placeholder(f"derived{len(self._graph.nodes)}")
+        self._last_input.meta["notes"] = Notes(facts, is_weight=True)
+        return self._last_input
+
+    def finish(self) -> None:
+        """It must come before the model's own arithmetic on weights is dropped from the graph."""
+        sources = tuple(self.kernel.sources)
+        needed = set(sources)
+        for node in reversed(self._graph.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        calls = [x for x in self._graph.nodes if x in needed and x.op != "placeholder"]
+        self.gather = compile_calls(self._inputs, calls, sources)
+        self.weights = compile_calls(self._inputs, [], tuple(needed.intersection(self._inputs)))
+
+    def find_culprits(self, inputs: Sequence[Any]) -> set[str]:
+        """The calls whose limits these weights exceed. It waits for the device."""
+        failures = torch.zeros(len(self._culprits), dtype=torch.bool, device=self._device)
+        self.kernel.find_failures(failures, *self.gather(*inputs))
+        pairs = zip(self._culprits, failures.tolist(), strict=True)
+        return {name for names, has_failed in pairs if has_failed for name in names}

@@ -1,0 +1,36 @@
+"""The calls that stand for an idiom. Each runs as it is here wherever no site takes it."""
+
+import torch
+from torch import Tensor
+
+from ... import _ops
+from . import layouts
+from .guards import expect
+
+
+def add_to_first_channels(wide: Tensor, narrow: Tensor, widths: tuple[int, int] | None) -> Tensor:
+    """A partial-channel residual. The widths are the example's, if the graph must check them."""
+    if widths:
+        expect((wide.size(1), narrow.size(1)), widths)
+        layouts.shortcut((wide.shape, wide.stride()), (narrow.shape, narrow.stride()))
+    return _ops.shortcut([wide, narrow])
+
+
+def add_stacked(left: Tensor, right: Tensor, is_contiguous: bool) -> Tensor:
+    """One step of a sum over a stack, whose parts do not broadcast."""
+    expect(left.shape, right.shape)
+    return (left + right).contiguous() if is_contiguous else left + right
+
+
+def frozen_batch_norm(
+    x: Tensor, vectors: tuple[Tensor, ...], eps: float, dtype: torch.dtype
+) -> Tensor:
+    mean, variance, weight, bias = (v.view(-1, *[1] * (x.dim() - 2)) for v in vectors)
+    scale = weight * (variance + eps).rsqrt()
+    return (x * scale + (bias - mean * scale)).to(dtype)
+
+
+def rms_norm_of_rows(x: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    result = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (result if weight is None else weight * result).to(dtype)

@@ -1,0 +1,48 @@
+"""Finds activations that models spell in several calls, and leaves one node for each."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+
+from ..graph.analysis import Analysis
+from ..graph.nodes import condense
+from ..graph.notes import dtype_of, floats, records_gradients
+from ..graph.patterns import Pattern, act, call, either, product
+
+_HARD_STEP = act("relu6", call("add", "x", 3))
+_ROOT, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_CUBIC_SPELLINGS = either(
+    product(call("add", "x", product("x", "x", "x", by=_CUBIC)), by=_ROOT),
+    product("x", call("add", 1, product("x", "x", by=_CUBIC)), by=_ROOT),
+    call("add", product("x", by=_ROOT), product("x", "x", "x", by=_ROOT * _CUBIC)),
+)
+
+
+def _gelu(curve: Pattern) -> Pattern:
+    halved = product("x", call("add", 0.5, product(curve, by=0.5)))
+    return either(product("x", call("add", 1, curve), by=0.5), halved)
+
+
+# Each is a function, its keywords, and its spelling.
+_SPELLINGS: tuple[tuple[Any, dict[str, Any], Pattern], ...] = (
+    (F.gelu, {"approximate": "tanh"}, _gelu(act("tanh", _CUBIC_SPELLINGS))),
+    (F.gelu, {}, _gelu(call("erf", product("x", by=math.sqrt(0.5))))),
+    (F.hardswish, {}, product("x", _HARD_STEP, by=1 / 6)),
+    (F.hardswish, {}, product("x", act("hardsigmoid", "x"))),
+    (F.hardsigmoid, {}, product(_HARD_STEP, by=1 / 6)),
+    (F.silu, {}, product("x", act("sigmoid", "x"))),
+    (F.mish, {}, product("x", act("tanh", call("softplus", "x")))),
+)
+
+
+def recognize_activations(analysis: Analysis) -> None:
+    for function, keywords, pattern in _SPELLINGS:
+        for found, calls in analysis.spellings(pattern, "mul", "div"):
+            x, last = found["x"], calls[-1]
+            # Autocast may widen a step, which the single activation would not. And that
+            # activation's backward pass needs `x`, where the steps' may not.
+            is_lost = records_gradients(last) and analysis.aliasing.may_change_after(x, last)
+            if floats(x) and dtype_of(x) == dtype_of(last) and not is_lost:
+                condense(calls, function, x)
+                last.kwargs = keywords

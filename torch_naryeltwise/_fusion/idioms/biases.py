@@ -1,0 +1,82 @@
+"""Makes a layer's bias an add of its own, which the rules then treat like any other.
+
+cuDNN leaves the bias to a slow broadcasting add, and its gradient to one more pass. The CPU's
+convolutions add it for free, and get it back if nothing else joins it. Linear layers add it for
+free too, but the backward pass of an activation behind one can sum the bias's gradient.
+"""
+
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from ..graph.aliasing import readers
+from ..graph.analysis import Target
+from ..graph.layouts import has_bias_in_kernel, is_contiguous
+from ..graph.nodes import add_call, set_argument, sole_user
+from ..graph.notes import (
+    dtype_of,
+    facts_of,
+    floats,
+    is_steady,
+    layout_of,
+    notes,
+    records_gradients,
+    shape_of,
+)
+from ..graph.op_table import ROW_NORMS, name_of, read
+
+
+def split_biases(graph: fx.Graph, target: Target) -> None:
+    for layer in list(graph.nodes):
+        op = read(layer, "conv", "linear")
+        if op is None or not all(map(floats, (layer, op.options["weight"], op.options["bias"]))):
+            continue
+        weight, bias, is_on_gpu = op.options["weight"], op.options["bias"], target.is_on_gpu(layer)
+        if op.kind == "linear":
+            if is_on_gpu and _shares_backward_pass(layer, bias):
+                _split(layer, layer, bias, 0)
+        elif is_steady(bias) and is_on_gpu and (pixels := _pixels_of_a_norm(layer, weight)):
+            _split(layer, pixels, bias, 0)
+        elif is_steady(bias) or (
+            is_on_gpu and not has_bias_in_kernel(shape_of(weight), layout_of(layer))
+        ):
+            # The weight's rank is that of a batch, though the call may have a single sample.
+            _split(layer, layer, bias, len(shape_of(weight)) - 2)
+
+
+def _pixels_of_a_norm(conv: fx.Node, weight: fx.Node) -> fx.Node | None:
+    """The call that moves the channels to the end for a layer norm, as in ConvNeXt."""
+    permuted, *others = [*readers(conv), None]
+    if permuted is None or others != [None] or name_of(permuted) != "permute" or permuted.kwargs:
+        return None
+    # A 3-D convolution of one sample has four dimensions too.
+    has_rows = len(shape_of(weight)) == 4 and tree_leaves(permuted.args[1:]) == [0, 2, 3, 1]
+    is_normalized = read(sole_user(permuted), *ROW_NORMS) and is_contiguous(layout_of(permuted))
+    return permuted if has_rows and is_normalized else None
+
+
+def _shares_backward_pass(linear: fx.Node, bias: fx.Node) -> bool:
+    activation = read(sole_user(linear), "activation")
+    return (
+        activation is not None
+        and activation.options["activation"].name in ("relu", "gelu", "gelu_tanh", "silu")
+        and shape_of(bias) == shape_of(linear)[-1:]
+        and records_gradients(linear)
+        and records_gradients(bias)
+    )
+
+
+def _split(layer: fx.Node, x: fx.Node, bias: fx.Node, dims_behind: int) -> None:
+    """Adds the bias to `x`, which is the layer's result or a view of it."""
+    own, ones, later = facts_of(bias), (1,) * dims_behind, list(readers(x))
+    set_argument(layer, 2, "bias", None)
+    with x.graph.inserting_before(x.next):
+        if ones:
+            facts = own._replace(shape=own.shape + ones, strides=own.strides + ones)
+            bias = add_call(layer, facts, "view", bias, -1, *ones)
+        elif x is not layer and own.dtype != dtype_of(x):  # A norm's addend has a say in its type.
+            bias = add_call(layer, own._replace(dtype=dtype_of(x)), "to", bias, dtype_of(x))
+        add = add_call(layer, facts_of(x), "add_", x, bias)
+    notes(add).calls, notes(add).is_layer_bias = ("bias",), True
+    notes(add).records_gradients = records_gradients(layer)
+    for reader in later:
+        reader.replace_input_with(x, add)

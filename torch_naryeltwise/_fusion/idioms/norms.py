@@ -1,0 +1,95 @@
+"""Finds norms that models spell out in arithmetic, and leaves one node for each."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..graph.analysis import Analysis
+from ..graph.nodes import condense
+from ..graph.notes import (
+    dtype_of,
+    floats,
+    is_plain_value,
+    is_steady,
+    notes,
+    records_gradients,
+    shape_of,
+)
+from ..graph.op_table import is_number, name_of
+from ..graph.patterns import Pattern, call, either, named, through
+from ..graph.spelled_calls import frozen_batch_norm, rms_norm_of_rows
+
+_CONVERSIONS = ("float", "to")
+_VECTORS = ("mean", "variance", "weight", "bias")
+
+
+def _reshaped(pattern: Pattern) -> Pattern:
+    return through(("reshape", "view", "to"), pattern)
+
+
+# x * scale + (bias - mean * scale), as detectors spell it. A vector may be reshaped at any step.
+_ROOT = call("rsqrt", call("add", _reshaped("variance"), "eps"))
+_SCALE = named("factor", _reshaped(named("scale", call("mul", _reshaped("weight"), _ROOT))))
+_CENTRE = call("mul", _reshaped("mean"), "scale")
+_SHIFT = named("shift", _reshaped(call("add", _reshaped("bias"), _CENTRE, alpha=-1)))
+_FROZEN_NORM = call("add", call("mul", "x", _SCALE), _SHIFT)
+
+# weight * (wide * (wide.pow(2).mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype), as transformers
+# spell it, where wide is x.float(). The conversions and the weight are optional.
+_WIDE = through(_CONVERSIONS, "x")
+_MEAN_SQUARE = call("mean", call("pow", named("wide", _WIDE), 2), dims=(-1,), keepdim=True)
+_SCALED = through(_CONVERSIONS, call("mul", _WIDE, call("rsqrt", call("add", _MEAN_SQUARE, "eps"))))
+_RMS_NORM = either(call("mul", "weight", _SCALED), _SCALED)
+
+
+def recognize_norms(analysis: Analysis) -> None:
+    for found, calls in analysis.spellings(_FROZEN_NORM, "add"):
+        if _is_frozen_norm(found, last := calls[-1]):
+            vectors = tuple(found[name] for name in _VECTORS)
+            condense(calls, frozen_batch_norm, found["x"], vectors, found["eps"], dtype_of(last))
+            notes(last).calls = ("frozen batch norm",)
+    for found, calls in analysis.spellings(_RMS_NORM, "mul", *_CONVERSIONS):
+        if _is_rms_norm(found, calls):
+            arguments = found["x"], found.get("weight"), found["eps"], dtype_of(calls[-1])
+            condense(calls, rms_norm_of_rows, *arguments)
+            notes(calls[-1]).calls = ("spelled-out RMS norm",)
+
+
+def _is_eps(eps: Any) -> bool:
+    return is_plain_value(eps) if isinstance(eps, fx.Node) else is_number(eps) and eps >= 0
+
+
+def _is_frozen_norm(found: dict[str, Any], last: fx.Node) -> bool:
+    """Steady vectors are left to the sums. So is a norm of which only `x` needs a gradient, since
+    a sum does not save `x` as a batch norm would."""
+    x, vectors = found["x"], [found[name] for name in _VECTORS]
+    if not (_is_eps(found["eps"]) and all(map(floats, (x, *vectors))) and len(shape_of(x)) > 1):
+        return False
+    along_channels = (1, shape_of(x)[1], *[1] * (len(shape_of(x)) - 2))
+    factors = {shape_of(found[name]) for name in ("factor", "shift")}
+    return (
+        all(shape_of(vector) == along_channels[1:2] for vector in vectors)
+        and factors <= {along_channels, along_channels[1:]}
+        and not (is_steady(found["factor"]) or any(map(records_gradients, vectors[:2])))
+        and (records_gradients(found["weight"]) or not records_gradients(last))
+    )
+
+
+def _is_rms_norm(found: dict[str, Any], calls: tuple[fx.Node, ...]) -> bool:
+    x, weight = found["x"], found.get("weight")
+    if not (_is_eps(found["eps"]) and floats(x) and shape_of(x)):
+        return False
+    conversions = (node for node in calls if name_of(node) in _CONVERSIONS)
+    # An input of the model could have another length in another call, and then broadcast.
+    is_weight = weight and floats(weight) and (notes(weight).is_weight or is_steady(weight))
+    return (
+        dtype_of(found["wide"]).itemsize >= 4
+        and all(_only_converts(node, dtype_of(x)) for node in conversions)
+        and (weight is None or bool(is_weight and shape_of(weight) == shape_of(x)[-1:]))
+    )
+
+
+def _only_converts(node: fx.Node, own_type: torch.dtype) -> bool:
+    is_plain = not node.kwargs and node.args[1:] in ((), (dtype_of(node),))
+    return is_plain and dtype_of(node) in (torch.float32, own_type)

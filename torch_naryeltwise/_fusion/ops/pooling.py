@@ -1,0 +1,91 @@
+"""Pooling and the mean of whole maps go to this package's kernels, in channels_last on CUDA."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ..graph.guards import UncoveredCallError
+from ..graph.layouts import Layout, Rule, dense, is_like_channels_last
+from ..graph.notes import shape_of
+from ..graph.op_table import Op, averages_whole_maps, pair
+from .fusion import Fusion, Producer
+from .plan import Plan
+from .sum_sites import STRIDED
+from .upsampling import is_resampled_map
+
+_private_ops = torch.ops.torch_naryeltwise
+
+
+def fuse_pooling(plan: Plan) -> None:
+    for node in plan.graph.nodes:
+        op = plan.fusible(node, "max_pool", "average_pool", "adaptive_pool", "mean")
+        is_map = op and is_resampled_map(plan, node, x := op.operands[0])
+        if (
+            op
+            and is_map
+            and plan.may_have_rows_of_channels(x)
+            and (producer := _producer(node, op))
+        ):
+            plan.add(Fusion((node,), producer))
+
+
+def _producer(node: fx.Node, op: Op) -> Producer | None:
+    if averages_whole_maps(node):
+        # A pooling to one pixel keeps the memory format, and `mean` does not.
+        rule = partial(_layout_of_means, len(shape_of(node)), op.kind != "mean")
+        return Producer("pooling", op.operands, partial(_compute_means, rule), layout_rule=rule)
+    if "kernel_size" not in op.options:
+        return None
+    size, stride, padding, *flags = op.options.values()
+    pairs: Any = [pair(size), pair(stride or size), pair(padding)]
+    if not (all(pairs) and all(type(flag) is bool for flag in flags)):
+        return None
+    window = _Window(op.kind == "max_pool", *pairs, *flags)
+    # It never works in place, since a window reads its neighbours' pixels.
+    return Producer("pooling", op.operands, window.compute, layout_rule=window.layout, **STRIDED)
+
+
+class _Window(NamedTuple):
+    """The arguments of the op `_pool_windows`."""
+
+    is_max: bool
+    size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    ceil_mode: bool
+    counts_padding: bool = False
+
+    def places_along(self, axis: int, pixels: int) -> int:
+        size, stride, padding = self.size[axis], self.stride[axis], self.padding[axis]
+        last = (pixels + 2 * padding - size + self.ceil_mode * (stride - 1)) // stride
+        # No window starts in the padding at the end.
+        return last if last * stride >= pixels + padding else last + 1
+
+    @lru_cache(1024)  # noqa: B019
+    def layout(self, x: Layout) -> Layout:
+        batch, channels, *sides = x[0]
+        places = [self.places_along(axis, side) for axis, side in enumerate(sides)]
+        if min(channels, *sides, *places) < 1:
+            raise UncoveredCallError("a pooling's input or result is empty")
+        return dense((batch, channels, *places), is_like_channels_last(x))
+
+    def compute(self, operands: Sequence[Tensor], out: Tensor | None) -> Tensor:
+        (x,) = operands
+        out = x.new_empty_strided(*self.layout((x.shape, x.stride()))) if out is None else out
+        _private_ops._pool_windows.default(x, *self, out)
+        return out
+
+
+@lru_cache(1024)
+def _layout_of_means(rank: int, keeps_format: bool, x: Layout) -> Layout:
+    if 0 in x[0]:
+        raise UncoveredCallError("a mean's input is empty")
+    return dense((*x[0][:2], 1, 1)[:rank], keeps_format and is_like_channels_last(x))
+
+
+def _compute_means(rule: Rule, operands: Sequence[Tensor], out: None) -> Any:
+    (x,) = operands
+    return _private_ops._mean_of_maps.default(x).as_strided(*rule((x.shape, x.stride())))

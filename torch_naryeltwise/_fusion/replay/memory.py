@@ -1,0 +1,48 @@
+"""Copies of a call's tensors, which may be any views: expanded, overlapping or full of gaps."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+Backup = tuple[Tensor, Tensor]
+
+_WIDEST_GAP = 8
+
+
+def memory_of(x: Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+def distinct_elements(x: Tensor) -> Tensor:
+    """An expanded dimension cannot be written, but its one real element can."""
+    strides = x.stride()
+    return x if all(strides) else x[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def back_up(leaves: Iterable[Any]) -> list[Backup]:
+    distinct = (distinct_elements(x) for x in leaves if isinstance(x, Tensor))
+    return [(tensor, tensor.clone()) for tensor in distinct]
+
+
+def put_back(backups: Iterable[Backup]) -> None:
+    for tensor, values in backups:
+        tensor.copy_(values)
+
+
+def empty_in_same_order(x: Tensor) -> Tensor:
+    """With the strides of `x`, unless it is a small part of its memory, as a tile of an image is.
+
+    Its gaps then shrink, but stay gaps. So PyTorch's calls lay their results out as they do for
+    `x`, and make a view or a copy of it as they do of `x`.
+    """
+    strides = list(x.stride())
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True))
+    if span > 2 * distinct_elements(x).numel():
+        old_span = new_span = 1
+        for stride, size, dim in sorted(zip(x.stride(), x.shape, range(x.dim()), strict=True)):
+            if stride:
+                strides[dim] = new_span + (stride != old_span) * min(new_span, _WIDEST_GAP)
+            if stride and size > 1:
+                old_span, new_span = stride * size, strides[dim] * size
+    return x.new_empty_strided(x.shape, strides)

@@ -1,1 +1,0 @@
-"""What a fused model consists of, and what runs when it is called."""
