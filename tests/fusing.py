@@ -92,7 +92,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
-        if not func.is_view and name not in ("convolution", "empty", "mean"):
+        if not func.is_view and name not in ("convolution", "empty_strided", "empty", "mean"):
             self.calls[name.replace("native_", "").replace("cudnn_", "").rstrip("_")] += 1
         return func(*args, **kwargs or {})
 

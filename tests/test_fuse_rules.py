@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emulated_cuda import use_gpu_rules
-from fusing import C, Parts, assert_same_answers, batch_norm, fuse_and_check, images, kernels_of
+from fusing import (
+    C,
+    Parts,
+    assert_alike,
+    assert_same_answers,
+    batch_norm,
+    fuse_and_check,
+    images,
+    kernels_of,
+)
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
@@ -248,6 +257,43 @@ def test_a_stack_keeps_its_layout_and_its_refusal(device):
     model = Parts(lambda m, x: torch.stack([m.bn(x), x[:1]]).sum(0)).to(device)
     with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
         ne.fuse(model, (images(device, 1),))(x)
+
+
+def add_in_place(a, b):
+    a += b
+    return a
+
+
+IN_PLACE = {
+    "a sum": lambda m, x, y: add_in_place(x * 2, y).relu(),
+    "a norm": lambda m, x, y: add_in_place(m.bn(x), y).relu(),
+    "a convolution": lambda m, x, y: add_in_place(m.bn(m.biased(x)), y).relu(),
+    "a group norm": lambda m, x, y: add_in_place(F.group_norm(x, 2), y),
+    "a layer norm": lambda m, x, y: F.layer_norm(add_in_place(x.clone(), y).mT, [4]),
+    "a slice": lambda m, x, y: add_in_place(m.bn(x)[:, :2], y[:, -2:]),
+    "padding": lambda m, x, y: add_in_place(F.pad(x[:, :2], (0, 0, 0, 0, 0, C - 2)), y),
+    "a part of a cat": lambda m, x, y: torch.cat([add_in_place(m.bn(x), y), y.tanh() + 1], 1),
+    "a chain": lambda m, x, y: (x * x).mul_(y),
+    "an unused result": lambda m, x, y: (add_in_place(m.bn(x), y), x)[1],
+}
+
+
+class TwoInputs(Parts):
+    def forward(self, x, y):
+        return self.function(self, x, y)
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_an_in_place_call_never_widens_its_target(name, layout, device, gpu_rules):
+    model = TwoInputs(IN_PLACE[name]).to(device, memory_format=layout)
+    narrow, wide = (torch.randn(4, C, 4, n).to(device, memory_format=layout) for n in (1, 2))
+    for example in (narrow, wide):
+        fused = ne.fuse(model, (example, example.clone()))
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+                fused(narrow, wide)
+        assert_alike(fused, model, wide, narrow)
 
 
 @pytest.mark.parametrize("sign, divisor", [(-1, 3e-7), (1, 3e-7), (-1, 1.1)])

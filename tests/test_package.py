@@ -1,5 +1,6 @@
 """What only a fresh process shows."""
 
+import ast
 import os
 import subprocess
 import sys
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from torch_naryeltwise import _fusion
 
 LEVELS = ["DEFAULT", "AVX2", "AVX512"]
 KERNEL_TESTS = ["every_kernel", "every_value", "known_answers", "random_calls", "norms"]
@@ -41,3 +44,19 @@ def test_the_demo_covers_every_family():
     families = ["eltwise", "shortcut", "activation_sum", "fused_sum", "normalize_bbox"]
     for family in [*families, "group_norm", "fuse"]:
         assert f"\n{family}: " in run.stdout
+
+
+# Each part of _fusion may import only those before it.
+LAYERS = ["report", "graph", "idioms", "ops", "passes", "program", "replay", "dynamo", "eager"]
+
+
+def test_the_imports_of_fusion_go_one_way():
+    root, arrows = Path(_fusion.__file__).parent, set()
+    for file in root.rglob("*.py"):
+        path = file.relative_to(root).with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(path) and node.module:
+                arrows.add((path[0], node.module.partition(".")[0]))
+    ranks = {name: rank for rank, name in enumerate([*LAYERS, "backend", "__init__"])}
+    assert len(arrows) > len(LAYERS)
+    assert not [(user, used) for user, used in arrows if ranks[user] < ranks[used]]

@@ -11,12 +11,12 @@ from .graph.analysis import Analysis, Target
 from .graph.derivation import Derivation
 from .graph.nodes import drop_unused
 from .graph.vectors import note_steady_calls
-from .idioms.activations import recognize_activations
+from .idioms.activations import find_activations
 from .idioms.biases import split_biases
 from .idioms.gates import merge_gates
-from .idioms.norms import recognize_norms
-from .idioms.shortcuts import recognize_shortcuts
-from .idioms.stacks import recognize_stacks
+from .idioms.norms import find_norms
+from .idioms.shortcuts import find_shortcuts
+from .idioms.stacks import expand_stacks
 from .ops.cats import assign_cat_buffers
 from .ops.chains import fuse_chains
 from .ops.convolutions import attach_convolutions
@@ -30,13 +30,7 @@ from .ops.upsampling import fuse_upsamplings
 from .report import Report
 
 # An idiom says if it has added nodes, of which the analysis would know nothing.
-_IDIOMS = (
-    merge_gates,
-    recognize_stacks,
-    recognize_activations,
-    recognize_norms,
-    recognize_shortcuts,
-)
+_IDIOMS = (merge_gates, expand_stacks, find_activations, find_norms, find_shortcuts)
 # A producer with an epilogue of its own comes before the sums, which take all that is left.
 _PRODUCERS = (fuse_norms, fuse_lp_norms, fuse_pooling, fuse_chains, fuse_sums)
 _ATTACHMENTS = (fuse_upsamplings, attach_convolutions)

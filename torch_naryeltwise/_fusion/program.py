@@ -39,9 +39,8 @@ class Version:
 
     def derive(self, inputs: Sequence[Any]) -> Any:
         """What `function` takes after the inputs. None if the CPU finds a limit exceeded."""
-        return (
-            self.derivation.kernel.run(*self.derivation.gather(*inputs)) if self.derivation else ()
-        )
+        derivation = self.derivation
+        return derivation.kernel.run(*derivation.gather(*inputs)) if derivation else ()
 
 
 class Program:
@@ -61,10 +60,8 @@ class Program:
         derivation = self.version.derivation
         if not derivation.reports_late:
             return self.version
-        seen, has_alarm = (
-            native.sum_versions(derivation.weights(*inputs)),
-            derivation.kernel.has_alarm(),
-        )
+        seen = native.sum_versions(derivation.weights(*inputs))
+        has_alarm = derivation.kernel.has_alarm()
         if seen == self._weights_seen and not has_alarm:
             self._waits = 0
         elif not torch.cuda.is_current_stream_capturing():

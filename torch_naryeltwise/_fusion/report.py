@@ -27,9 +27,7 @@ class Report:
     def __str__(self) -> str:
         totals = Counter(outcome for _, _, outcome in self.fused)
         details = ", ".join(f"{count} {outcome}" for outcome, count in totals.most_common())
-        summary = (
-            f"{len(self.fused)} fused{details and f' ({details})'}, {len(self.skipped)} skipped"
-        )
+        fused = f"{len(self.fused)} fused{details and f' ({details})'}"
         tables = (
             _table(("fused in", "calls", "into"), self.fused),
             _table(("skipped in", "call", "because"), self.skipped),
@@ -37,7 +35,7 @@ class Report:
             _table(("replayed in", "CUDA graphs", "remark"), self.replayed),
             "\n".join(self.advice),
         )
-        return "\n\n".join([*filter(None, tables), summary])
+        return "\n\n".join([*filter(None, tables), f"{fused}, {len(self.skipped)} skipped"])
 
 
 def _table(titles: Row, rows: list[Row]) -> str:

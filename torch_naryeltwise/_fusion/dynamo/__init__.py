@@ -1,1 +1,1 @@
-"""The front end of `torch.compile`, which gets its graphs and their guards from Dynamo."""
+"""What only the back end needs: notes from Dynamo's fake values, and the passes for training."""

@@ -8,15 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ..graph.analysis import Target
-from ..graph.notes import (
-    HALF_TYPES,
-    device_of,
-    dtype_of,
-    floats,
-    notes,
-    records_gradients,
-    shape_of,
-)
+from ..graph.notes import HALF_TYPES, dtype_of, facts_of, floats, notes, records_gradients
 from ..graph.op_table import read
 from .gradient_joins import is_plain_autograd
 
@@ -49,11 +41,11 @@ def batch_weight_casts(graph: fx.Graph, target: Target) -> None:
             number, elements = number + 1, 0
         for weight in op.options.values() if op else ():
             if _can_be_batched(weight, node) and target.is_on_gpu(weight):
-                elements += shape_of(weight).numel()
+                shape, _, _, device = facts_of(weight)
+                elements += shape.numel()
                 if elements > _MOST_ELEMENTS:
-                    number, elements = number + 1, shape_of(weight).numel()
-                kind = dtype_of(node), device_of(node), fed[node], number
-                batches[kind].append((weight, node))
+                    number, elements = number + 1, shape.numel()
+                batches[dtype_of(node), device, fed[node], number].append((weight, node))
     for (dtype, *_), uses in batches.items():
         if len(uses) < _FEWEST_WEIGHTS:
             continue
@@ -93,9 +85,9 @@ def _can_be_batched(weight: Any, layer: fx.Node) -> bool:
 
 
 def cast_all(dtype: torch.dtype, *tensors: Tensor) -> Any:
-    return (
-        _CastAll.apply(dtype, *tensors) if is_plain_autograd() else [x.to(dtype) for x in tensors]
-    )
+    if is_plain_autograd():
+        return _CastAll.apply(dtype, *tensors)
+    return [x.to(dtype) for x in tensors]
 
 
 class _CastAll(torch.autograd.Function):

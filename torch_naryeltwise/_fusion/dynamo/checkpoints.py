@@ -5,6 +5,7 @@ batch norm's statistics once where eager PyTorch does so twice.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,44 +27,25 @@ def restore_checkpoints(module: fx.GraphModule, graph: fx.Graph, rewrite: Rewrit
         policy = body.meta.get("_checkpoint_context_fn")
         function = body.forward if policy else rewrite(body, weights)
         options = {**node.kwargs, "context_fn": policy} if policy else dict(node.kwargs)
-        node.target, node.args, node.kwargs = (
-            _Checkpoint(function, weights, options),
-            tuple(inputs),
-            {},
-        )
+        node.target = partial(_checkpoint, function, weights, options)
+        node.target.__name__, node.args, node.kwargs = "checkpoint", tuple(inputs), {}
         if not attribute.users:
             graph.erase_node(attribute)
 
 
-class _Checkpoint:
+def _checkpoint(function: Any, weights: list[bool], options: dict[str, Any], *inputs: Any) -> Any:
     """Dynamo has made arguments of the weights that the body uses.
 
     `checkpoint` checks the versions of its arguments, which a batch norm's counter would fail. So
     the weights go around it again, except where the reentrant kind must pass their gradients on.
     """
+    is_reentrant, count = options.get("use_reentrant") is not False, len(inputs)
+    bypassing = {
+        i: x for i, x in enumerate(inputs) if weights[i] and not (is_reentrant and x.requires_grad)
+    }
 
-    __name__ = "checkpoint"
+    def run(*others: Any) -> Any:
+        rest = iter(others)
+        return function(*[bypassing[i] if i in bypassing else next(rest) for i in range(count)])
 
-    def __init__(
-        self, function: Callable[..., Any], weights: Sequence[bool], options: dict[str, Any]
-    ) -> None:
-        self._function, self._weights, self._options = function, weights, options
-
-    def __call__(self, *inputs: Any) -> Any:
-        is_reentrant = self._options.get("use_reentrant") is not False
-        bypassing = {
-            i: x
-            for i, x in enumerate(inputs)
-            if self._weights[i] and not (is_reentrant and x.requires_grad)
-        }
-        count = len(inputs)
-
-        def run(*others: Any) -> Any:
-            rest = iter(others)
-            return self._function(
-                *[bypassing[i] if i in bypassing else next(rest) for i in range(count)]
-            )
-
-        return checkpoint(
-            run, *[x for i, x in enumerate(inputs) if i not in bypassing], **self._options
-        )
+    return checkpoint(run, *[x for i, x in enumerate(inputs) if i not in bypassing], **options)

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensor
 
 from ..graph.aliasing import Aliasing
 from ..graph.notes import FLOATS, TensorFacts, floats, is_plain_value, notes, records_gradients
-from ..graph.op_table import name_of, read
+from ..graph.op_table import CONVERSIONS, name_of, read
 from ..graph.writes import CHANGES_LAYOUT, written_arguments
 from .gradient_joins import is_plain_autograd
 
@@ -21,9 +21,7 @@ _KNOWN_MODULES = re.compile(r"(torch|_?operator|builtins|math)(\.|$)")
 # These have no result, as the calls that switch a mode do, but change nothing.
 _LOGGING_OR_CHECKING = re.compile(r"_(log_api_usage|check|assert)")
 # These give their input back where it needs no change. Any other call that does so has written it.
-_MAY_RETURN_INPUT = re.compile(
-    r"to|type(_as)?|float|half|bfloat16|double|cpu|cuda|contiguous|flatten"
-)
+_MAY_RETURN_INPUT = {*CONVERSIONS, "cpu", "cuda", "contiguous", "flatten"}
 # `dynamic=True` makes inputs of these calls' floats, though it guards their values all the same.
 _READ_FLOATS = ("leaky_relu", "hardtanh", "dropout", "batch_norm", "group_norm", "layer_norm")
 
@@ -58,7 +56,7 @@ def may_differentiate(graph: fx.Graph) -> bool:
 def note_inference(graph: fx.Graph) -> None:
     """For a graph that records no gradients. Any of its inputs may share memory with a weight."""
     aliasing = Aliasing(graph)
-    are_steady = not (aliasing.may_write_inputs() or aliasing.may_update_statistics())
+    are_steady = not (aliasing.may_write_inputs() or aliasing.updates)
     for node in graph.nodes:
         notes(node).records_gradients = False
         notes(node).is_steady = are_steady and notes(node).is_weight
@@ -91,23 +89,20 @@ def _fixed(number: Any) -> Any:
 
 
 def _note_value(node: fx.Node) -> None:
-    value = _value_of(node)
+    value, own = _value_of(node), notes(node)
     if isinstance(value, _NUMBERS):
-        notes(node).value = _fixed(value)
+        own.value = _fixed(value)
     elif isinstance(value, tuple) and value and all(isinstance(x, _NUMBERS) for x in value):
-        notes(node).value = tuple(map(_fixed, value))
+        own.value = tuple(map(_fixed, value))
     elif isinstance(value, Tensor):
-        notes(node).records_gradients = value.requires_grad
+        own.records_gradients = value.requires_grad
         if not (value.is_floating_point() or value.is_complex()):
-            notes(node).is_discrete = True
+            own.is_discrete = True
         elif _is_ordinary(value):
             shape, strides = _example_sizes(value.shape), _example_sizes(value.stride())
             if None not in shape + strides:
-                notes(node).floats = TensorFacts(
-                    torch.Size(shape), strides, value.dtype, value.device
-                )
-            if value.dim() > 1 and _fixed(value.shape[1]) is _SYMBOLIC:
-                notes(node).has_symbolic_width = True
+                own.floats = TensorFacts(torch.Size(shape), strides, value.dtype, value.device)
+            own.has_symbolic_width = value.dim() > 1 and _fixed(value.shape[1]) is _SYMBOLIC
 
 
 def _is_ordinary(value: Tensor) -> bool:
@@ -141,7 +136,7 @@ def _note_effects(node: fx.Node) -> None:
     if read(node) or is_plain_value(node) or _LOGGING_OR_CHECKING.match(name):
         return
     inputs = [x for x in map(_value_of, node.all_input_nodes) if isinstance(x, Tensor)]
-    returns_input = any(x is value for x in inputs) and not _MAY_RETURN_INPUT.fullmatch(name)
+    returns_input = any(x is value for x in inputs) and name not in _MAY_RETURN_INPUT
     declares_write = any(written_arguments(node.target, name, node.args, node.kwargs))  # type: ignore[arg-type]
     notes(node).writes = returns_input or declares_write or _is_opaque(node)
     notes(node).switches_mode = value is None and not inputs

@@ -12,7 +12,7 @@ from torch import nn
 from ..report import Report
 from .graph import NEEDS_GRADIENTS, FusedGraph, Miss
 from .tracer.call import Call, is_being_captured
-from .tracer.errors import Assignment, Failed, Untraceable
+from .tracer.errors import Failed, Untraceable
 from .tracer.watcher import can_watch, has_hooks
 
 Build = Callable[[Call], FusedGraph]
@@ -41,10 +41,7 @@ class Refusal:
         self._module, self._culprit, self.child = map(_weakly, (module, error.culprit, error.child))
         self._path = error.where.split(".") if error.where else []
         self._state = self._culprits_state()
-        owner, self._name = (
-            (error.module, error.name) if isinstance(error, Assignment) else (None, "")
-        )
-        self._owner = _weakly(owner)
+        self._owner, self._name = _weakly(error.assigned[0]), error.assigned[1]
         self._first_value = self._last_value = self._assigned_value()
         self._quiet_calls = 0
 
@@ -86,7 +83,7 @@ class GraphCache:
         self._patience = 1
         self._lock = threading.RLock()
         self._fallbacks: dict[tuple[str, str], None] = {}
-        self._unfit_arguments = ""
+        self.unfit_arguments = ""  # why no graph could take the arguments of some call
         _CACHES.add(self)
 
     def answer(self, call: Call, module: nn.Module, build: Build) -> Any:
@@ -194,12 +191,8 @@ class GraphCache:
         if (outcome, reason) not in self._fallbacks:
             self._fallbacks = dict.fromkeys([*self._fallbacks, (outcome, reason)][-4:])
 
-    def note_arguments(self, reason: str) -> None:
-        """For a call whose arguments no graph can take."""
-        self._unfit_arguments = reason
-
     def is_untried(self) -> bool:
-        return not (self._kinds or self._fallbacks or self._unfit_arguments)
+        return not (self._kinds or self._fallbacks or self.unfit_arguments)
 
     def describe(self, module: nn.Module) -> tuple[Report, bool]:
         """Also says whether a graph stands for the whole module."""
@@ -214,7 +207,7 @@ class GraphCache:
         for change in dict.fromkeys(filter(None, (g.snapshot.change() for g in graphs))):
             report.fallen_back.append(("", "a new graph at its next call", f"{change} has changed"))
         reasons = [refusal.reason for refusal in refusals if refusal.holds()]
-        for reason in dict.fromkeys(filter(None, [*reasons, self._unfit_arguments])):
+        for reason in dict.fromkeys(filter(None, [*reasons, self.unfit_arguments])):
             if graphs or self._fallbacks:
                 report.fallen_back.append(("", _OWN_CODE, reason))
             else:

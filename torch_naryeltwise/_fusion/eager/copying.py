@@ -86,9 +86,8 @@ class ModelCopy:
         except Exception as error:
             raise_if_interruption(error)
             culprit = _uncopyable_attribute(self._original, seeds | {id(m): m for m in modules})
-            raise TypeError(
-                f"fuse: it copies the model, but cannot copy {culprit}: {error}"
-            ) from error
+            message = f"fuse: it copies the model, but cannot copy {culprit}: {error}"
+            raise TypeError(message) from error
 
     def _complete(self, module: nn.Module) -> None:
         """A GraphModule copies itself without its mode, its hooks and its other attributes."""

@@ -55,7 +55,7 @@ def fuse(
         for module in _exported_modules(copied.model):
             module.training = False
         args, kwargs = _cloned((args, dict(example_kwargs or {})))
-        record = record_example(copied.model, args, kwargs)
+        record = record_example(copied.model, (args, kwargs))
         install(copied.model, record | {"cuda_graphs": cuda_graphs})
         _run_example(copied, args, kwargs)
     return cast(Model, copied.model)
@@ -93,7 +93,7 @@ def _run_example(copied: ModelCopy, args: tuple[Any, ...], kwargs: dict[str, Any
         return
     pairs = copied.pairs()
     watched = pairs if copied.may_reach_the_original() else []
-    with restored_state(watched) as reached, restored_state((b, a) for a, b in pairs):
+    with restored_state(watched) as reached, restored_state([(b, a) for a, b in pairs]):
         fused(*args, **kwargs)
     copied.renew_iterators()
     if reached:
@@ -111,7 +111,7 @@ def explain(fused: nn.Module) -> str:
     forward = forward_of(fused) if isinstance(fused, nn.Module) else None
     if forward is None:
         raise _arguments.wrong_type("explain", "fused", "a result of fuse", fused)
-    if forward.is_whole_model and forward.cache.is_untried():
+    if forward.is_root and forward.cache.is_untried():
         # A copy that has not been called yet has no graph.
         with torch._C._InferenceMode(False):
             torch._C._set_grad_enabled(False)

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from .tracer.reach import MODEL_RECORD
 
 
-def record_example(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    return {"example": _outline((args, kwargs)), "weight_type": _placement(model)[1]}
+def record_example(model: nn.Module, args_and_kwargs: tuple[Any, Any]) -> dict[str, Any]:
+    return {"example": _outline(args_and_kwargs), "weight_type": _placement(model)[1]}
 
 
 def stand_in_example(model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -34,19 +34,11 @@ class FusedForward:
     """
 
     # Its dict stays empty, since `functools.wraps` would copy that into a wrapper.
-    __slots__ = (
-        "__dict__",
-        "__weakref__",
-        "_is_called_whole",
-        "_owner",
-        "_runs",
-        "cache",
-        "is_whole_model",
-    )
+    __slots__ = ("__dict__", "__weakref__", "_is_opaque", "_owner", "_runs", "cache", "is_root")
 
-    def __init__(self, module: nn.Module, is_whole_model: bool) -> None:
-        self.is_whole_model, self.cache = is_whole_model, GraphCache()
-        self._is_called_whole = is_called_whole(module)
+    def __init__(self, module: nn.Module, is_root: bool) -> None:
+        self.is_root, self.cache = is_root, GraphCache()
+        self._is_opaque = is_called_whole(module)
         self._runs: _Runs | None = None
         self._owner = Owner(module, self._let_go)
 
@@ -80,7 +72,7 @@ class FusedForward:
         if is_dynamo_compiling():
             pass
         elif watcher := current_watcher():
-            if self._is_called_whole and watcher.unwatched is None:
+            if self._is_opaque and watcher.unwatched is None:
                 return call_whole(watcher, self, args, kwargs)
         elif is_compiling() or torch._C._is_tracing():
             pass
@@ -100,39 +92,38 @@ class FusedForward:
 
     def _build(self, call: Call) -> FusedGraph:
         cuda_graphs = vars(self.module)[MODEL_RECORD].get("cuda_graphs", False)
-        return build_graph(self.module, self.own(), call, self.is_whole_model, cuda_graphs)
+        return build_graph(self.module, self.own(), call, self.is_root, cuda_graphs)
 
     def try_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether a graph answers this call of the module. No other code of the model runs."""
         module = self.module
         is_direct = module.forward is self and not (has_hooks(module) or module.training)
-        call = self._read_call(args, kwargs) if is_direct else None
-        if call is None:
-            return False
-        return not isinstance(self.cache.answer(call, module, self._build), (Miss, Refusal))
+        if is_direct and (call := self._read_call(args, kwargs)):
+            return not isinstance(self.cache.answer(call, module, self._build), (Miss, Refusal))
+        return False
 
     def _read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """None if no graph can take these arguments."""
         is_transformed = torch._C._are_functorch_transforms_active()
-        if self._is_called_whole or is_transformed or forward_ad._current_level >= 0:
+        if self._is_opaque or is_transformed or forward_ad._current_level >= 0:
             return None
         try:
             return Call(args, kwargs)
         except Untraceable as error:
-            self.cache.note_arguments(str(error))
+            self.cache.unfit_arguments = str(error)
             return None
 
     def _runs_around(self, refusal: Refusal) -> "_Runs | None":
         module, child = self.module, refusal.child()
         if type(module) is not nn.Sequential or OWN_FORWARD in vars(module) or child is None:
             return None
-        if self._runs is None or not self._runs.fit(module, child):
+        if self._runs is None or self._runs.made_for != [child, *module]:
             self._runs = _Runs(module, child)
         return self._runs
 
     def describe(self) -> tuple[Report, bool]:
         report, is_covered = self.cache.describe(self.module)
-        if self.module.training and self.is_whole_model:
+        if self.module.training and self.is_root:
             report.fallen_back.append(("", "its own code", "it is in training mode"))
         for run in self._runs.fused if self._runs and not is_covered else ():
             part, names = run.describe()[0], list(run.module._modules)
@@ -162,7 +153,7 @@ class FusedForward:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FusedForward":
         twin = copy.deepcopy(self.module, memo)
-        return forward_of(twin) or FusedForward(twin, self.is_whole_model)
+        return forward_of(twin) or FusedForward(twin, self.is_root)
 
 
 def forward_of(module: nn.Module) -> FusedForward | None:
@@ -183,7 +174,7 @@ class _Runs:
     """A Sequential that cannot be traced as a whole, with each run of plain layers fused alone."""
 
     def __init__(self, module: nn.Sequential, obstacle: nn.Module) -> None:
-        self._obstacle, self._layers = obstacle, list(module)
+        self.made_for = [obstacle, *module]
         self._steps: list[Any] = []
         self.fused: list[FusedForward] = []
 
@@ -196,13 +187,10 @@ class _Runs:
             if are_plain and len(layers) > 1:
                 run = nn.Sequential(layers)
                 vars(run).update({MODEL_RECORD: vars(module)[MODEL_RECORD], "training": False})
-                self.fused.append(FusedForward(run, is_whole_model=False))  # It outlives `run`.
+                self.fused.append(FusedForward(run, is_root=False))  # It outlives `run`.
                 self._steps.append(self.fused[-1])
             else:
                 self._steps += layers.values()
-
-    def fit(self, module: nn.Sequential, obstacle: nn.Module) -> bool:
-        return obstacle is self._obstacle and list(module) == self._layers
 
     def __call__(self, input: Any) -> Any:
         for step in self._steps:

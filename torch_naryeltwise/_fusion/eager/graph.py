@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,18 +20,16 @@ from ..replay.replays import Replays, replay_device, saves_launches
 from ..report import Report
 from .advice import work_in
 from .tracer.call import Call, is_being_captured
-from .tracer.errors import Untraceable
-from .tracer.reach import MODEL_RECORD
 from .tracer.structures import unflatten
-from .tracer.tracing import Trace, refuse_host_work, trace
+from .tracer.tracing import Trace, find_host_work, trace
 
 
+@dataclass(frozen=True)
 class Miss:
     """In place of a result: the graph has stopped, and has left no mark."""
 
-    def __init__(self, reason: str, may_pass: bool = False) -> None:
-        self.reason = reason
-        self.may_pass = may_pass  # Another call of the same sizes may go better.
+    reason: str
+    may_pass: bool = False  # Another call of the same sizes may go better.
 
 
 NEEDS_GRADIENTS = Miss("a weight requires grad", may_pass=True)
@@ -40,12 +39,7 @@ class FusedGraph:
     """With a `gpu`, its calls are replayed there from CUDA graphs, unless it has `host_work`."""
 
     def __init__(
-        self,
-        traced: Trace,
-        call: Call,
-        is_whole_model: bool,
-        gpu: torch.device | None,
-        host_work: str,
+        self, traced: Trace, call: Call, is_root: bool, gpu: torch.device | None, host_work: str
     ) -> None:
         self.sizes = call.sizes  # of the call that was traced
         self.snapshot, self._grad_mode = traced.snapshot, traced.grad_mode
@@ -53,14 +47,12 @@ class FusedGraph:
         # A layer that is called as a whole has weights that are no inputs of the graph.
         self._tensors = traced.snapshot.tensors()
         self._host_work, self._is_asked_to_replay = host_work, gpu is not None
-        target = Target.of(
-            traced.graph, False, may_stop=True, has_unseen_readers=not is_whole_model
-        )
+        target = Target.of(traced.graph, False, may_stop=True, has_unseen_readers=not is_root)
         self._program = Program(traced.graph, target, lambda graph, _: compile_graph(graph))
         version = self._program.version
         self._may_write_inputs = version.may_write_inputs
         self._replays: Replays | None = None
-        if gpu and not host_work and saves_launches(version.graph, is_whole_model):
+        if gpu and not host_work and saves_launches(version.graph, is_root):
             self._replays = Replays(call, self._weights, gpu, self._may_write_inputs)
 
     def suits(self, call: Call) -> bool:
@@ -108,34 +100,17 @@ class FusedGraph:
 
 
 def build_graph(
-    module: nn.Module,
-    forward: Callable[..., Any],
-    call: Call,
-    is_whole_model: bool,
-    cuda_graphs: bool,
+    module: nn.Module, forward: Callable[..., Any], call: Call, is_root: bool, cuda_graphs: bool
 ) -> FusedGraph:
     """Raises `Untraceable`."""
-    replayed_on = replay_device(call.leaves) if cuda_graphs else None
+    gpu = replay_device(call.leaves) if cuda_graphs else None
 
     def build(device: torch.device) -> FusedGraph:
         # The trace finds writes by version counters, which inference tensors lack.
         with torch.inference_mode(False), torch.set_grad_enabled(call.grad_mode):
             with nullcontext() if device.type == "cpu" else device:
                 traced = trace(module, forward, call)
-                host_work = _host_work(module, forward, call, replayed_on) if replayed_on else ""
-            return FusedGraph(traced, call, is_whole_model, replayed_on, host_work)
+                host_work = find_host_work(module, forward, call, gpu) if gpu else ""
+            return FusedGraph(traced, call, is_root, gpu, host_work)
 
     return native.call_isolated(partial(build, torch.get_default_device()))  # type: ignore[no-any-return]
-
-
-def _host_work(
-    module: nn.Module, forward: Callable[..., Any], call: Call, gpu: torch.device
-) -> str:
-    """Raises `Untraceable` instead if the module has parts, which may then be replayed."""
-    try:
-        refuse_host_work(module, forward, call, gpu)
-    except Untraceable as refusal:
-        if any(MODEL_RECORD in vars(part) for part in module.modules() if part is not module):
-            raise
-        return str(refusal)
-    return ""

@@ -16,29 +16,29 @@ from .forward import FusedForward, forward_of
 from .tracer.layers import is_called_whole
 from .tracer.reach import MODEL_RECORD, OWN_FORWARD
 
+_HOMES_OF_LAYERS = ("torch.nn.", "torch.ao.", "torch._dynamo.", "torch_naryeltwise.")
+
 
 def install(model: nn.Module, record: dict[str, Any]) -> None:
     """`record` is plain data that the model's modules share."""
     for module in model.modules():
         attributes, forward = vars(module), forward_of(module)
         if forward:
-            forward.is_whole_model = module is model
+            forward.is_root = module is model
         elif module is model or _may_hold_a_chain(module):
             # The instance's own forward gets another name. TorchScript has only such a one.
             if "forward" in attributes or isinstance(module, torch.jit.ScriptModule):
                 attributes[OWN_FORWARD] = module.forward
-            _install_on(module, is_whole_model=module is model)
+            _install_on(module, is_root=module is model)
         else:
             continue
         attributes[MODEL_RECORD] = record
 
 
-def restore(
-    make: Callable[..., nn.Module], arguments: tuple[Any, ...], is_whole_model: bool
-) -> nn.Module:
+def restore(make: Callable[..., nn.Module], arguments: tuple[Any, ...], is_root: bool) -> nn.Module:
     """Pickles call this as `torch_naryeltwise._fusion.restore`, so its arguments must stay."""
     module = make(*arguments)
-    _install_on(module, is_whole_model)
+    _install_on(module, is_root)
     return module
 
 
@@ -49,14 +49,12 @@ def _may_hold_a_chain(module: nn.Module) -> bool:
     kind = type(module)
     if isinstance(module, torch.jit.ScriptModule) or kind.forward is nn.Module.forward:
         return is_called_whole(module)
-    is_layer = kind.__module__.startswith(
-        ("torch.nn.", "torch.ao.", "torch._dynamo.", "torch_naryeltwise.")
-    )
+    is_layer = kind.__module__.startswith(_HOMES_OF_LAYERS)
     return not is_layer or isinstance(module, nn.Sequential) or is_called_whole(module)
 
 
-def _install_on(module: nn.Module, is_whole_model: bool) -> None:
-    forward = vars(module)["forward"] = FusedForward(module, is_whole_model)
+def _install_on(module: nn.Module, is_root: bool) -> None:
+    forward = vars(module)["forward"] = FusedForward(module, is_root)
     vars(module).update({method.__name__: MethodType(method, forward) for method in _METHODS})
 
 
@@ -85,7 +83,7 @@ def _plain_twin(forward: FusedForward) -> nn.Module:
 def __reduce_ex__(forward: FusedForward, protocol: int) -> Any:
     reduced: Any = _twin_without_overrides(forward).__reduce_ex__(protocol)
     make, arguments, *rest = reduced
-    return restore, (make, arguments, forward.is_whole_model), *rest
+    return restore, (make, arguments, forward.is_root), *rest
 
 
 def _replicate_for_data_parallel(forward: FusedForward) -> nn.Module:
@@ -108,9 +106,4 @@ def _apply(forward: FusedForward, *args: Any, **kwargs: Any) -> nn.Module:
     return result
 
 
-_METHODS: tuple[Callable[..., Any], ...] = (
-    __reduce_ex__,
-    _replicate_for_data_parallel,
-    __prepare_scriptable__,
-    _apply,
-)
+_METHODS: Any = __reduce_ex__, _replicate_for_data_parallel, __prepare_scriptable__, _apply

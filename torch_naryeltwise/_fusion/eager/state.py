@@ -3,8 +3,7 @@
 import pickle
 import random
 from array import array
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .tracer.builtin_calls import CONTAINERS
+from .tracer.snapshot import Snapshot
+
 # Puts a part back as it was, and says whether it had changed.
 Undo = Callable[[], bool]
 
@@ -20,42 +22,41 @@ _ALL = slice(None)
 
 
 @contextmanager
-def restored_state(pairs: Iterable[tuple[Any, Any]]) -> Iterator[list[Any]]:
+def restored_state(pairs: list[tuple[Any, Any]]) -> Iterator[list[Any]]:
     """Each pair is a part to restore, and an equal one that stays as it is.
 
     Gives a list, which then holds the parts that had changed.
     """
-    undos = [(part, undo) for part, twin in pairs for undo in _undos_of(part, twin)]
-    changed: list[Any] = []
+    undos = [(part, undo) for part, twin in pairs if (undo := _undo_of(part, twin))]
+    owners = {id(vars(x)): x for x, _ in pairs if isinstance(getattr(x, "__dict__", None), dict)}
+    containers = [*(x for x, _ in pairs if isinstance(x, CONTAINERS)), *map(vars, owners.values())]
+    snapshot, changed = Snapshot(), list[Any]()
+    for container in containers:
+        snapshot.add_container(container, "")
     try:
         yield changed
     finally:
         changed += [part for part, undo in undos if undo()]
+        changed += [owners.get(id(x), x) for x in snapshot.undo_changes(containers)]
 
 
-def _undos_of(part: Any, twin: Any) -> Iterator[Undo]:
-    if isinstance(part, Tensor):
-        if part.layout is torch.strided:
-            yield _for_tensor(part, twin)
-    elif isinstance(part, (dict, list, set, deque)):
-        yield _for_container(part)
-    elif isinstance(part, np.ndarray):
-        yield _for_value(part.tobytes, lambda _: np.copyto(part, twin))
-    elif isinstance(part, (bytearray, array)):
-        yield _for_value(partial(part.__getitem__, _ALL), partial(part.__setitem__, _ALL))
-    elif isinstance(part, (np.random.RandomState, np.random.BitGenerator)):
+def _undo_of(part: Any, twin: Any) -> Undo | None:
+    if isinstance(part, Tensor) and part.layout is torch.strided:
+        return _for_tensor(part, twin)
+    if isinstance(part, np.ndarray):
+        return _for_value(part.tobytes, lambda _: np.copyto(part, twin))
+    if isinstance(part, (bytearray, array)):
+        return _for_value(partial(part.__getitem__, _ALL), partial(part.__setitem__, _ALL))
+    if isinstance(part, (np.random.RandomState, np.random.BitGenerator)):
         numbers: Any = part
-        yield _for_value(
+        return _for_value(
             lambda: pickle.dumps(numbers.__getstate__()),
             lambda state: numbers.__setstate__(pickle.loads(state)),
         )
-    elif isinstance(part, random.Random):
-        yield _for_value(part.getstate, part.setstate)
-    elif isinstance(part, torch.Generator):
+    if isinstance(part, torch.Generator):
         state = part.get_state()
-        yield _for_value(lambda: part.get_state().tolist(), lambda _: part.set_state(state))
-    if isinstance(getattr(part, "__dict__", None), dict):
-        yield _for_container(vars(part))
+        return _for_value(lambda: part.get_state().tolist(), lambda _: part.set_state(state))
+    return _for_value(part.getstate, part.setstate) if isinstance(part, random.Random) else None
 
 
 def _for_value(read: Callable[[], Any], write: Callable[[Any], Any]) -> Undo:
@@ -68,20 +69,6 @@ def _for_value(read: Callable[[], Any], write: Callable[[Any], Any]) -> Undo:
         return has_changed
 
     return undo
-
-
-def _for_container(container: Any) -> Undo:
-    contents = dict(container) if isinstance(container, dict) else list(container)
-
-    def identities() -> list[int]:
-        items = (*container, *container.values()) if isinstance(container, dict) else container
-        return [id(item) for item in items]
-
-    def refill(_: object) -> None:
-        container.clear()
-        (container.update if isinstance(container, (dict, set)) else container.extend)(contents)
-
-    return _for_value(identities, refill)
 
 
 def _for_tensor(tensor: Tensor, twin: Tensor) -> Undo:

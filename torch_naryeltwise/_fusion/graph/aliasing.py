@@ -53,10 +53,6 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
     return (user for user in node.users if not is_plain_value(user))
 
 
-def is_read_only_by(node: fx.Node, *users: fx.Node) -> bool:
-    return all(reader in users for reader in readers(node))
-
-
 def _may_share_outside(node: fx.Node) -> bool:
     """A batch norm's counter is written in each step, and is no view of a floating-point input."""
     own = notes(node)
@@ -67,9 +63,8 @@ def _may_share_outside(node: fx.Node) -> bool:
 def _is_written_through_views(node: fx.Node) -> bool:
     for user in readers(node):
         op = read(user)
-        if node in (op.updates if op else ()) or (
-            writes(user) and (op is None or op.operands[0] is node)
-        ):
+        is_target = op is None or op.operands[0] is node
+        if (op and node in op.updates) or (writes(user) and is_target):
             return True
         if not (allocates(user) or writes(user)) and _is_written_through_views(user):
             return True
@@ -92,7 +87,7 @@ class Aliasing:
                     if isinstance(source, fx.Node) and not is_plain_value(source):
                         self._join(node, source)
         self._writes: dict[fx.Node | None, list[int]] = defaultdict(list)
-        self._updates: dict[fx.Node | None, list[int]] = defaultdict(list)  # of running statistics
+        self.updates: dict[fx.Node | None, list[int]] = defaultdict(list)  # of running statistics
         self._switches = [place for x, place in self.place.items() if notes(x).switches_mode]
         self._returned: set[fx.Node | None] = set()
         for node, place in self.place.items():
@@ -102,7 +97,7 @@ class Aliasing:
                 self._writes[self.group(node)].append(place)
             elif op := read(node):
                 for group in set(map(self.group, op.updates)):
-                    self._updates[group].append(place)
+                    self.updates[group].append(place)
 
     def group(self, node: fx.Node | None) -> fx.Node | None:
         """One node stands for all that may share its memory."""
@@ -117,17 +112,11 @@ class Aliasing:
         if (group := self.group(node)) is not (other_group := self.group(other)):
             self._parent[group] = other_group
 
-    def may_overlap(self, node: fx.Node, other: fx.Node) -> bool:
-        return self.group(node) is self.group(other)
-
     def may_write_inputs(self) -> bool:
         return self.group(None) in self._writes
 
-    def may_update_statistics(self) -> bool:
-        return bool(self._updates)
-
     def is_written(self, node: fx.Node) -> bool:
-        return self.group(node) in self._writes or self.group(node) in self._updates
+        return self.group(node) in self._writes or self.group(node) in self.updates
 
     def may_change_after(self, node: fx.Node, start: fx.Node) -> bool:
         """Whether the graph, or the code that gets its results, may overwrite the node."""
@@ -149,7 +138,7 @@ class Aliasing:
     def can_postpone(self, operands: Iterable[fx.Node], start: fx.Node, end: fx.Node) -> bool:
         """Whether a call on the operands does the same at `end` as at `start`."""
         groups = set(map(self.group, operands))
-        changes = [table.get(x, []) for x in groups for table in (self._writes, self._updates)]
+        changes = [table.get(x, []) for x in groups for table in (self._writes, self.updates)]
         for places in (*changes, self._switches):
             following = bisect_right(places, self.place[start])
             if following < len(places) and places[following] < self.place[end]:

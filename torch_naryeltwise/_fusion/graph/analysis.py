@@ -63,9 +63,7 @@ class Analysis:
                         yield values, self.in_order(calls)
 
     def _is_closed(self, calls: frozenset[fx.Node], last: fx.Node) -> bool:
-        if last not in calls or any(
-            user not in calls for node in calls - {last} for user in node.users
-        ):
+        if last not in calls or not all(calls.issuperset(node.users) for node in calls - {last}):
             return False
         for node in filter(writes, calls):
             written = node.all_input_nodes[0]
@@ -73,7 +71,5 @@ class Analysis:
             is_spent = node is last and self.aliasing.is_private(written, node)
             if not ((is_own and is_sole_use(written, node)) or is_spent):
                 return False
-        return self.sensitivity.may_round_once(last) and all(
-            self.aliasing.can_postpone(set(node.all_input_nodes) - calls, node, last)
-            for node in calls
-        )
+        waits = (self.aliasing.can_postpone({*x.all_input_nodes} - calls, x, last) for x in calls)
+        return self.sensitivity.may_round_once(last) and all(waits)

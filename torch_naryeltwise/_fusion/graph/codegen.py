@@ -18,8 +18,7 @@ Function = Callable[..., tuple[Any, ...]]
 
 def compile_graph(graph: fx.Graph) -> Function:
     calls = [node for node in graph.nodes if node.op.startswith("call")]
-    inputs = [node for node in graph.nodes if node.op == "placeholder"]
-    return compile_calls(inputs, calls, graph.output_node().args[0])
+    return compile_calls(graph.find_nodes(op="placeholder"), calls, graph.output_node().args[0])
 
 
 def compile_calls(inputs: Sequence[fx.Node], calls: Sequence[fx.Node], results: Any) -> Function:

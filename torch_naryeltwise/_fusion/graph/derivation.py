@@ -11,7 +11,7 @@ from torch import fx
 
 from ..._extension import native
 from .codegen import Function, compile_calls
-from .notes import Notes, TensorFacts, facts_of
+from .notes import Notes, TensorFacts, layout_of
 from .vectors import Limit, Vector
 
 
@@ -52,22 +52,16 @@ class Derivation:
 
         The culprits are the calls whose rewriting rests on the limits, or on the fold's precision.
         """
-        shape = torch.Size(
-            max((x.shape for x in vectors), key=lambda x: sum(x) - len(x), default=())
-        )
+        shape = torch.Size(max(vectors, key=lambda x: x.length).shape if vectors else ())
         strides = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
-        layouts = [facts_of(fold.weight)[:2]] if fold else []
+        layouts: list[Any] = [layout_of(fold.weight)] if fold else []
         layouts += [(shape, strides)] * len(vectors)
-        folding = fold and (
-            fold.weight,
-            fold.factor.formula,
-            fold.faintest and fold.faintest.formula,
-        )
+        folding = fold and (fold.weight, *(x and x.formula for x in (fold.factor, fold.faintest)))
         checks = [(vector.formula, bound) for vector, bound in limits]
         self.kernel.add_job(layouts, dtype, folding, [x.formula for x in vectors], checks)
         self._culprits.append([node.name for node in culprits])
         self.reports_late |= self._device.type != "cpu" and bool(limits or (fold and fold.faintest))
-        return [self._add_input(TensorFacts(*layout, dtype, self._device)) for layout in layouts]
+        return [self._add_input(TensorFacts._make((*x, dtype, self._device))) for x in layouts]
 
     def _add_input(self, facts: TensorFacts) -> fx.Node:
         with self._graph.inserting_after(self._last_input):

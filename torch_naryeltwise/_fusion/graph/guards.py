@@ -13,11 +13,14 @@ class UncoveredCallError(Exception):
     """It never reaches the user: another graph answers the call, or the model's own code."""
 
 
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise UncoveredCallError(otherwise)
+
+
 def expect(found: object, expected: object) -> None:
     if found != expected:
-        raise UncoveredCallError(
-            f"it was traced where a size or a test gave {expected}, not {found}"
-        )
+        raise UncoveredCallError(f"it was traced where a size or test gave {expected}, not {found}")
 
 
 def handles_a_signal(frame: FrameType) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._extension import native
-from .guards import UncoveredCallError
+from .guards import UncoveredCallError, require
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 Rule = Callable[..., Layout]  # from the layouts of a call's inputs to that of its result
@@ -31,11 +31,11 @@ def follow(steps: Sequence[Step], operands: Sequence[Layout]) -> Layout:
     values = list(operands)
     for rule, references, in_place, widths in steps:
         inputs = [values[x] if isinstance(x, int) else x for x in references]
-        if widths and widths != tuple(sizes[1] for sizes, _ in inputs):
-            raise UncoveredCallError(f"it was traced with {widths} channels")
+        fits = not widths or widths == tuple(sizes[1] for sizes, _ in inputs)
+        require(fits, f"it was traced with {widths} channels")
         result = rule(*inputs)
-        if in_place and result[0] != inputs[0][0]:
-            raise UncoveredCallError("an operand is too large for an in-place call")
+        if in_place and result[0] != inputs[0][0]:  # No other graph could answer either.
+            raise RuntimeError(f"an in-place call on {inputs[0][0]} would give {result[0]}")
         values.append(inputs[0] if in_place else result)
     return values[-1]
 
@@ -43,8 +43,7 @@ def follow(steps: Sequence[Step], operands: Sequence[Layout]) -> Layout:
 def concatenated(parts: Sequence[Layout], dim: int) -> Layout:
     shapes = [list(sizes) for sizes, _ in parts]
     width = sum(shape.pop(dim) for shape in shapes)
-    if shapes[1:] != shapes[:-1]:
-        raise UncoveredCallError("the parts of a cat do not fit")
+    require(shapes[1:] == shapes[:-1], "the parts of a cat do not fit")
     sizes = list(parts[0][0])
     sizes[dim] = width
     return dense(tuple(sizes), all(map(is_like_channels_last, parts)))
@@ -93,7 +92,7 @@ def has_bias_in_kernel(weight: Sequence[int], result: Layout) -> bool:
     return weight[1] == 1 and not is_like_channels_last(result)
 
 
-def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
+def broadcast(first: Layout, second: Layout | None = None) -> Layout:
     result = native.broadcast_layout(first, second or first)
     if result is None:
         raise UncoveredCallError("two operands do not broadcast")
@@ -102,49 +101,44 @@ def _broadcast(first: Layout, second: Layout | None = None) -> Layout:
 
 def _standard(layout: Layout) -> Layout:
     """Batch norm and `cat` know only two layouts, while a site keeps whichever it is given."""
-    kept = _broadcast(layout)
-    if not same_order(kept, dense_like(layout)[1]):
-        raise UncoveredCallError("the model's calls would change the memory layout")
+    kept = broadcast(layout)
+    require(same_order(kept, dense_like(layout)[1]), "the model's calls would change the layout")
     return kept
 
 
 def shortcut(wide: Layout, narrow: Layout) -> Layout:
     """Where the two lie in different orders, each spelling of the residual follows another."""
-    results = _standard(wide), _standard(narrow)
-    are_contiguous = [is_contiguous(x) for x in results]
-    if narrow[0] != (wide[0][0], narrow[0][1], *wide[0][2:]) or len(set(are_contiguous)) > 1:
-        raise UncoveredCallError("the parts of a residual differ in size or memory layout")
+    result, sizes = _standard(wide), wide[0]
+    is_alike = is_contiguous(result) == is_contiguous(_standard(narrow))
+    is_alike &= narrow[0] == (sizes[0], narrow[0][1], *sizes[2:])
+    require(is_alike, "the parts of a residual differ in size or memory layout")
     # A map of one pixel lies in both orders, and its strides say which one later calls follow.
-    if len(wide[0]) > 3 and set(wide[0][2:]) == {1}:
-        raise UncoveredCallError("a residual's maps have a single pixel")
-    return results[0]
+    require(len(sizes) < 4 or set(sizes[2:]) != {1}, "a residual's maps have a single pixel")
+    return result
 
 
 def _instance_norm(layout: Layout) -> Layout:
-    if math.prod(layout[0][2:]) == 1:
-        raise UncoveredCallError("an instance norm's maps have a single pixel")
+    require(math.prod(layout[0][2:]) != 1, "an instance norm's maps have a single pixel")
     return contiguous(layout)
 
 
 def _rms_norm(layout: Layout) -> Layout:
-    if is_like_channels_last(layout):
-        raise UncoveredCallError("PyTorch's RMS norm may keep channels_last")
+    require(not is_like_channels_last(layout), "PyTorch's RMS norm may keep channels_last")
     return contiguous(layout)
 
 
 def _keeps_contiguous(layout: Layout) -> Layout:
-    if not is_contiguous(_broadcast(layout)):
-        raise UncoveredCallError("the model's calls would keep another memory layout")
+    require(is_contiguous(broadcast(layout)), "the model's calls would keep another layout")
     return contiguous(layout)
 
 
 def _stack(first: Layout, second: Layout) -> Layout:
-    if first[0] != second[0]:
-        raise UncoveredCallError("the parts of a stack differ in size")
-    return _broadcast(first, second)
+    require(first[0] == second[0], "the parts of a stack differ in size")
+    return broadcast(first, second)
 
 
-_RULES: dict[str, Rule] = {
+# Any other kind of call is elementwise.
+RULES: dict[str, Rule] = {
     "batch_norm": _standard,
     "instance_norm": _instance_norm,
     "layer_norm": contiguous,
@@ -154,8 +148,3 @@ _RULES: dict[str, Rule] = {
     "stack": _stack,
     "contiguous_stack": lambda *parts: contiguous(_stack(*parts)),
 }
-
-
-def rule_for(kind: str) -> Rule:
-    """Any kind of call without a rule of its own is elementwise."""
-    return _RULES.get(kind, _broadcast)

@@ -34,6 +34,7 @@ Reader = Callable[..., Op | None]
 # The options of these kinds are the arguments of this package's norm, in its order.
 CHANNEL_NORMS = ("batch_norm", "group_norm", "instance_norm")
 ROW_NORMS = ("layer_norm", "rms_norm", "rms_norm_of_rows")
+CONVERSIONS = {"to", "type", "type_as", "float", "half", "bfloat16", "double"}
 # One CUDA launch takes this many, and each keeps its memory until the site has run.
 MOST_OPERANDS = 32
 
@@ -239,11 +240,8 @@ def averages_whole_maps(node: fx.Node) -> bool:
         return False
     if op.kind == "mean":
         return sorted(dim % rank for dim in op.options["dims"]) == list(range(2, rank))
-    sizes = op.options["output_size"]
-    return name_of(node).endswith(f"{rank - 2}d") and sizes in (
-        1,
-        *(x([1] * (rank - 2)) for x in (list, tuple)),
-    )
+    sizes, ones = op.options["output_size"], [1] * (rank - 2)
+    return name_of(node).endswith(f"{rank - 2}d") and sizes in (1, ones, tuple(ones))
 
 
 def _read(node: fx.Node) -> Op | None:

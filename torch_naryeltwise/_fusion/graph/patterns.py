@@ -87,9 +87,8 @@ def _factors_of(node: Any, calls: list[fx.Node]) -> list[Any]:
     if op is None or (calls and not sole_user(node)):
         return [node]
     left, right = op.operands
-    if op.kind != "mul" and not (
-        is_number(right) and right and (op.kind == "div" or right in (2, 3))
-    ):
+    is_plain = is_number(right) and right and (op.kind == "div" or right in (2, 3))
+    if op.kind != "mul" and not is_plain:
         return [node]
     calls.append(node)
     if op.kind == "pow":

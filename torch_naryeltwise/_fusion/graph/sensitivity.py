@@ -19,9 +19,7 @@ _MAGNIFYING = re.compile(
     r"|reciprocal|log(2|10|1p|it)?|xlogy|a(rc)?(cos|sin|cosh|tanh|tan2)|tan|erfinv|normalize)_?"
 )
 # These sum many products, so that their input's last bit drowns in their own rounding.
-_MIXING = re.compile(
-    r"conv|linear|matmul|mm$|einsum|(layer|group|instance|rms)_norm|softmax|attent"
-)
+_MIXES = re.compile(r"conv|linear|matmul|mm$|einsum|(layer|group|instance|rms)_norm|softmax|attent")
 
 
 class Sensitivity:
@@ -29,7 +27,7 @@ class Sensitivity:
 
     def __init__(self, graph: fx.Graph, aliasing: Aliasing, has_unseen_readers: bool) -> None:
         nodes = [x for x in graph.nodes if not (is_plain_value(x) or x.op == "placeholder")]
-        mixing = {node for node in nodes if _MIXING.search(name_of(node)) and node.op != "output"}
+        mixing = {node for node in nodes if _MIXES.search(name_of(node)) and node.op != "output"}
         magnified = {node: _magnified_inputs(node) for node in nodes}
 
         self._inexact: set[fx.Node] = set()

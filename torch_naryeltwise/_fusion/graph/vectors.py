@@ -4,6 +4,7 @@ The rules never see a weight's values. They work with a `Vector`, which only say
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,20 +13,23 @@ from torch import fx
 
 from .aliasing import Aliasing
 from .notes import device_of, dtype_of, floats, is_plain_value, is_steady, notes, shape_of
-from .op_table import is_number, name_of, read
+from .op_table import CONVERSIONS, is_number, name_of, read
 
 # These give their elements in the same order.
 _RESHAPING = {"view", "view_as", "reshape", "reshape_as", "flatten", "unsqueeze", "squeeze"}
-_CONVERTING = {"to", "type_as", "float", "half", "bfloat16", "double"}
 # None of these is random, or much larger than the weights that it reads.
 # fmt: off
-_STEADY_CALLS = _RESHAPING | _CONVERTING | {
+_STEADY_CALLS = _RESHAPING | CONVERSIONS | {
     "add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "neg", "pow", "sqrt", "rsqrt", "exp",
     "abs", "clamp", "relu", "sigmoid", "tanh", "softmax", "sum", "mean", "var", "std", "getitem",
     "permute", "transpose", "contiguous",
 }
 # fmt: on
 _MOST_STEPS = 32  # of the model's own arithmetic, in one vector
+
+
+def _method(kind: str, reflects: bool = False) -> Callable[..., "Vector"]:
+    return lambda *operands: _step(kind, *operands[:: -1 if reflects else 1])
 
 
 @dataclass(frozen=True)
@@ -51,34 +55,16 @@ class Vector:
         """The node that has these very values, if there is one."""
         return self.formula[1] if self.formula[0] == "load" else None
 
-    def __add__(self, other: "Factor") -> "Vector":
-        return _step("add", self, other)
-
-    def __sub__(self, other: "Factor") -> "Vector":
-        return _step("subtract", self, other)
-
-    def __rsub__(self, other: float) -> "Vector":
-        return _step("subtract", other, self)
-
     def __mul__(self, other: "Factor") -> "Vector":
         return self if other == 1 else _step("multiply", self, other)
-
-    def __truediv__(self, other: "Factor") -> "Vector":
-        return _step("divide", self, other)
-
-    def __rtruediv__(self, other: float) -> "Vector":
-        return _step("divide", other, self)
-
-    def __abs__(self) -> "Vector":
-        return _step("magnitude", self)
-
-    def root(self) -> "Vector":
-        return _step("root", self)
 
     def rounded(self, dtype: torch.dtype) -> "Vector":
         formula = "round", self.formula, dtype
         return self if dtype == torch.double else Vector(formula, self.shape, self.steps + 1)
 
+    __add__, __sub__, __truediv__ = _method("add"), _method("subtract"), _method("divide")
+    __rsub__, __rtruediv__ = _method("subtract", reflects=True), _method("divide", reflects=True)
+    __abs__, root = _method("magnitude"), _method("root")
     __radd__, __rmul__ = __add__, __mul__
 
 
@@ -160,4 +146,4 @@ def _source_of_view(node: fx.Node) -> fx.Node | None:
         return source if all(x in (None, ..., slice(None)) for x in parts) else None
     # `view` may also read the same bits as another type.
     is_reshaped = name_of(node) in _RESHAPING and dtype_of(source) == dtype_of(node)
-    return source if is_reshaped or name_of(node) in _CONVERTING else None
+    return source if is_reshaped or name_of(node) in CONVERSIONS else None

@@ -36,7 +36,7 @@ _SPELLINGS: tuple[tuple[Any, dict[str, Any], Pattern], ...] = (
 )
 
 
-def recognize_activations(analysis: Analysis) -> None:
+def find_activations(analysis: Analysis) -> None:
     for function, keywords, pattern in _SPELLINGS:
         for found, calls in analysis.spellings(pattern, "mul", "div"):
             x, last = found["x"], calls[-1]

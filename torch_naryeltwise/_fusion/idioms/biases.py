@@ -12,16 +12,7 @@ from ..graph.aliasing import readers
 from ..graph.analysis import Target
 from ..graph.layouts import has_bias_in_kernel, is_contiguous
 from ..graph.nodes import add_call, set_argument, sole_user
-from ..graph.notes import (
-    dtype_of,
-    facts_of,
-    floats,
-    is_steady,
-    layout_of,
-    notes,
-    records_gradients,
-    shape_of,
-)
+from ..graph.notes import dtype_of, facts_of, floats, is_steady, layout_of, notes, shape_of
 from ..graph.op_table import ROW_NORMS, name_of, read
 
 
@@ -60,8 +51,8 @@ def _shares_backward_pass(linear: fx.Node, bias: fx.Node) -> bool:
         activation is not None
         and activation.options["activation"].name in ("relu", "gelu", "gelu_tanh", "silu")
         and shape_of(bias) == shape_of(linear)[-1:]
-        and records_gradients(linear)
-        and records_gradients(bias)
+        and notes(linear).records_gradients
+        and notes(bias).records_gradients
     )
 
 
@@ -77,6 +68,6 @@ def _split(layer: fx.Node, x: fx.Node, bias: fx.Node, dims_behind: int) -> None:
             bias = add_call(layer, own._replace(dtype=dtype_of(x)), "to", bias, dtype_of(x))
         add = add_call(layer, facts_of(x), "add_", x, bias)
     notes(add).calls, notes(add).is_layer_bias = ("bias",), True
-    notes(add).records_gradients = records_gradients(layer)
+    notes(add).records_gradients = notes(layer).records_gradients
     for reader in later:
         reader.replace_input_with(x, add)

@@ -7,15 +7,7 @@ from torch import fx
 
 from ..graph.analysis import Analysis
 from ..graph.nodes import condense
-from ..graph.notes import (
-    dtype_of,
-    floats,
-    is_plain_value,
-    is_steady,
-    notes,
-    records_gradients,
-    shape_of,
-)
+from ..graph.notes import dtype_of, floats, is_steady, notes, records_gradients, shape_of
 from ..graph.op_table import is_number, name_of
 from ..graph.patterns import Pattern, call, either, named, through
 from ..graph.spelled_calls import frozen_batch_norm, rms_norm_of_rows
@@ -43,7 +35,7 @@ _SCALED = through(_CONVERSIONS, call("mul", _WIDE, call("rsqrt", call("add", _ME
 _RMS_NORM = either(call("mul", "weight", _SCALED), _SCALED)
 
 
-def recognize_norms(analysis: Analysis) -> None:
+def find_norms(analysis: Analysis) -> None:
     for found, calls in analysis.spellings(_FROZEN_NORM, "add"):
         if _is_frozen_norm(found, last := calls[-1]):
             vectors = tuple(found[name] for name in _VECTORS)
@@ -57,7 +49,8 @@ def recognize_norms(analysis: Analysis) -> None:
 
 
 def _is_eps(eps: Any) -> bool:
-    return is_plain_value(eps) if isinstance(eps, fx.Node) else is_number(eps) and eps >= 0
+    is_node = isinstance(eps, fx.Node)
+    return notes(eps).value is not None if is_node else is_number(eps) and eps >= 0
 
 
 def _is_frozen_norm(found: dict[str, Any], last: fx.Node) -> bool:

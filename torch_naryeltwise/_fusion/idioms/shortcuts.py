@@ -28,7 +28,7 @@ _PADDED = call("add", "wide", named("padded", _PADDING))
 _REJOINED = call("cat", _HEAD_SUM, named("tail", call("getitem", "wide")))
 
 
-def recognize_shortcuts(analysis: Analysis) -> None:
+def find_shortcuts(analysis: Analysis) -> None:
     def replace(calls: Sequence[fx.Node], found: dict[str, Any], *numbers: Any) -> None:
         pin_numbers(numbers)
         parts = found["wide"], found["narrow"]
@@ -38,9 +38,7 @@ def recognize_shortcuts(analysis: Analysis) -> None:
     for found, calls in analysis.spellings(_PADDED, "add"):
         padded, zeros = found["padded"], found.get("zeros")
         amounts = [] if zeros else op_of(padded).options["pad"]
-        is_behind = isinstance(amounts, (list, tuple)) and all(
-            x == 0 for x in value_of(amounts)[:-1]
-        )
+        is_behind = isinstance(amounts, (list, tuple)) and not any(value_of(amounts)[:-1])
         if not (is_behind and _is_narrower(found) and _is_like(found["wide"], padded, calls[-1])):
             continue
         if zeros is None:
@@ -68,18 +66,15 @@ def _assignment(analysis: Analysis, add: fx.Node, found: dict[str, Any]) -> list
     last, assignment = nodes[-1], read(nodes[-1], "setitem")
     is_stored = assignment and assignment.operands == (wide, add) and len(nodes) == 3
     is_assigned = op.in_place if last is add else is_stored and _channels(last) == _channels(head)
-    if (
-        not is_assigned
-        or not is_sole_use(head, add)
-        or (op.in_place and op.operands[0] is not head)
-    ):
+    writes_other = op.in_place and op.operands[0] is not head
+    if not is_assigned or not is_sole_use(head, add) or writes_other:
         return []
     later = [user for user in readers(wide) if aliasing.place[user] > aliasing.place[last]]
-    if aliasing.may_overlap(wide, narrow) or not aliasing.is_private(wide, *nodes, *later):
-        return []
-    # A slice that was taken under `no_grad` passes no gradient on.
-    if not (
-        aliasing.can_postpone([wide, narrow], add, last) and aliasing.can_postpone([], head, last)
+    if (
+        aliasing.group(wide) is aliasing.group(narrow)
+        or not aliasing.is_private(wide, *nodes, *later)
+        or not aliasing.can_postpone([wide, narrow], add, last)
+        or not aliasing.can_postpone([], head, last)  # A slice under `no_grad` passes no gradient.
     ):
         return []
     wide.replace_all_uses_with(last, later.__contains__)

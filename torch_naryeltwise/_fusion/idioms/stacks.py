@@ -24,7 +24,7 @@ _WEIGHTED = either(call("mul", "stack", "weights"), "stack")
 _REDUCED = either(*(call(kind, _WEIGHTED, keepdim=False) for kind in ("sum", "mean")))
 
 
-def recognize_stacks(analysis: Analysis) -> bool:
+def expand_stacks(analysis: Analysis) -> bool:
     """Says whether the graph has new nodes."""
     if analysis.target.records_gradients:
         return False

@@ -8,7 +8,6 @@ not be. A factor is multiplied out only where that is exact, or where the error 
 depends on a weight's values, the term gets a limit, which each call checks.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,16 +27,13 @@ _LARGEST_LEARNED_BIAS = 4096
 _SMALLEST_MERGED_OFFSET = 2**-10
 # Two factors may leave float32's range together, where the model's two steps never do.
 _LARGEST_SCALE = 1e30
+_POWERS_OF_TWO = {2.0**exponent for exponent in range(-16, 17)}
 _MOST_STEPS = 64  # for one term's scale, bias and limits
 
 
 def is_power_of_two(factor: Factor) -> bool:
     """A moderate one, by which a product is exact."""
-    return (
-        isinstance(factor, float)
-        and abs(math.frexp(factor)[0]) == 0.5
-        and 2**-16 <= abs(factor) <= 2**16
-    )
+    return isinstance(factor, float) and abs(factor) in _POWERS_OF_TWO
 
 
 def _is_moderate(number: float) -> bool:

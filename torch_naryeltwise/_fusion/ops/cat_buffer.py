@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph.layouts import Layout, concatenated, in_layout, is_like_channels_last, is_standard
+from ..graph import layouts
+from ..graph.layouts import Layout, concatenated, dense, in_layout
 from .fusion import Compute
 from .upsampled import copy_map
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @lru_cache(maxsize=1024)
@@ -26,7 +25,7 @@ def order_in_buffer(part: Layout, is_shared: bool) -> bool | None:
     sizes = part[0]
     if is_shared and (sizes[0] < 1 or sizes[1] < 2 or math.prod(sizes[2:]) < 2):
         return None
-    return is_like_channels_last(part)
+    return layouts.is_like_channels_last(part)
 
 
 class CatBuffer:
@@ -43,13 +42,9 @@ class CatBuffer:
 
     def fill(self, index: int, layout: Any, compute: Compute, operands: Sequence[Any]) -> Tensor:
         """With a part that others may read too. Its layout is None if its site does not know it."""
-        self._all_fit &= bool(layout) and (not self._is_shared or is_standard(layout))
+        self._all_fit &= bool(layout) and (not self._is_shared or layouts.is_standard(layout))
         out = self._place_for(index, layout)
-        part = (
-            compute(operands, out)
-            if out is not None
-            else in_layout(compute(operands, None), layout)
-        )
+        part = in_layout(compute(operands, out), layout if out is None else None)
         self._parts[index] = part, layout or (part.shape, part.stride())
         return part
 
@@ -57,19 +52,14 @@ class CatBuffer:
         if not self._all_fit:
             return None
         sizes, order, dim = part[0], order_in_buffer(part, self._is_shared), self._dim
-        (start, end), frame = (
-            self._starts[index : index + 2],
-            (order, *sizes[:dim], *sizes[dim + 1 :]),
-        )
-        self._all_fit = (
-            order is not None and sizes[dim] == end - start and self._frame in ((), frame)
-        )
+        start, end = self._starts[index : index + 2]
+        frame = order, *sizes[:dim], *sizes[dim + 1 :]
+        is_alike = order is not None and self._frame in ((), frame)
+        self._all_fit = is_alike and sizes[dim] == end - start
         if self._all_fit and not self._frame:
             self._frame, whole = frame, (*sizes[:dim], self._starts[-1], *sizes[dim + 1 :])
-            layout = _CHANNELS_LAST[len(sizes)] if order else torch.contiguous_format
-            self._tensor = torch.empty(
-                whole, dtype=self._dtype, device=self._device, memory_format=layout
-            )
+            layout = dense(whole, bool(order))
+            self._tensor = torch.empty_strided(*layout, dtype=self._dtype, device=self._device)
         return self._tensor.narrow(dim, start, end - start) if self._all_fit else None
 
     def join(self, run: range, missing: tuple[int, ...], *parts: Tensor) -> Tensor:
@@ -78,8 +68,8 @@ class CatBuffer:
             layout = part.shape, part.stride()
             self._parts[index] = copy_map([part], self._place_for(index, layout)), layout
         if not self._all_fit:
-            tensors, layouts = zip(*(self._parts[index] for index in run), strict=True)
-            return in_layout(torch.cat(tensors, self._dim), concatenated(layouts, self._dim))
+            tensors, own = zip(*(self._parts[index] for index in run), strict=True)
+            return in_layout(torch.cat(tensors, self._dim), concatenated(own, self._dim))
         start, end = self._starts[run.start], self._starts[run.stop]
         is_whole = len(run) + 1 == len(self._starts)
         return self._tensor if is_whole else self._tensor.narrow(self._dim, start, end - start)

@@ -21,6 +21,8 @@ from .cat_buffer import CatBuffer, order_in_buffer
 from .fusion import Call, CatPart, Fusion, Lowering, Memory, Producer
 from .plan import Plan
 
+_Runs = dict[fx.Node, range]  # Each cat has a run of the buffer's parts. The first has them all.
+
 
 def assign_cat_buffers(plan: Plan) -> None:
     if plan.target.records_gradients:  # Autograd refuses `out=`.
@@ -64,13 +66,8 @@ def _can_write(plan: Plan, part: fx.Node, cat: fx.Node) -> bool:
 
 
 def _install_if_faster(
-    plan: Plan,
-    parts: list[fx.Node],
-    runs: dict[fx.Node, range],
-    written: set[fx.Node],
-    is_shared: bool,
+    plan: Plan, parts: list[fx.Node], runs: _Runs, written: set[fx.Node], is_shared: bool
 ) -> None:
-    """The first of the runs is the whole buffer."""
     whole, copied = next(iter(runs)), [part for part in parts if part not in written]
     # Each part that must be copied costs a call of its own, where a cat takes one for all.
     allowed_calls = len(parts) - len(copied) + (len(runs) + 1 if len(runs) > 1 else 0)

@@ -24,7 +24,7 @@ def attach_convolutions(plan: Plan) -> None:
         conv = max(convolutions, key=lambda x: _weight_shape(x)[1], default=None)
         if total and conv and (epilogue := Epilogue.of(total, conv)):
             may_fold = plan.sensitivity.may_rewrite(fusion.nodes[-1])
-            engines = (*[cudnn.lower] * may_fold, _with_its_own_bias, _then_a_sum)
+            engines = (*[cudnn.lower] * may_fold, _with_its_own_bias, lower_epilogue)
             # Its map is its own result, with which the epilogue starts.
             producer = Producer("convolution", (conv,), engines=engines, **STRIDED)
             nodes = plan.in_order((conv, *fusion.nodes))
@@ -57,7 +57,3 @@ def _with_its_own_bias(fusion: Fusion, lowering: Lowering) -> Call | None:
         return None
     set_argument(conv, 2, "bias", op_of(add).operands[1].args[0])  # The add has a view of it.
     return Call("", None, (), fusion.nodes)
-
-
-def _then_a_sum(fusion: Fusion, lowering: Lowering) -> Call | None:
-    return fusion.epilogue and lower_epilogue(fusion, fusion.epilogue, lowering)

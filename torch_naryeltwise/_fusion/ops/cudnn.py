@@ -44,20 +44,16 @@ def lower(fusion: Fusion, lowering: Lowering) -> Call | None:
         and all(_can_fold(term, lowering) for term in terms)
         and _STEPS_OF_THE_CHECKS + sum(x.steps() for x in terms) <= native.MOST_DERIVATION_STEPS
         and (geometry := _fast_geometry(conv, has_residual=bool(residual)))
-        and notices_new_engines(device_of(conv))
+        and notices_new_engines(device_of(conv).type)
     ):
         return None
     weight, bias = _derive(terms, lowering)
     biased = Term(conv, bias=Vector(("load", bias), (*shape_of(bias), 1, 1)))
     plain = Epilogue(biased, residual and Term(residual.x), epilogue.sum_activation)
-    rest: Any = lower_epilogue(replace(fusion, is_faster=True), plain, lowering)
+    rest: Any = lower_epilogue(replace(fusion, epilogue=plain, is_faster=True), lowering)
     arguments = *op_of(conv).operands, weight, *rest.arguments[1:]
-    return Call(
-        "cuDNN's epilogue",
-        CudnnSite(geometry, rest.function, fusion.dtype),
-        arguments,
-        fusion.nodes,
-    )
+    site = CudnnSite(geometry, rest.function, fusion.dtype)
+    return Call("cuDNN's epilogue", site, arguments, fusion.nodes)
 
 
 def _fast_geometry(conv: fx.Node, has_residual: bool) -> tuple[Any, ...] | None:

@@ -30,16 +30,12 @@ def _count_shortage(*_: int) -> None:
 
 
 @cache
-def _watch_the_allocator() -> bool:
+def notices_new_engines(device_type: str) -> bool:
     """Only PyTorch's own allocator tells when it runs out."""
-    if torch.cuda.get_allocator_backend() == "native":
+    is_watched = device_type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+    if is_watched:
         torch._C._cuda_attach_out_of_memory_observer(_count_shortage)  # type: ignore[attr-defined]
-        return True
-    return False
-
-
-def notices_new_engines(device: torch.device) -> bool:
-    return device.type != "cuda" or _watch_the_allocator()
+    return is_watched or device_type != "cuda"
 
 
 class _Verdicts(threading.local):
@@ -134,7 +130,5 @@ class CudnnSite:
             return False
         # NaN equals nothing, so 2 stands in for it on both sides, and 3 for infinity.
         expected = bias.relu().nan_to_num(2, 3).view(-1, 1, 1)
-        return all(
-            (y.shape, y.stride()) == result and bool(y.nan_to_num_(2, 3).eq_(expected).all())
-            for y in found
-        )
+        lie_right = all((y.shape, y.stride()) == result for y in found)
+        return lie_right and all(y.nan_to_num_(2, 3).eq_(expected).all() for y in found)

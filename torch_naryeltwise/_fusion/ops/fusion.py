@@ -18,7 +18,7 @@ from torch import fx
 from ..._activations import Activation
 from ..graph.analysis import Target
 from ..graph.derivation import Derivation
-from ..graph.layouts import Rule, Step, rule_for
+from ..graph.layouts import RULES, Rule, Step, broadcast
 from ..graph.notes import dtype_of, layout_of, shape_of
 from ..graph.op_table import op_of
 from .algebra import Sum, Term
@@ -148,6 +148,6 @@ class Fusion:
             has_fixed_widths = op.kind in ("batch_norm", "shortcut")
             widths = tuple(shape_of(x)[1] for x in tensors) if has_fixed_widths else ()
             own_rule = self.producer.layout_rule if node is calls[0] else None
-            rule = own_rule or rule_for(op.layout_rule or op.kind)
+            rule = own_rule or RULES.get(op.layout_rule or op.kind, broadcast)
             steps.append(Step(rule, tuple(inputs), op.in_place, widths))
         return steps

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from ..graph.aliasing import is_read_only_by
+from ..graph.aliasing import readers
 from ..graph.derivation import Derivation
 from ..graph.nodes import calls_of, erase
 from ..graph.notes import Notes, dtype_of, facts_of, floats, is_steady, notes
@@ -32,7 +32,7 @@ def assign_overwrites(plan: Plan) -> None:
             and first not in plan.borrowed
             and dtype_of(first) == fusion.natural_type() == fusion.dtype
             and not is_steady(first)
-            and is_read_only_by(first, *fusion.nodes)
+            and all(reader in fusion.nodes for reader in readers(first))
             and plan.aliasing.is_private(first, *fusion.nodes)
         ):
             plan.keep(replace(fusion, destination=Memory.FIRST_MAP))
@@ -46,9 +46,8 @@ def lower(plan: Plan) -> tuple[Report, Derivation]:
     calls = [(fusion, _call_of(fusion, lowering)) for fusion in fusions]
     for fusion, call in calls:
         if call and call.function:
-            report.fused.append(
-                (_scope_of(call.nodes), ", ".join(calls_of(*call.nodes)), call.name)
-            )
+            names = ", ".join(calls_of(*call.nodes))
+            report.fused.append((_scope_of(call.nodes), names, call.name))
             _install(fusion, call)
     for _, call in calls:
         if call and not call.function:

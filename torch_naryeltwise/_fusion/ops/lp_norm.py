@@ -1,6 +1,7 @@
 """`weight * F.normalize(x)` becomes normalize_bbox, which then clamps its sum as PyTorch does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,10 +34,8 @@ def fuse_lp_norms(plan: Plan) -> None:
                 nodes, weight = [node, user], factor
         tensor, number = (None, weight) if is_number(weight) else (weight, 1.0)
         arguments = tensor, p, eps**p, dim, number
-        writing: Any = {"writes_strided": True, "may_overwrite": True}
-        plan.add(
-            Fusion(tuple(nodes), Producer("normalize_bbox", (x,), _compute, arguments, **writing))
-        )
+        norm = Producer("normalize_bbox", (x,), _compute, arguments)
+        plan.add(Fusion(tuple(nodes), replace(norm, writes_strided=True, may_overwrite=True)))
 
 
 def _lies_along(plan: Plan, weight: Any, reader: fx.Node, shape: torch.Size, dim: int) -> bool:

@@ -122,12 +122,10 @@ def _can_add_first(plan: Plan, total: fx.Node, add: Op, norm: fx.Node) -> bool:
     if is_write or not _is_residual_add(total, add, add.operands[0]):
         return False
     # A sum that can also take in a scale or an activation saves more than the norm would.
-    is_longer_sum = any(
-        read(x, "mul", "add", "activation") and is_sole_use(x, total) for x in add.operands
-    )
+    steps = (x for x in add.operands if read(x, "mul", "add", "activation"))
     place = plan.aliasing.place
     return (
-        not is_longer_sum
+        not any(is_sole_use(x, total) for x in steps)
         and all(shape_of(x) for x in add.operands)
         and is_contiguous(layout_of(total))
         and all(place[user] >= place[norm] for user in total.users)
@@ -141,10 +139,9 @@ def _producer(x: fx.Node, op: Op, name: str, keeps_own_layout: bool) -> Producer
     rule = _group_norm_rule(device_of(x)) if op.kind == "group_norm" else None
     # The norm's op needs this size of x too, which the model's call does not give.
     size_dim = {"instance_norm": 1, "rms_norm_of_rows": -1}.get(op.kind)
-    producer = Producer(name, (x,), None, tuple(op.options.values()), (partial(_lower, size_dim),))
-    return replace(
-        producer, writes_any_type=True, layout_rule=rule, keeps_own_layout=keeps_own_layout
-    )
+    arguments, engines = tuple(op.options.values()), (partial(_lower, size_dim),)
+    norm = Producer(name, (x,), None, arguments, engines, writes_any_type=True)
+    return replace(norm, layout_rule=rule, keeps_own_layout=keeps_own_layout)
 
 
 @cache
@@ -166,10 +163,8 @@ def _lower(size_dim: int | None, fusion: Fusion, lowering: Lowering) -> Call:
         maps, arguments = operands[:map_count], operands[map_count:]
         if size_dim:
             arguments = (maps[0].shape[size_dim], *arguments)
-        return (
-            norm(maps[0], *arguments, residual=maps[1]) if has_residual else norm(*maps, *arguments)
-        )
+        if has_residual:
+            return norm(maps[0], *arguments, residual=maps[1])
+        return norm(*maps, *arguments)
 
-    return call_of_site(
-        replace(fusion, producer=replace(fusion.producer, compute=compute)), lowering
-    )
+    return call_of_site(fusion, lowering, compute)

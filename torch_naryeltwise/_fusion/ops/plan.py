@@ -6,18 +6,9 @@ from dataclasses import replace
 from torch import fx
 
 from ..graph.analysis import Analysis, Target
-from ..graph.guards import UncoveredCallError
+from ..graph.guards import UncoveredCallError, require
 from ..graph.layouts import follow, has_rows_of_channels
-from ..graph.notes import (
-    device_of,
-    dtype_of,
-    floats,
-    is_steady,
-    layout_of,
-    notes,
-    records_gradients,
-    shape_of,
-)
+from ..graph.notes import device_of, dtype_of, floats, is_steady, layout_of, notes, shape_of
 from ..graph.op_table import CHANNEL_NORMS, Op, is_number, read
 from ..graph.readers import Readers
 from ..graph.vectors import Vector, vector_of
@@ -42,13 +33,10 @@ class Plan(Analysis):
         last, needed = nodes[-1], self.readers.type_needed(nodes[-1])
         dtype = needed if fusion.natural_type() in (None, needed) else dtype_of(last)
         fusion = replace(fusion, nodes=nodes, dtype=dtype)
-        if records_gradients(last) and any(
-            self.aliasing.may_change_after(x, last) for x in also_saves
-        ):
-            reason = "its backward pass would need a tensor that the model may overwrite"
-            self.skips.update(dict.fromkeys(nodes, reason))
-            return
+        saved = also_saves if notes(last).records_gradients else ()
+        is_safe = not any(self.aliasing.may_change_after(x, last) for x in saved)
         try:
+            require(is_safe, "its backward pass would need a tensor that the model may overwrite")
             follow(fusion.steps(), [layout_of(x) for x in fusion.maps()])
         except UncoveredCallError as error:
             self.skips.update(dict.fromkeys(nodes, str(error)))
@@ -97,7 +85,7 @@ class Plan(Analysis):
         if is_seen and not notes(node).is_layer_bias:
             return "it writes in place, and that may be seen through another name"
         has_own_ties = op.kind in ("max", "min") or op.options.get("passes_gradient_at_bounds")
-        if has_own_ties and records_gradients(node):
+        if has_own_ties and notes(node).records_gradients:
             return "its gradient at a tie or a bound differs from that of this package's op"
         if not self.sensitivity.may_round_once(node):
             return "a later call, such as floor or a comparison, would magnify any other rounding"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ..graph.guards import UncoveredCallError
+from ..graph.guards import require
 from ..graph.layouts import Layout, Rule, dense, is_like_channels_last
 from ..graph.notes import shape_of
 from ..graph.op_table import Op, averages_whole_maps, pair
@@ -22,13 +22,9 @@ _private_ops = torch.ops.torch_naryeltwise
 def fuse_pooling(plan: Plan) -> None:
     for node in plan.graph.nodes:
         op = plan.fusible(node, "max_pool", "average_pool", "adaptive_pool", "mean")
-        is_map = op and is_resampled_map(plan, node, x := op.operands[0])
-        if (
-            op
-            and is_map
-            and plan.may_have_rows_of_channels(x)
-            and (producer := _producer(node, op))
-        ):
+        is_map = op and is_resampled_map(plan, node, op.operands[0])
+        is_fast = op and is_map and plan.may_have_rows_of_channels(op.operands[0])
+        if op and is_fast and (producer := _producer(node, op)):
             plan.add(Fusion((node,), producer))
 
 
@@ -68,8 +64,7 @@ class _Window(NamedTuple):
     def layout(self, x: Layout) -> Layout:
         batch, channels, *sides = x[0]
         places = [self.places_along(axis, side) for axis, side in enumerate(sides)]
-        if min(channels, *sides, *places) < 1:
-            raise UncoveredCallError("a pooling's input or result is empty")
+        require(min(channels, *sides, *places) > 0, "a pooling's input or result is empty")
         return dense((batch, channels, *places), is_like_channels_last(x))
 
     def compute(self, operands: Sequence[Tensor], out: Tensor | None) -> Tensor:
@@ -81,8 +76,7 @@ class _Window(NamedTuple):
 
 @lru_cache(1024)
 def _layout_of_means(rank: int, keeps_format: bool, x: Layout) -> Layout:
-    if 0 in x[0]:
-        raise UncoveredCallError("a mean's input is empty")
+    require(0 not in x[0], "a mean's input is empty")
     return dense((*x[0][:2], 1, 1)[:rank], keeps_format and is_like_channels_last(x))
 
 

@@ -7,7 +7,7 @@ import torch
 from ..graph.guards import UncoveredCallError
 from ..graph.layouts import Layout, follow, in_layout
 from ..graph.notes import dtype_of
-from .fusion import Call, CatPart, Fusion, Lowering, Memory
+from .fusion import Call, CatPart, Compute, Fusion, Lowering, Memory
 
 _MOST_LAYOUTS = 64
 
@@ -15,10 +15,10 @@ _MOST_LAYOUTS = 64
 class Site:
     """Its result has the type, the sizes and the strides that the replaced calls would give."""
 
-    def __init__(self, fusion: Fusion, may_stop: bool) -> None:
+    def __init__(self, fusion: Fusion, compute: Any, may_stop: bool) -> None:
         producer, maps, natural = fusion.producer, fusion.maps(), fusion.natural_type()
         self.__name__, self._keeps_own_layout = producer.name, producer.keeps_own_layout
-        self._compute: Any = producer.compute
+        self._compute = compute
         self._may_stop = may_stop  # Otherwise a call that it does not cover gets the op's layout.
         self._steps, self._map_count = fusion.steps(), len(maps)
         self._layouts: dict[tuple[Layout, ...], Layout] = {}
@@ -55,8 +55,10 @@ class Site:
         return result if self._keeps_own_layout else in_layout(result, layout)
 
 
-def call_of_site(fusion: Fusion, lowering: Lowering) -> Call:
+def call_of_site(fusion: Fusion, lowering: Lowering, compute: Compute | None = None) -> Call:
+    """An engine gives a `compute` of its own making."""
     name, arguments = fusion.producer.name, (*fusion.maps(), *fusion.producer.arguments)
     if isinstance(fusion.destination, CatPart):
         name, arguments = f"{name} into a cat", (*arguments, fusion.destination.buffer)
-    return Call(name, Site(fusion, lowering.target.may_stop), arguments, fusion.nodes)
+    site = Site(fusion, compute or fusion.producer.compute, lowering.target.may_stop)
+    return Call(name, site, arguments, fusion.nodes)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..graph.nodes import calls_of
 from ..graph.notes import device_of, dtype_of, records_gradients, shape_of
 from ..graph.vectors import Vector
 from .algebra import Sum, Term
-from .fusion import Call, Compute, Epilogue, Fusion, Lowering, Memory, Producer, Upsampling
+from .fusion import Call, Compute, Fusion, Lowering, Memory, Producer, Upsampling
 from .plan import Plan
 from .site import call_of_site
 from .upsampled import reading_upsampled
@@ -61,9 +62,10 @@ def briefly(activation: Activation | None) -> str | Activation | None:
     return activation.name if activation and not activation.parameters else activation
 
 
-def lower_epilogue(fusion: Fusion, epilogue: Epilogue, lowering: Lowering) -> Call | None:
-    """As a pass of its own, behind a producer that stays the model's call."""
-    x: Any = epilogue.term.x
+def lower_epilogue(fusion: Fusion, lowering: Lowering) -> Call | None:
+    """The last engine: the producer stays the model's call, and the epilogue is a sum behind it."""
+    epilogue: Any = fusion.epilogue
+    x = epilogue.term.x
     if fusion.destination is Memory.FRESH and dtype_of(x) == fusion.natural_type() == fusion.dtype:
         fusion = replace(fusion, destination=Memory.FIRST_MAP)
     nodes, producer = tuple(y for y in fusion.nodes if y is not x), _producer_of(epilogue.as_sum())
@@ -75,30 +77,40 @@ def _lower(fusion: Fusion, lowering: Lowering) -> Call | None:
     if total is None or not fusion.is_faster:
         return None
     map_count, dim = len(operands), _dim_of(total, len(shape_of(last)))
-    dtype = torch.promote_types(dtype_of(last), torch.float32)
+    dtype, constants = torch.promote_types(dtype_of(last), torch.float32), list[Any]()
 
-    def refer(part: Any) -> Any:
-        if isinstance(part, fx.Node) and part not in operands:
-            operands.append(part)
-        return operands.index(part) if isinstance(part, fx.Node) else part
+    def refer(part: Any) -> int:
+        """Its index in the operands, with the constants behind them."""
+        if not isinstance(part, fx.Node):
+            constants.insert(0, part)
+            return -len(constants)
+        operands.extend({part}.difference(operands))
+        return operands.index(part)
 
-    def lay_out(term: Term) -> tuple[Any, ...]:
+    def lay_out(term: Term) -> Any:
         nodes = iter(_nodes_of_vectors(term, dim, dtype, fusion, lowering))
         factors = [next(nodes) if isinstance(x, Vector) else x for x in (term.scale, term.bias)]
         # The op takes a 0-D CPU tensor as a number, which has no say in the result's type.
         x = torch.tensor(term.x, dtype=dtype, device="cpu") if type(term.x) is float else term.x
-        return *map(refer, (x, *factors)), briefly(term.activation), term.coeff
+        return itemgetter(*map(refer, (x, *factors, briefly(term.activation), term.coeff)))
 
     terms, op = [lay_out(term) for term in total.terms], _ops.fused_sum
     if total.is_shortcut:
         widths = [shape_of(x.x)[1] for x in total.terms] * lowering.target.may_stop  # type: ignore[arg-type]
         op = partial(_shortcut, widths)
-    compute: Compute = partial(_compute, op, terms, briefly(total.activation), dim)
+    activation = briefly(total.activation)
+
+    def add_up(operands: Any, out: Tensor | None) -> Any:
+        values = *operands, *constants
+        inputs = [_terms.Term(*pick(values)) for pick in terms]
+        return op(inputs, activation=activation, dim=dim, out=out)
+
+    compute: Compute = add_up
     if isinstance(fusion.prologue, Upsampling):
         place = operands.index(fusion.prologue.node)
         compute = partial(reading_upsampled, compute, place, map_count, fusion.dtype)
-    producer = replace(fusion.producer, compute=compute, arguments=tuple(operands[map_count:]))
-    return call_of_site(replace(fusion, producer=producer), lowering)
+    producer = replace(fusion.producer, arguments=tuple(operands[map_count:]))
+    return call_of_site(replace(fusion, producer=producer), lowering, compute)
 
 
 def _dim_of(total: Sum, rank: int) -> int:
@@ -123,23 +135,6 @@ def _nodes_of_vectors(
         return own
     shaped = [x if lies_right(x, x.shape) else replace(x, shape=(1, *x.shape)) for x in vectors]
     return lowering.derivation.add(shaped, dtype, term.limits, fusion.nodes)
-
-
-def _compute(
-    op: Any, terms: list[Any], activation: Any, dim: int, operands: Any, out: Tensor | None
-) -> Any:
-    """An int in a term is the index of an operand."""
-    inputs = [
-        _terms.Term(
-            operands[x] if type(x) is int else x,
-            operands[scale] if type(scale) is int else scale,
-            operands[bias] if type(bias) is int else bias,
-            own_activation,
-            coeff,
-        )
-        for x, scale, bias, own_activation, coeff in terms
-    ]
-    return op(inputs, activation=activation, dim=dim, out=out)
 
 
 def _shortcut(widths: list[int], inputs: list[Any], **options: Any) -> Tensor:

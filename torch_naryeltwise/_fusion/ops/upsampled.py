@@ -30,16 +30,7 @@ class Upsampled:
     def stride(self) -> tuple[int, ...]:
         return dense(self.shape, True)[1]
 
-    def read_by(
-        self, compute: Callable[..., Any], operands: Sequence[Any], maps: int, out: Tensor
-    ) -> Tensor:
-        """Calls `compute` on views of the maps, in which the source stands for this object."""
-        source = self.source.expand(*self.factors, *self.source.shape)
-        views = (source if x is self else self._phases_of(x) for x in operands[:maps])
-        compute([*views, *operands[maps:]], self._phases_of(out))
-        return out
-
-    def _phases_of(self, x: Tensor) -> Tensor:
+    def phases_of(self, x: Tensor) -> Tensor:
         if not x.dim():  # With dimensions, it would have a say in the result's type.
             return x
         batch, channel, row, column = x.expand(self.shape).stride()
@@ -64,7 +55,10 @@ def reading_upsampled(
     if not isinstance(x, Upsampled):
         return compute(operands, out)
     out = x.source.new_empty_strided(x.shape, x.stride(), dtype=dtype) if out is None else out
-    return x.read_by(compute, operands, maps, out)
+    source = x.source.expand(*x.factors, *x.source.shape)
+    views = (source if y is x else x.phases_of(y) for y in operands[:maps])
+    compute([*views, *operands[maps:]], x.phases_of(out))
+    return out
 
 
 def copy_map(operands: Sequence[Any], out: Tensor | None) -> Any:

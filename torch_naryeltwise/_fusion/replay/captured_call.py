@@ -36,9 +36,8 @@ class CapturedCall:
         for x, memory in self._results:
             if memory is not None:
                 views.setdefault(memory, []).append(x)
-        if any(
-            x.is_conj() or x.is_neg() or x.dtype != xs[0].dtype for xs in views.values() for x in xs
-        ):
+        pairs = ((x, xs[0]) for xs in views.values() for x in xs)
+        if any(x.is_conj() or x.is_neg() or x.dtype != first.dtype for x, first in pairs):
             raise ValueError("a result is a conjugated view, or a view with another type")
         for i, x in self._inputs.items():
             if x.stride() != leaves[i].stride() and any(y is not x for y in views[memory_of(x)]):

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Hashable
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -23,6 +24,17 @@ REPLAY_DEVICES = ("cuda",)
 MOST_REPLAYS = 16
 # Sizes are captured when they come back this soon, so a sweep over sizes takes no places.
 _RECENT_SIZES = 16
+# fmt: off
+_SETTINGS = attrgetter(
+    "cudnn.enabled", "cudnn.deterministic", "cudnn.conv.fp32_precision", "cudnn.rnn.fp32_precision",
+    "cuda.matmul.fp32_precision", "cuda.matmul.allow_fp16_accumulation",
+    *(f"cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
+)
+_SWITCHES = (
+    backends.cuda.flash_sdp_enabled, backends.cuda.mem_efficient_sdp_enabled,
+    backends.cuda.cudnn_sdp_enabled, torch.are_deterministic_algorithms_enabled,
+)
+# fmt: on
 
 
 class Call(Protocol):
@@ -35,14 +47,14 @@ def replay_device(leaves: list[Any]) -> torch.device | None:
     return next((x.device for x in tensors if x.device.type in REPLAY_DEVICES), None)
 
 
-def saves_launches(graph: fx.Graph, is_whole_model: bool) -> bool:
+def saves_launches(graph: fx.Graph, is_root: bool) -> bool:
     """A replay takes a launch itself, and a copy for each input and each result.
 
     The whole model is replayed in any case, since that is what its user has asked for.
     """
     inputs = (node for node in graph.find_nodes(op="placeholder") if not notes(node).is_weight)
     copies = len([*inputs, *graph.output_node().all_input_nodes])
-    return sum(map(launches, graph.nodes)) > (0 if is_whole_model else copies + 1)
+    return sum(map(launches, graph.nodes)) > (0 if is_root else copies + 1)
 
 
 class Replays:
@@ -82,7 +94,8 @@ class Replays:
         """A CUDA graph fixes its numbers, and the kernels that PyTorch's settings chose."""
         numbers: list[Any] = [x for x in call.leaves if type(x) is float]
         numbers += [x.tolist() for x in self._host_weights]
-        return call.sizes, repr(numbers), _settings()  # 0.0 equals -0.0, but not as text.
+        settings = _SETTINGS(backends), *[is_on() for is_on in _SWITCHES]
+        return call.sizes, repr(numbers), settings  # 0.0 equals -0.0, but not as text.
 
     def _capture(self, call: Call, version: Version) -> CapturedCall | None:
         if any(isinstance(x, Tensor) and not x.numel() for x in call.leaves):
@@ -113,25 +126,6 @@ class Replays:
             return str(count), f"a capture failed: {self._failure}"
         is_full = len(self._captured) >= MOST_REPLAYS
         return str(count), "full, so further sizes are not replayed" if is_full else "-"
-
-
-def _settings() -> Hashable:
-    cudnn: Any = backends.cudnn
-    matmul = backends.cuda.matmul
-    return (
-        cudnn.enabled,
-        cudnn.deterministic,
-        cudnn.conv.fp32_precision,
-        cudnn.rnn.fp32_precision,
-        matmul.fp32_precision,
-        matmul.allow_fp16_accumulation,
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_bf16_reduced_precision_reduction,
-        backends.cuda.flash_sdp_enabled(),
-        backends.cuda.mem_efficient_sdp_enabled(),
-        backends.cuda.cudnn_sdp_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-    )
 
 
 def _is_observed() -> bool:

@@ -6,6 +6,8 @@ from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
+_Instructions = list[dis.Instruction]
+
 _SUBSCRIPT_STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _CONSTRUCTORS = ("__init__", "__post_init__")
@@ -31,10 +33,7 @@ def summarize(code: CodeType) -> Summary:
     instructions = list(dis.get_instructions(code))
     operations = [instruction.opname for instruction in instructions]
     strings = (x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
-    is_augmented = any(
-        x.opname.startswith("INPLACE_") or (x.opname == "BINARY_OP" and x.argrepr.endswith("="))
-        for x in instructions
-    )
+    signs = [x.argrepr for x in instructions if x.opname == "BINARY_OP"]
     used_globals = frozenset(x.argval for x in instructions if x.opname in _GLOBAL_LOADS)
     own = _stores_to_self(code, instructions)
     return Summary(
@@ -44,12 +43,12 @@ def summarize(code: CodeType) -> Summary:
         or _hidden_call(code, instructions, used_globals),
         own[0].argval if own else None,
         not _SUBSCRIPT_STORES.isdisjoint(operations),
-        is_augmented,
+        any(x.startswith("INPLACE_") or x.endswith("=") for x in operations + signs),
         "type" in used_globals and not used_globals.isdisjoint(["int", "float"]),
     )
 
 
-def _stores_to_self(code: CodeType, instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+def _stores_to_self(code: CodeType, instructions: _Instructions) -> _Instructions:
     def variables(instruction: dis.Instruction) -> tuple[object, ...]:
         """From Python 3.13 on, one instruction may load or store two."""
         if not ("FAST" in instruction.opname or "DEREF" in instruction.opname):
@@ -59,26 +58,17 @@ def _stores_to_self(code: CodeType, instructions: list[dis.Instruction]) -> list
     first = code.co_varnames[:1] if code.co_argcount and code.co_name not in _CONSTRUCTORS else ()
     if not first or any(x.opname[:4] != "LOAD" and first[0] in variables(x) for x in instructions):
         return []
-    return [
-        store
-        for load, store in pairwise(instructions)
-        if store.opname == "STORE_ATTR"
-        and not store.is_jump_target
-        and variables(load)[-1:] == first
-    ]
+    on_self = (x for load, x in pairwise(instructions) if variables(load)[-1:] == first)
+    return [x for x in on_self if x.opname == "STORE_ATTR" and not x.is_jump_target]
 
 
-def _obstacle(
-    code: CodeType, instructions: list[dis.Instruction], operations: list[str]
-) -> str | None:
+def _obstacle(code: CodeType, instructions: _Instructions, operations: list[str]) -> str | None:
     """Python has no event before these statements, so one in any branch of the function counts."""
     for instruction in instructions:
         verb, _, place = instruction.opname.partition("_")
-        is_outer = place == "GLOBAL" or (
-            place == "DEREF" and instruction.argval in code.co_freevars
-        )
+        is_free = place == "DEREF" and instruction.argval in code.co_freevars
         is_attribute = place == "ATTR" and code.co_name not in _CONSTRUCTORS
-        if verb in ("STORE", "DELETE") and (is_outer or is_attribute):
+        if verb in ("STORE", "DELETE") and (place == "GLOBAL" or is_free or is_attribute):
             return f"may assign {instruction.argval}"
     # From Python 3.11 on, `with` has a handler too.
     handlers = operations.count("PUSH_EXC_INFO") - operations.count("WITH_EXCEPT_START")
@@ -89,12 +79,10 @@ def _obstacle(
     return next((f"uses {name}" for name in code.co_names if name in _BACK_DOORS), None)
 
 
-def _hidden_call(
-    code: CodeType, instructions: list[dis.Instruction], used_globals: frozenset[str]
-) -> str | None:
+def _hidden_call(code: CodeType, instructions: _Instructions, used: frozenset[str]) -> str | None:
     """Some harmless builtins have a form that calls a function, as `map` does."""
     has_key = any(type(x) is tuple and "key" in x for x in code.co_consts)
-    if has_key and ("sort" in code.co_names or used_globals & {"sorted", "min", "max"}):
+    if has_key and ("sort" in code.co_names or used & {"sorted", "min", "max"}):
         return "may call a key function unseen"
     has_pair = any(x.opname in ("CALL", "CALL_FUNCTION") and x.arg == 2 for x in instructions)
-    return "may give iter a function" if has_pair and "iter" in used_globals else None
+    return "may give iter a function" if has_pair and "iter" in used else None

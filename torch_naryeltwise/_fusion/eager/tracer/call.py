@@ -9,8 +9,6 @@ from torch import Tensor
 from .errors import Untraceable
 from .structures import Flattening
 
-_DEVICES = ("cpu", "cuda")
-
 
 class Call:
     """`kind` is all that a graph takes as given. `sizes` is what it checks as it runs."""
@@ -51,10 +49,8 @@ def is_being_captured(call: Call) -> bool:
 
 def _settings() -> tuple[Hashable, ...]:
     """PyTorch's settings that decide the types and devices of results."""
-    autocast = torch._C._is_any_autocast_enabled() and tuple(
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        for device in _DEVICES
-    )
+    devices = ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ()
+    autocast = [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in devices]
     # Only a mode can change the default device, and asking for it is slow.
     device = torch._C._is_torch_function_mode_enabled() and torch.get_default_device()
-    return autocast, torch.get_default_dtype(), device and device.type != "cpu" and device
+    return *autocast, torch.get_default_dtype(), device and device.type != "cpu" and device

@@ -14,14 +14,11 @@ class Untraceable(BaseException):
     child: nn.Module | None = None
     where = ""
 
+    def __init__(self, reason: str, assigned: tuple[nn.Module | None, str] = (None, "")) -> None:
+        """If the attribute that the call assigns is a cache, later calls will leave it alone."""
+        super().__init__(reason)
+        self.assigned = assigned
+
 
 class Failed(Untraceable):
     """The call raised an error, or another thread got in its way. The next call may go better."""
-
-
-class Assignment(Untraceable):
-    """The call sets an attribute of a module. If that fills a cache, later calls will not."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        super().__init__(f"it assigns {name}")
-        self.module, self.name = module, name

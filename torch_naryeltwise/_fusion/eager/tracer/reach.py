@@ -41,6 +41,7 @@ _IGNORED_HOMES += ("torch_naryeltwise._fusion.",)  # type: ignore[assignment]
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _MODULE_FIELDS = {*vars(nn.Module()), MODEL_RECORD}
 _HEAP_TYPE = 1 << 9
+_for_each_class: Callable[[Any], Callable[[type], bool]] = functools.lru_cache(1024)
 
 
 class Reach:
@@ -214,13 +215,10 @@ class Reach:
             self._pending += [(function.__func__, ""), (function.__self__, "a method's object")]
             return
         self.snapshot.add_attribute(function, "__defaults__")
-        self._pending += [
-            (function.__defaults__, "a default"),
-            (function.__kwdefaults__, "a default"),
-        ]
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            self._pending.append((defaults, "a default"))
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
             for value in contents_of(cell):
                 self.snapshot.add_attribute(cell, "cell_contents")
                 self._pending.append((value, name))
@@ -235,10 +233,6 @@ class Reach:
     def _is_named(self, name: str) -> bool:
         is_ordinary = not (name.startswith("__") or name == "_abc_impl")
         return name in self._names or (self._has_computed_names and is_ordinary)
-
-
-def _for_each_class(question: Callable[[type], bool]) -> Callable[[type], bool]:
-    return functools.lru_cache(1024)(question)
 
 
 @_for_each_class
@@ -266,10 +260,8 @@ def _is_transparent(kind: type) -> bool:
     known = (object, types.SimpleNamespace, tuple, frozenset, torch.Size, *CONTAINERS)
 
     def is_written_in_python(base: type) -> bool:
-        members = vars(base).values()
-        has_c_methods = any(
-            isinstance(x, types.WrapperDescriptorType) and x.__objclass__ is base for x in members
-        )
+        wrappers = (x for x in vars(base).values() if isinstance(x, types.WrapperDescriptorType))
+        has_c_methods = any(x.__objclass__ is base for x in wrappers)
         has_c_state = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
         return bool(base.__flags__ & _HEAP_TYPE) and not (has_c_methods or has_c_state)
 
@@ -277,7 +269,5 @@ def _is_transparent(kind: type) -> bool:
 
 
 def _slots_of(kind: type) -> list[str]:
-    members = (
-        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
-    )
+    members = (x for base in kind.__mro__ if "__slots__" in vars(base) for x in vars(base).items())
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...graph.nodes import add_guard, add_value, pin_numbers
 from ...graph.notes import note_result, notes
-from ...graph.op_table import name_of
+from ...graph.op_table import CONVERSIONS, name_of
 from ...graph.writes import written_arguments
 from ...replay.memory import memory_of
 from . import tensor_calls
@@ -54,9 +54,7 @@ class Recorder(TorchFunctionMode):
 
     def _add_placeholder(self, value: Any) -> fx.Node:
         with self.graph.inserting_after(self._last_input):
-            self._last_input = self.graph.create_node(
-                "placeholder", f"input{len(self.graph.nodes)}"
-            )
+            self._last_input = self.graph.placeholder(f"input{len(self.graph.nodes)}")
         note_result(self._last_input, value)
         return self._last_input
 
@@ -133,8 +131,10 @@ class Recorder(TorchFunctionMode):
         is_input = any(tensor is result for tensor in tensors)
         if not (writes or _holds_tensors(result) or name.startswith("_assert")):
             result = self._answer(name, result, tensors, add_node)
-        elif not writes and (is_input or name in tensor_calls.MAY_RETURN_INPUT):
-            self._identity(name, result, result if is_input else tensors[0], kwargs, add_node)
+        elif not writes and (is_input or name == "contiguous"):  # Its layout decides that.
+            # Dropout and a plain conversion give their input back in every call of this kind.
+            if not ("dropout" in name or (name in CONVERSIONS and "memory_format" not in kwargs)):
+                self._bind_unless_same(result, add_node(), result if is_input else tensors[0])
         else:
             self._bind(result, add_node())
         # A call that leaves no node cannot follow its numbers, such as a dropout rate of 0.
@@ -181,20 +181,6 @@ class Recorder(TorchFunctionMode):
         self.has_pinned_numbers = True
         add_guard(node)
         return notes(node).value
-
-    def _identity(
-        self,
-        name: str,
-        result: Tensor,
-        source: Tensor,
-        kwargs: dict[str, Any],
-        add_node: Callable[[], fx.Node],
-    ) -> None:
-        """For a call that gave its input back, or might have."""
-        is_conversion = name in ("to", "type", "type_as", "float", "half", "bfloat16", "double")
-        # These do nothing in every call of this kind.
-        if not ("dropout" in name or (is_conversion and "memory_format" not in kwargs)):
-            self._bind_unless_same(result, add_node(), source)
 
     def _bind_unless_same(self, result: Tensor, node: fx.Node, source: Tensor) -> None:
         """Python code can tell the two apart, and a later use of `source` does not mean `node`."""

@@ -29,9 +29,8 @@ class Snapshot:
         if isinstance(container, dict):
             keys, values = tuple(dict.keys(container)), tuple(dict.values(container))
             # Modules of one class share one tuple, which then stays in the cache.
-            self._mappings.append(
-                (container, self._keys.setdefault((*map(id, keys),), keys), values)
-            )
+            keys = self._keys.setdefault((*map(id, keys),), keys)
+            self._mappings.append((container, keys, values))
             # An OrderedDict keeps its order apart from the dict beneath it.
             if len(keys) < 2 or not isinstance(container, OrderedDict):
                 return
@@ -74,23 +73,26 @@ class Snapshot:
             return str(next(changed, "an attribute"))
         return label
 
-    def undo_changes(self, chosen: list[Any]) -> None:
-        """Gives these containers their contents back."""
-        containers = set(map(id, chosen))
+    def undo_changes(self, chosen: list[Any]) -> list[Any]:
+        """Gives these containers their contents back, and says which of them had changed."""
+        containers, changed = set(map(id, chosen)), []
         for record in self._mappings:
             if id(record[0]) in containers and native.first_change([record], *[[]] * 5):
+                changed.append(record[0])
                 record[0].clear()
                 for key, value in zip(record[1], record[2], strict=True):
                     record[0][key] = value
         for record in self._sequences:
             container, items = record
             if id(container) in containers and native.first_change([], [record], *[[]] * 4):
+                changed.append(container)
                 if isinstance(container, OrderedDict):
                     for key in items:
                         container.move_to_end(key)
                 else:
                     container.clear()
                     (container.update if isinstance(container, set) else container.extend)(items)
+        return changed
 
     def _first_change(self) -> tuple[Any, ...] | None:
         containers = self._mappings, self._sequences, self._entries

@@ -84,8 +84,5 @@ def _is_named_tuple(value: object) -> bool:
 def _is_record(value: object) -> bool:
     """A dataclass that is no more than its `__dict__`."""
     bases = type(value).__mro__[:-1]
-    return (
-        hasattr(value, "__dict__")
-        and bool(bases)
-        and all(dataclasses.is_dataclass(base) and "__slots__" not in vars(base) for base in bases)
-    )
+    are_plain = all(dataclasses.is_dataclass(x) and "__slots__" not in vars(x) for x in bases)
+    return hasattr(value, "__dict__") and bool(bases) and are_plain

@@ -20,8 +20,6 @@ FIXED_QUERIES = {
 SIZE_QUERIES = {"shape", "size", "numel", "nelement", "__len__"}
 LAYOUT_QUERIES = {"is_contiguous", "stride", "requires_grad"}
 VALUE_QUERIES = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
-# Whether these give their input itself depends on its layout.
-MAY_RETURN_INPUT = {"contiguous"}
 # Sizes or numeric arguments can decide the rank of these calls' results.
 MAY_VARY_IN_RANK = {"squeeze", "flatten", "tensordot"}
 

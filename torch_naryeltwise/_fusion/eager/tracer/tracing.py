@@ -20,11 +20,13 @@ from ...replay.memory import back_up, memory_of, put_back
 from .call import Call
 from .errors import Failed, Untraceable
 from .host_work import HostWorkCheck
-from .reach import Reach
+from .reach import MODEL_RECORD, Reach
 from .recorder import Recorder
 from .snapshot import Snapshot
 from .structures import Flattening, Structure, unflatten
 from .watcher import GLOBAL_HOOKS, Watcher, refuse_foreign_module
+
+Forward = Callable[..., Any]
 
 # A replay must compare the values of weights that lie on the host.
 _MOST_HOST_NUMBERS = 16
@@ -42,37 +44,38 @@ class Trace:
     grad_mode: bool | None  # None unless the code has asked for it
 
 
-def trace(module: nn.Module, forward: Callable[..., Any], call: Call) -> Trace:
+def trace(module: nn.Module, forward: Forward, call: Call) -> Trace:
     """Must run under `native.call_isolated`."""
     refuse_foreign_module(module)
-    exact = _trace_once(module, forward, call, is_symbolic=False)
+    exact = _trace_once(module, forward, call, is_symbolic=False, check=None)
     if not exact.has_pinned_numbers:
         return exact
     # A stand-in is not quite a number. Where the code can tell, the sizes stay pinned.
     try:
-        general = _trace_once(module, forward, call, is_symbolic=True)
+        general = _trace_once(module, forward, call, is_symbolic=True, check=None)
     except Untraceable:
         return exact
     return general if _outline(general) == _outline(exact) else exact
 
 
-def refuse_host_work(
-    module: nn.Module, forward: Callable[..., Any], call: Call, device: torch.device
-) -> None:
-    """It takes a trace of its own, since some of PyTorch's calls go another way under the check."""
-    if any(isinstance(leaf, Tensor) and leaf.device != device for leaf in call.leaves):
-        raise Untraceable("it is given tensors on several devices, which a CUDA graph cannot take")
-    traced = _trace_once(module, forward, call, is_symbolic=False, check=HostWorkCheck(device))
-    if any(x.device != device and x.numel() > _MOST_HOST_NUMBERS for x in traced.weights):
-        raise Untraceable("it has weights on several devices, which a CUDA graph cannot take")
+def find_host_work(module: nn.Module, forward: Forward, call: Call, gpu: torch.device) -> str:
+    """Why no CUDA graph can hold the call. It raises instead if the module has fused parts, which
+    may then be replayed. It traces again, since some calls go another way under the check."""
+    try:
+        if any(isinstance(leaf, Tensor) and leaf.device != gpu for leaf in call.leaves):
+            raise Untraceable("it is given tensors on several devices, which no CUDA graph takes")
+        traced = _trace_once(module, forward, call, is_symbolic=False, check=HostWorkCheck(gpu))
+        if any(x.device != gpu and x.numel() > _MOST_HOST_NUMBERS for x in traced.weights):
+            raise Untraceable("it has weights on several devices, which no CUDA graph takes")
+    except Untraceable as refusal:
+        if any(MODEL_RECORD in vars(part) for part in module.modules() if part is not module):
+            raise
+        return str(refusal)
+    return ""
 
 
 def _trace_once(
-    module: nn.Module,
-    forward: Callable[..., Any],
-    call: Call,
-    is_symbolic: bool,
-    check: HostWorkCheck | None = None,
+    module: nn.Module, forward: Forward, call: Call, is_symbolic: bool, check: HostWorkCheck | None
 ) -> Trace:
     reach = Reach()
     recorder = Recorder(reach, is_symbolic, check)
@@ -121,9 +124,7 @@ def _trace_once(
         reach.snapshot.undo_changes(watcher.silently_writable())
 
 
-def _run_watched(
-    watcher: Watcher, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-) -> Any:
+def _run_watched(watcher: Watcher, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
     gc.callbacks.insert(0, watcher.note_collection_start)
     gc.callbacks.append(watcher.note_collection_stop)
     try:

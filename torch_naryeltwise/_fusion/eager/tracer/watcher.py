@@ -12,14 +12,14 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import nn, no_grad
 from torch.nn.modules import module as module_machinery
 
 from ...._extension import native
 from ...graph.guards import handles_a_signal
 from .builtin_calls import CONTAINERS, is_harmless, is_tensor_call
 from .bytecode import summarize
-from .errors import Assignment, Untraceable
+from .errors import Untraceable
 from .reach import Reach
 from .recorder import Recorder
 
@@ -42,28 +42,20 @@ _TRUSTED_MODULES = {
     "torch.functional", "torch.nn.functional", "torch.overrides",
     "torch_naryeltwise._norms", "torch_naryeltwise._ops",
 }
-# fmt: on
 _TRUSTED_FUNCTIONS = {
-    ("torch", "_assert"),
-    ("torch", "_check"),
-    ("torch.cuda", "is_available"),
-    ("torch.compiler", "is_compiling"),
-    ("torch.compiler", "is_dynamo_compiling"),
-    ("torch.compiler", "is_exporting"),
-    ("torch.fx._pytree", "tree_flatten_spec"),  # An exported program's module calls these two.
-    ("torch.utils._pytree", "tree_unflatten"),
-    ("torch.jit._trace", "is_tracing"),
-    ("torch.onnx", "is_in_onnx_export"),
+    "torch._assert", "torch._check", "torch.cuda.is_available", "torch.compiler.is_compiling",
+    "torch.compiler.is_dynamo_compiling", "torch.compiler.is_exporting",
+    "torch.jit._trace.is_tracing", "torch.onnx.is_in_onnx_export",
+    # An exported program's module calls these two.
+    "torch.fx._pytree.tree_flatten_spec", "torch.utils._pytree.tree_unflatten",
 }
+# fmt: on
+_TRUSTED_METHODS = (nn.Module.__getattr__, no_grad.__init__, no_grad.__enter__, no_grad.__exit__)
 _ROLES = {
     nn.Module._wrapped_call_impl.__code__: _Role.RELAY,
     nn.Module._call_impl.__code__: _Role.MODULE_CALL,
-    nn.Module.__getattr__.__code__: _Role.TRUSTED,
-    nn.Module.__init__.__code__: _Role.MODULE_SETUP,
-    nn.Module.__setattr__.__code__: _Role.MODULE_SETUP,
-    torch.no_grad.__init__.__code__: _Role.TRUSTED,
-    torch.no_grad.__enter__.__code__: _Role.TRUSTED,
-    torch.no_grad.__exit__.__code__: _Role.TRUSTED,
+    **{x.__code__: _Role.MODULE_SETUP for x in (nn.Module.__init__, nn.Module.__setattr__)},
+    **{x.__code__: _Role.TRUSTED for x in _TRUSTED_METHODS},
 }
 
 
@@ -138,7 +130,8 @@ class Watcher:
             self._module_frames.append(frame)
             self._enter_module(frame.f_locals["self"])
         elif role is _Role.MODULE_SETUP and frame.f_locals["self"] in self.reach:
-            raise Assignment(frame.f_locals["self"], frame.f_locals.get("name", "an attribute"))
+            name = frame.f_locals.get("name", "an attribute")
+            raise Untraceable(f"it assigns {name}", (frame.f_locals["self"], name))
         elif role is _Role.TRUSTED or role is _Role.MODULE_SETUP:
             self.unwatched = frame
 
@@ -224,7 +217,7 @@ def refuse_foreign_module(module: nn.Module) -> None:
 
 def _role_of(frame: FrameType) -> _Role:
     home = frame.f_globals.get("__name__", "")
-    if home in _TRUSTED_MODULES or (home, frame.f_code.co_name) in _TRUSTED_FUNCTIONS:
+    if home in _TRUSTED_MODULES or f"{home}.{frame.f_code.co_name}" in _TRUSTED_FUNCTIONS:
         return _Role.TRUSTED
     if home == "torch._dynamo.mutation_guard":  # Once it has run, Dynamo wraps Module.__init__.
         return _Role.MODULE_SETUP if "self" in frame.f_locals else _Role.EXAMINED
