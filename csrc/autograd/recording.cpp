@@ -12,7 +12,7 @@
 #include "autograd/saved_object.h"
 #include "dispatch/evaluate.h"
 #include "expression/expression.h"
-#include "normalization/normalization.h"
+#include "lp_norm/lp_norm.h"
 
 namespace ne {
 namespace {

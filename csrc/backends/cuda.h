@@ -6,7 +6,7 @@
 #include "backends/partial_sums.h"
 #include "plan/channel_norm_plan.h"
 #include "plan/derivation_plan.h"
-#include "plan/normalize_plan.h"
+#include "plan/lp_norm_plan.h"
 #include "plan/pooling_plan.h"
 #include "plan/row_norm_plan.h"
 

@@ -8,7 +8,7 @@
 #include "backends/cuda.h"
 #include "backends/cuda_limits.h"
 #include "cuda/elementwise/elementwise.h"
-#include "cuda/norm/norm.h"
+#include "cuda/lp_norm/lp_norm.h"
 
 namespace ne::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <c10/cuda/CUDAException.h>
 #include <c10/util/CallOnce.h>
 
-#include "cuda/norm/norm.h"
+#include "cuda/lp_norm/lp_norm.h"
 
 namespace ne::cuda {
 

@@ -7,7 +7,7 @@
 #include "plan/channel_norm_plan.h"
 #include "plan/derivation_plan.h"
 #include "plan/gradient_plan.h"
-#include "plan/normalize_plan.h"
+#include "plan/lp_norm_plan.h"
 #include "plan/row_norm_plan.h"
 
 namespace ne::cpu {

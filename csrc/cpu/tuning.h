@@ -55,7 +55,7 @@ constexpr int64_t kSumsPerThread = 4;
 // A backward pass is shared among the threads in at most this many parts.
 constexpr int64_t kMostParts = 128;
 
-// A strip (see norm/strip_norm.h) has about this many elements, which fill a part of the L2 cache.
+// A strip (see lp_norm/strips.h) has about this many elements, which fill a part of the L2 cache.
 // It is at least 128 pixels wide, however.
 constexpr int64_t kStripElements = 65536;
 constexpr int64_t kMostStripChannels = 4096;

@@ -2,7 +2,7 @@
 // have no out= overload, may return the sum beside the result, and may update running statistics.
 #pragma once
 
-#include "autograd/standardization_node.h"
+#include "autograd/norm_node.h"
 #include "dispatch/registration.h"
 
 namespace ne {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "dispatch/registration.h"
-#include "normalization/normalization.h"
+#include "lp_norm/lp_norm.h"
 
 namespace ne {
 namespace {

@@ -3,7 +3,7 @@
 #include "cpu/common/activation_steps.h"
 #include "cpu/kernels.h"
 #include "math/derivative.h"
-#include "math/norm.h"
+#include "math/lp_norm.h"
 
 namespace ne::cpu::CPU_CAPABILITY {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "cuda/backward/fold_gradient.cuh"
 #include "cuda/backward/linear_gradient.cuh"
-#include "cuda/backward/normalize_gradient.cuh"
+#include "cuda/backward/lp_norm_gradient.cuh"
 #include "cuda/backward/sum_gradient.cuh"
 
 namespace ne::cuda {

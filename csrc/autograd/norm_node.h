@@ -1,0 +1,14 @@
+// Puts a batch, group, layer or RMS norm into autograd's graph.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "norms/norms.h"
+
+namespace ne {
+
+// Runs `forward`, and attaches the backward node to its results.
+Standardization::Results record(const Standardization& call,
+                                c10::function_ref<Standardization::Results()> forward);
+
+}  // namespace ne

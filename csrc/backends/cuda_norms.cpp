@@ -1,0 +1,51 @@
+// Launches the passes of batch, group, layer and RMS norm, with room for their partial sums.
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "backends/cuda.h"
+#include "backends/cuda_limits.h"
+#include "cuda/norms/norms.h"
+
+namespace ne::cuda {
+
+void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  const ColumnTiling tiling =
+      tile_by_columns(plan, pass, limits_of(device.index()).multiprocessors);
+  at::Tensor partials;
+  if (plan.takes_sums(pass))
+    partials = allocate({plan.cells() * tiling.parts, 2}, {2, 1}, at::kDouble, device);
+  C10_CUDA_CHECK(launch_channel_pass(
+      plan, pass, tiling, partials.defined() ? static_cast<SumPair*>(partials.data_ptr()) : nullptr,
+      limits_of(device.index()).overlaps_kernels, c10::cuda::getCurrentCUDAStream(device.index())));
+}
+
+bool try_to_run(const ChannelNormPlan& plan, at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  const auto status = launch_if_direct(plan, limits_of(device.index()).cluster_blocks,
+                                       c10::cuda::getCurrentCUDAStream(device.index()));
+  C10_CUDA_CHECK(status.value_or(cudaSuccess));
+  return status.has_value();
+}
+
+at::Tensor run(const RowNormPlan& plan, at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device.index());
+  if (const auto status = launch_if_direct(plan, stream)) {
+    C10_CUDA_CHECK(*status);
+    return {};
+  }
+  const RowTiling tiling = tile_by_rows(plan, limits_of(device.index()).multiprocessors);
+  at::Tensor partials;
+  if (plan.parameter_grads > 0) {
+    partials = allocate({tiling.blocks, plan.parameter_grads, plan.length},
+                        {plan.parameter_grads * plan.length, plan.length, 1},
+                        plan.in_double ? at::kDouble : at::kFloat, device);
+  }
+  C10_CUDA_CHECK(
+      launch_row_norm(plan, tiling, partials.defined() ? partials.data_ptr() : nullptr, stream));
+  return partials;
+}
+
+}  // namespace ne::cuda

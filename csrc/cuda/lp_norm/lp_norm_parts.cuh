@@ -1,0 +1,35 @@
+// Helpers that the three norm kernels share.
+#pragma once
+
+#include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/packet.cuh"
+#include "cuda/lp_norm/dense_lp_norm.h"
+
+namespace ne::cuda {
+
+template <class Real>
+NE_INLINE Real column_total(const Real* first, int rows, int pitch) {
+  Real total = 0;
+#pragma unroll 4
+  for (int row = 0; row < rows; ++row) total += first[row * pitch];
+  return total;
+}
+
+// The block copies the weights of `count` channels, as floats.
+template <class T>
+NE_INLINE void copy_weights(float* to, const DenseNorm& norm, int first_channel, int count) {
+#pragma unroll 1
+  for (int c = threadIdx.x; c < count; c += blockDim.x) {
+    const int at = (first_channel + c) * norm.weight_step;
+    to[c] = norm.weight == nullptr   ? norm.weight_number
+            : norm.weight_has_x_type ? widen(static_cast<const T*>(norm.weight)[at])
+                                     : static_cast<const float*>(norm.weight)[at];
+  }
+}
+
+NE_INLINE float* shared_floats(int at) {
+  extern __shared__ float4 shared_vectors[];
+  return reinterpret_cast<float*>(shared_vectors) + at;
+}
+
+}  // namespace ne::cuda

@@ -1,0 +1,80 @@
+// The two forward passes of batch and group norm.
+#pragma once
+
+#include "cuda/norms/column_walk.cuh"
+
+namespace ne::cuda {
+
+// Each thread sums its elements' distances from the mean of its first few, which keeps the digits
+// of a small deviation. It then moves those sums to the cell's first element, in double.
+template <class Real, int kWidth>
+__global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(false))
+    moments_kernel(const __grid_constant__ ColumnArgs args) {
+  constexpr int kRows = tuning::moments_rows(kWidth);
+  using Walk = ColumnWalk<Real, kWidth, kRows, 1, false>;
+  Walk walk(args);
+  let_next_kernel_start();
+  const ColumnOperand& x = args.inputs[0];
+  Real origins[kWidth], pivots[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
+  visit_vector_type<Real, kWidth>(x.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    walk.each_column([&](int k, Column column) {
+#pragma unroll
+      for (int d = 0; d < 3; ++d) column.at[d] *= args.cell_strides[d] != 0;
+      Packet<sizeof(T)> packet;
+      load_packet<sizeof(T)>(packet, x.data + column.offset(x.strides), true);
+      origins[k] = first_of<T, Real>(packet);
+    });
+  });
+  walk.each_step([&] {
+    if (walk.left() == walk.rows()) {
+      walk.read(0, [&](int row, int k, Real value) {
+        if (row < walk.left()) pivots[k] += value;
+      });
+      const Real share = Lanes<Real>::reciprocal(min(walk.left(), kRows));
+#pragma unroll
+      for (Real& pivot : pivots) pivot *= share;
+    }
+    walk.read(0, [&](int row, int k, Real value) {
+      if (row > 0 && row >= walk.left()) return;
+      const Real distance = value - pivots[k];
+      sums[k] += distance, squares[k] = Lanes<Real>::fma(distance, distance, squares[k]);
+    });
+  });
+  SumPair moved[kWidth];
+#pragma unroll
+  for (int k = 0; k < kWidth; ++k) {
+    const double move = double(pivots[k]) - origins[k], sum = sums[k] + walk.rows() * move;
+    moved[k] = {sum, squares[k] + move * (sums[k] + sum)};
+  }
+  walk.write_sums(moved);
+}
+
+template <class Real, int kWidth>
+__global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(false))
+    channel_norm_kernel(const __grid_constant__ ColumnArgs args) {
+  using Walk = ColumnWalk<Real, kWidth, tuning::column_rows(kWidth), 2, true>;
+  Walk walk(args);
+  char* out = walk.first_of(args.result);
+  await_previous_kernel();
+  const Affines<Real, kWidth> affines(walk, args);
+  walk.each_step([&] {
+    typename Walk::Tile values;
+    walk.read(0, [&](int row, int k, Real value) {
+      values[row][k] = affines.apply(value - affines.center[k], k);
+    });
+    // A loop, so that the code of all the activations is there only once.
+#pragma unroll 1
+    for (int stage = 0; stage < 2; ++stage) {
+      if (stage == 1 && args.input_count > 1)
+        walk.read(1, [&](int row, int k, Real value) { values[row][k] += value; });
+      if (activation_of<Real>(args, stage).is_identity()) continue;
+      visit_activation<Real>(activation_of<Real>(args, stage), [&](auto f) {
+        Walk::each([&](int row, int k) { values[row][k] = f(values[row][k]); });
+      });
+    }
+    walk.write(args.result, out, values);
+  });
+}
+
+}  // namespace ne::cuda

@@ -1,0 +1,56 @@
+// The small kernel between a batch or group norm's two passes. A block takes one group.
+#pragma once
+
+#include "cuda/norms/args.h"
+#include "cuda/norms/vector_io.cuh"
+#include "cuda/tuning.h"
+
+namespace ne::cuda {
+
+struct BlockTeam {
+  static NE_INLINE int rank() { return threadIdx.x; }
+  static NE_INLINE int size() { return blockDim.x; }
+
+  static NE_INLINE SumPair sum(SumPair pair, int width) {
+    double sums[] = {pair.first, pair.second};
+    sum_across_threads(sums, width);
+    return {sums[0], sums[1]};
+  }
+
+  static NE_INLINE double read(const char* data, DType dtype, int64_t index) {
+    if (dtype == DType::kFloat64) return reinterpret_cast<const double*>(data)[index];
+    float value;
+    visit_tuned_type(dtype, [&](auto tag) {
+      value = widen(reinterpret_cast<const typename decltype(tag)::Type*>(data)[index]);
+    });
+    return value;
+  }
+
+  static NE_INLINE void write(char* data, DType dtype, int64_t index, double value) {
+    visit_vector_type<double, 1>(dtype, [&](auto tag) {
+      using T = typename decltype(tag)::Type;
+      reinterpret_cast<T*>(data)[index] = round_to<T>(value);
+    });
+  }
+};
+
+template <class Real, bool kIsBackward>
+__global__ void __launch_bounds__(tuning::kGroupThreads)
+    group_kernel(const __grid_constant__ GroupArgs args) {
+  const GroupFinisher<Real, BlockTeam> finisher(args.plan, args.partials, args.parts, blockIdx.x);
+  // The parameters can be on their way while the sums are still being taken.
+  const ChannelNormPlan& plan = args.plan;
+  const int64_t channel = blockIdx.x * plan.group_size % plan.channels;
+  const auto prefetch = [&](const VectorOperand& vector) {
+    const int bytes = vector.dtype < DType::kFloat32 ? 2 : vector.dtype == DType::kFloat32 ? 4 : 8;
+    if (vector.data != nullptr)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(vector.data + channel * vector.stride * bytes));
+  };
+  prefetch(plan.weight), prefetch(plan.bias), prefetch(plan.running_mean),
+      prefetch(plan.running_var);
+  await_previous_kernel();
+  let_next_kernel_start();
+  kIsBackward ? finisher.find_slopes() : finisher.find_affines();
+}
+
+}  // namespace ne::cuda
