@@ -14,7 +14,6 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-using Norm = Standardization;
 
 // The call without its tensors, which go through autograd's saved variables.
 struct NormMemory {
@@ -71,7 +70,7 @@ ArgTensors find_gradients(const Norm& call, const Norm::Backward& request,
 
 }  // namespace
 
-struct Standardize : torch::autograd::Function<Standardize> {
+struct NormNode : torch::autograd::Function<NormNode> {
   static variable_list forward(AutogradContext* context, at::TensorList, const Norm* given,
                                const c10::function_ref<Norm::Results()>* run) {
     const auto [out, sum, statistics] = (*run)();
@@ -128,8 +127,7 @@ Norm::Results record(const Norm& call, c10::function_ref<Norm::Results()> forwar
   for (const at::Tensor* tensor : {&call.x, &call.residual, &call.weight, &call.bias}) {
     if (tensor->defined()) inputs.push_back(*tensor);
   }
-  variable_list results =
-      Standardize::apply(at::TensorList(inputs), &call, &std::as_const(forward));
+  variable_list results = NormNode::apply(at::TensorList(inputs), &call, &std::as_const(forward));
   results.resize(2);
   return {std::move(results[0]), std::move(results[1])};
 }

@@ -8,7 +8,6 @@
 namespace ne {
 
 // Runs `forward`, and attaches the backward node to its results.
-Standardization::Results record(const Standardization& call,
-                                c10::function_ref<Standardization::Results()> forward);
+Norm::Results record(const Norm& call, c10::function_ref<Norm::Results()> forward);
 
 }  // namespace ne

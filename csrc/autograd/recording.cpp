@@ -184,6 +184,6 @@ at::Tensor record(Call& call, c10::function_ref<at::Tensor()> forward, bool in_p
 }
 
 template at::Tensor record(Expression&, c10::function_ref<at::Tensor()>, bool);
-template at::Tensor record(Normalization&, c10::function_ref<at::Tensor()>, bool);
+template at::Tensor record(LpNorm&, c10::function_ref<at::Tensor()>, bool);
 
 }  // namespace ne

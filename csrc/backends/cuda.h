@@ -16,7 +16,7 @@ at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarTy
                     at::Device device);
 
 void run(ElementwisePlan plan, const at::Tensor& out);
-void run(const NormalizePlan& plan, const at::Tensor& out);
+void run(const LpNormPlan& plan, const at::Tensor& out);
 void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device);
 // Returns partial sums of shape [parts, plan.parameter_grads, plan.length], if there are any.
 at::Tensor run(const RowNormPlan& plan, at::Device device);
@@ -34,6 +34,6 @@ bool try_to_run(const MapMeanPlan& plan, at::Device device);
 
 // These compute nothing and return nullopt if the plan is too large for one launch.
 std::optional<PartialSums> run(const ElementwiseGradientPlan& plan, const at::Tensor& grad);
-std::optional<PartialSums> run(const NormalizeGradientPlan& plan, const at::Tensor& grad);
+std::optional<PartialSums> run(const LpNormGradientPlan& plan, const at::Tensor& grad);
 
 }  // namespace ne::cuda

@@ -50,7 +50,7 @@ std::optional<PartialSums> run(const ElementwiseGradientPlan& plan, const at::Te
   return run_gradient(plan, grad);
 }
 
-std::optional<PartialSums> run(const NormalizeGradientPlan& plan, const at::Tensor& grad) {
+std::optional<PartialSums> run(const LpNormGradientPlan& plan, const at::Tensor& grad) {
   return run_gradient(plan, grad);
 }
 

@@ -69,7 +69,7 @@ void run(ElementwisePlan plan, const at::Tensor& out) {
   C10_CUDA_CHECK(launch_elementwise(plan, stream));
 }
 
-void run(const NormalizePlan& plan, const at::Tensor& out) {
+void run(const LpNormPlan& plan, const at::Tensor& out) {
   const c10::cuda::CUDAGuard guard(out.device());
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(out.get_device());
   const int most_blocks = limits_of(out.get_device()).cluster_blocks;
@@ -78,15 +78,15 @@ void run(const NormalizePlan& plan, const at::Tensor& out) {
     C10_CUDA_CHECK(*status);
     return;
   }
-  const auto launch = [&](NormalizePass pass, void* sums) {
+  const auto launch = [&](LpNormPass pass, void* sums) {
     C10_CUDA_CHECK(launch_register_tile(plan, tiling, pass, sums, stream));
   };
-  if (tiling.one_pass) return launch(NormalizePass::kWhole, nullptr);
+  if (tiling.one_pass) return launch(LpNormPass::kWhole, nullptr);
 
   const at::ScalarType real = plan.dtype() == DType::kFloat64 ? at::kDouble : at::kFloat;
   const at::Tensor sums = at::empty({tiling.splits, plan.kept.numel()}, out.options().dtype(real));
-  launch(NormalizePass::kPartialSums, sums.data_ptr());
-  launch(NormalizePass::kApply, at::sum(sums, 0, /*keepdim=*/false, real).data_ptr());
+  launch(LpNormPass::kPartialSums, sums.data_ptr());
+  launch(LpNormPass::kApply, at::sum(sums, 0, /*keepdim=*/false, real).data_ptr());
 }
 
 }  // namespace ne::cuda

@@ -16,7 +16,7 @@ namespace {
 
 at::Tensor allocate(at::IntArrayRef, at::IntArrayRef, at::ScalarType, at::Device) { refuse(); }
 void run(ElementwisePlan, const at::Tensor&) { refuse(); }
-void run(const NormalizePlan&, const at::Tensor&) { refuse(); }
+void run(const LpNormPlan&, const at::Tensor&) { refuse(); }
 void run(const ChannelNormPlan&, ChannelPass, at::Device) { refuse(); }
 at::Tensor run(const RowNormPlan&, at::Device) { refuse(); }
 void run(const WindowPoolPlan&, at::Device) { refuse(); }
@@ -25,6 +25,6 @@ uint8_t* next_host_flag(at::Device) { refuse(); }
 bool try_to_run(const ChannelNormPlan&, at::Device) { refuse(); }
 bool try_to_run(const MapMeanPlan&, at::Device) { refuse(); }
 std::optional<PartialSums> run(const ElementwiseGradientPlan&, const at::Tensor&) { refuse(); }
-std::optional<PartialSums> run(const NormalizeGradientPlan&, const at::Tensor&) { refuse(); }
+std::optional<PartialSums> run(const LpNormGradientPlan&, const at::Tensor&) { refuse(); }
 
 }  // namespace ne::cuda

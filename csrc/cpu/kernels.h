@@ -20,12 +20,12 @@ using AllocateSums = c10::function_ref<double*(GradOutputId, const PerDim& sizes
 #define NE_DECLARE_CPU_KERNELS(instruction_set)                         \
   namespace ne::cpu::instruction_set {                                  \
   void run(const ElementwisePlan& plan);                                \
-  void run(const NormalizePlan& plan);                                  \
+  void run(const LpNormPlan& plan);                                     \
   void run(const DerivationPlan& plan);                                 \
   void run(const ChannelNormPlan& plan, ChannelPass pass);              \
   void run(const RowNormPlan& plan, int64_t parts, double* partials);   \
   void run(const ElementwiseGradientPlan& plan, AllocateSums allocate); \
-  void run(const NormalizeGradientPlan& plan, AllocateSums allocate);   \
+  void run(const LpNormGradientPlan& plan, AllocateSums allocate);      \
   }
 
 NE_DECLARE_CPU_KERNELS(DEFAULT)

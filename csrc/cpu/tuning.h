@@ -14,7 +14,7 @@ namespace ne::cpu::tuning {
 // tiles of 2048.
 constexpr int64_t kTile = 1024;
 // One or two terms need fewer buffers, and do less work to repay a tile's preparation, so their
-// tiles are larger. The norm of whole maps takes 50 us, and 53 us with tiles of 1024.
+// tiles are larger. The Lp norm of whole maps takes 50 us, and 53 us with tiles of 1024.
 constexpr int64_t kFewTermsTile = 2048;
 // Tiles that need no buffers are larger still. x + y takes 189 us, and 294 us with tiles of 32768,
 // which the threads share less evenly.
@@ -41,11 +41,12 @@ constexpr size_t kFewestHugePageBytes = 4 << 20;
 // grain size.
 constexpr int64_t kGrain = 32768;
 
-// To limit rounding errors, a norm empties a vector of sums into doubles after this many additions.
+// To limit rounding errors, an Lp norm empties a vector of sums into doubles after this many
+// additions.
 constexpr int64_t kAdditionsPerBlock = 64;
 
-// A norm with fewer sums than this cuts each long sum into pieces of about kPiece elements, so that
-// all threads have work.
+// An Lp norm with fewer sums than this cuts each long sum into pieces of about kPiece elements, so
+// that all threads have work.
 constexpr int64_t kFewSums = 32;
 constexpr int64_t kPiece = 32768;
 // With at least this many sums for each thread, the threads take whole sums, since their shares
@@ -60,18 +61,18 @@ constexpr int64_t kMostParts = 128;
 constexpr int64_t kStripElements = 65536;
 constexpr int64_t kMostStripChannels = 4096;
 // A strip's rows are a whole map apart, which no hardware prefetcher follows, so the kernel
-// prefetches this many rows ahead. The norm of the SSD detector takes 250 us with the rows fetched
-// into the L1 cache, and 323 us with them in the L2 cache.
+// prefetches this many rows ahead. The Lp norm of the SSD detector takes 250 us with the rows
+// fetched into the L1 cache, and 323 us with them in the L2 cache.
 constexpr int64_t kStripRowsAhead = 4;
 
-// The row norm sums this many elements before it scales them. Together with their results, they
+// A norm of rows sums this many elements before it scales them. Together with their results, they
 // fill half of the L1 cache.
 constexpr int64_t kRowNormTile = 2048;
 
-// The general norm kernel puts many rows into one tile if they are no longer than this.
+// The general Lp norm kernel puts many rows into one tile if they are no longer than this.
 constexpr int64_t kLongestShortRow = 256;
 
-// The general norm kernel computes neighbouring sums side by side, as columns, if there are at
+// The general Lp norm kernel computes neighbouring sums side by side, as columns, if there are at
 // least this many. Otherwise it computes one sum at a time.
 constexpr int64_t kFewestColumns = 8;
 

@@ -84,7 +84,7 @@ constexpr int64_t kMostDirectElements = 1 << 21, kMostDirectScalars = 1 << 17;
 constexpr int64_t kFewestUnrolledElements = 1 << 19;
 constexpr int kMostUnrolledLaunches = 16;
 
-// ---- The register tile norm ----
+// ---- The Lp norm's register tile kernel ----
 
 // Over the channels of (N,512,38,38), clusters of blocks with 256 threads reach 84%. Blocks of 512
 // reach 82%, and blocks of 1024 reach 75%.
@@ -107,7 +107,7 @@ constexpr int register_tile_items(int vector_bytes, bool is_strided) {
   return is_strided ? 8 : 128 / (vector_bytes < 4 ? 4 : vector_bytes);
 }
 
-// ---- The shared tile norm ----
+// ---- The Lp norm's shared tile kernel ----
 
 // With 255 channels in channels_last, tiles of 24, 32 and 64 KB reach 55%, 87% and 80%. On
 // (N,21,75,75), tiles of 24, 32 and 40 KB reach 67%, 72% and 65%.
@@ -120,7 +120,7 @@ constexpr int kSharedTileMaxThreads = 768;
 // Two of the largest blocks leave each thread 40 registers.
 constexpr int kSharedTileMinBlocks = resident_blocks(kSharedTileMaxThreads, 2);
 
-// ---- The unaligned NCHW norm ----
+// ---- The Lp norm's unaligned NCHW kernel ----
 
 // As a mean over 68 shapes with joined rows, blocks of 128, 256 and 384 threads reach 87%, 89% and
 // 88%.
@@ -149,7 +149,7 @@ constexpr int window_vectors(int channels) {
   return channels <= 256 ? 48 : channels <= 1024 ? 32 : 16;
 }
 
-// ---- Which norm kernel takes the channels of NCHW maps of odd size ----
+// ---- Which Lp norm kernel takes the channels of NCHW maps of odd size ----
 
 // Few channels go to the shared tile, and many to the unaligned NCHW kernel. On 75x75 maps:
 //
@@ -176,14 +176,14 @@ constexpr int kGradientThreads = 128;
 constexpr int kLinearGradientMinBlocks = 4;
 constexpr int kSumGradientMinBlocks = 5;
 constexpr int kFoldGradientMinBlocks = 4;
-constexpr int kNormalizeGradientMinBlocks = 6;
+constexpr int kLpNormGradientMinBlocks = 6;
 // The vectors that a thread takes in one step. relu(x * gate + y) takes 254 us in the sum kernel,
 // and 309 us with twice the vectors in three blocks. In the linear kernel it takes 228 us, and 241
 // us with half the vectors in five blocks.
 constexpr int gradient_slabs(int width) { return width == 1 ? 8 : 16 / width; }
-// The norm over the channels of (64,512,38,38) in float32 takes 373 us with its inputs in
+// The Lp norm over the channels of (64,512,38,38) in float32 takes 373 us with its inputs in
 // registers, and 465 us with them in shared memory.
-constexpr int normalize_gradient_slabs(int width) { return width == 1 ? 4 : 8 / width; }
+constexpr int lp_norm_gradient_slabs(int width) { return width == 1 ? 4 : 8 / width; }
 // The number of threads to aim for. Fewer threads leave fewer partial sums, but a kernel that does
 // not load ahead needs more of them to hide the memory's latency. A sum with three learned
 // coefficients takes 210 us with 2^16 threads, and 222 us with 2^18.

@@ -1,5 +1,5 @@
 // Takes a described call to its result: checks the tensors, infers the layout, allocates, and runs
-// the kernel or the ATen formula. A Call is an Expression or a Normalization.
+// the kernel or the ATen formula. A Call is an Expression or an LpNorm.
 #pragma once
 
 #include <ATen/EmptyTensor.h>

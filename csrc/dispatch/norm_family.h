@@ -7,7 +7,7 @@
 
 namespace ne {
 
-inline Standardization::Results evaluate(const Standardization& call) {
+inline Norm::Results evaluate(const Norm& call) {
   const bool has_kernel = call.device.is_cpu() || (call.device.is_cuda() && !is_rocm());
   const auto is_negated = [](const at::Tensor& tensor) {
     return tensor.defined() && tensor.is_neg();
@@ -15,7 +15,7 @@ inline Standardization::Results evaluate(const Standardization& call) {
   if (has_kernel && call.x.numel() > 0 && !is_negated(call.running_mean) &&
       !is_negated(call.running_var))
     return call.run();
-  Standardization::Results results = call.reference();
+  Norm::Results results = call.reference();
   results.out = allocate<int64_t>({call.out_layout<int64_t>(), call.out_dtype, call.device})
                     .copy_(results.out);
   return results;
@@ -25,7 +25,7 @@ inline Standardization::Results evaluate(const Standardization& call) {
 template <auto describe, class Return = at::Tensor>
 class NormFamily;
 
-template <class Return, class... Args, Standardization (*describe)(Args...)>
+template <class Return, class... Args, Norm (*describe)(Args...)>
 class NormFamily<describe, Return> {
  public:
   static void define(torch::Library& library, const char* name, const std::string& arguments) {
@@ -35,7 +35,7 @@ class NormFamily<describe, Return> {
   }
 
  private:
-  using Results = Standardization::Results;
+  using Results = Norm::Results;
   static constexpr bool kHasSum = !std::is_same_v<Return, at::Tensor>;
 
   static Return returned(Results results) {
@@ -50,7 +50,7 @@ class NormFamily<describe, Return> {
   static Return formula(Args... args) { return returned(describe(args...).reference()); }
 
   static Return meta(Args... args) {
-    const Standardization call = describe(args...);
+    const Norm call = describe(args...);
     const auto empty = [&](Layout<c10::SymInt> layout, at::ScalarType dtype) {
       return allocate<c10::SymInt>({std::move(layout), dtype, call.device});
     };
@@ -66,7 +66,7 @@ class NormFamily<describe, Return> {
     };
     if (!has_own_kernels(keys) || any_tensor(has_tangent, args...)) return formula(args...);
     if (!any_tensor(needs_derivative, args...)) return redispatch();
-    const Standardization call = describe(args...);
+    const Norm call = describe(args...);
     return returned(record(call, [&]() -> Results {
       // The op does not return its statistics, so plain tensors go to the kernels directly.
       if (!any_tensor([](const at::Tensor& tensor) { return !is_plain_data(tensor); }, args...) &&

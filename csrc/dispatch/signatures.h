@@ -42,8 +42,8 @@ using ShortcutHandles =
 using ActivationSumHandles =
     OpHandles<const at::Tensor&, const at::Tensor&, std::string_view, Numbers>;
 using InPlaceActivationSum = void(const at::Tensor&, const at::Tensor&, std::string_view, Numbers);
-using NormalizeHandles = OpHandles<const at::Tensor&, const OptionalTensor&, double, double,
-                                   int64_t, std::optional<int64_t>, double, bool>;
+using LpNormHandles = OpHandles<const at::Tensor&, const OptionalTensor&, double, double, int64_t,
+                                std::optional<int64_t>, double, bool>;
 
 using BatchNorm = at::Tensor(const at::Tensor&, const OptionalTensor&, const OptionalTensor&,
                              const OptionalTensor&, const OptionalTensor&, bool, double, double,

@@ -9,10 +9,10 @@
 
 namespace ne {
 
-ArgFlags Normalization::needed_for(const ArgFlags& wanted) const { return {true, wanted[0]}; }
+ArgFlags LpNorm::needed_for(const ArgFlags& wanted) const { return {true, wanted[0]}; }
 
-std::optional<ArgTensors> Normalization::run_backward(const BackwardRequest& request) const {
-  using Pass = GradientPass<NormalizeGradientPlan>;
+std::optional<ArgTensors> LpNorm::run_backward(const BackwardRequest& request) const {
+  using Pass = GradientPass<LpNormGradientPlan>;
   const bool wants_x = request.wanted[0], wants_weight = request.wanted[1];
   const at::TensorOptions real = x.options().dtype(arithmetic());
   const Dims<int64_t> shape = weight.defined() ? weight_shape<int64_t>() : Dims<int64_t>();

@@ -10,14 +10,14 @@ namespace ne {
 namespace {
 
 // Builds the geometry of x and out over the summed dimensions, or over the others.
-Geometry geometry_of(const Normalization& n, const at::Tensor& out, bool summed) {
+Geometry geometry_of(const LpNorm& n, const at::Tensor& out, bool summed) {
   Geometry geometry;
   geometry.operands.reserve(3);
   geometry.operands.assign({operand_at(n.x), operand_at(out)});
   for (int64_t d = 0; d < n.x.dim(); ++d) {
     if ((n.start_dim <= d && d <= n.end_dim) != summed) continue;
-    geometry.operands[NormalizePlan::kX].strides[geometry.rank] = n.x.stride(d);
-    geometry.operands[NormalizePlan::kOut].strides[geometry.rank] = out.stride(d);
+    geometry.operands[LpNormPlan::kX].strides[geometry.rank] = n.x.stride(d);
+    geometry.operands[LpNormPlan::kOut].strides[geometry.rank] = out.stride(d);
     geometry.sizes[geometry.rank++] = n.x.size(d);
   }
   return geometry;
@@ -56,7 +56,7 @@ at::Tensor divide_by_root(const at::Tensor& x, const at::Tensor& sum, double p, 
 }  // namespace
 
 template <class Int>
-Dims<Int> Normalization::weight_shape() const {
+Dims<Int> LpNorm::weight_shape() const {
   const auto summed = at::symint::sizes<Int>(x).slice(start_dim, end_dim + 1 - start_dim);
   const Int count = at::symint::numel<Int>(weight);
   Dims<Int> shape(summed.size(), Int(1));
@@ -71,19 +71,19 @@ Dims<Int> Normalization::weight_shape() const {
   return {summed.begin(), summed.end()};
 }
 
-template Dims<int64_t> Normalization::weight_shape() const;
+template Dims<int64_t> LpNorm::weight_shape() const;
 
 template <class Int>
-Layout<Int> Normalization::layout() const {
+Layout<Int> LpNorm::layout() const {
   if (weight.defined()) weight_shape<Int>();
   return unary_layout(Layout<Int>::of(x));
 }
 
-template Layout<int64_t> Normalization::layout() const;
-template Layout<c10::SymInt> Normalization::layout() const;
+template Layout<int64_t> LpNorm::layout() const;
+template Layout<c10::SymInt> LpNorm::layout() const;
 
-void Normalization::run(const at::Tensor& out) const {
-  NormalizePlan plan{
+void LpNorm::run(const at::Tensor& out) const {
+  LpNormPlan plan{
       geometry_of(*this, out, false), geometry_of(*this, out, true), weight_number, p, eps, clamps};
   at::Tensor dense_weight;
   if (weight.defined() && is_host_number(weight, out.device())) {
@@ -98,7 +98,7 @@ void Normalization::run(const at::Tensor& out) const {
   launch(plan, out);
 }
 
-at::Tensor Normalization::reference(const Result<c10::SymInt>&) const {
+at::Tensor LpNorm::reference(const Result<c10::SymInt>&) const {
   const at::Tensor wide = x.to(arithmetic());
   Dims<int64_t> dims(end_dim + 1 - start_dim);
   std::iota(dims.begin(), dims.end(), start_dim);

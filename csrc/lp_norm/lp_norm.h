@@ -1,4 +1,4 @@
-// A Normalization describes one call of normalize_bbox, which divides x by its p-norm over the
+// An LpNorm describes one call of normalize_bbox, which divides x by its p-norm over the
 // dimensions from start_dim to end_dim:
 //
 //   weight * x / (sum of |x|^p + eps)^(1/p)
@@ -14,7 +14,7 @@
 
 namespace ne {
 
-struct Normalization {
+struct LpNorm {
   static constexpr const char* op = "normalize_bbox";
 
   at::Tensor x, weight;

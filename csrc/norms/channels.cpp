@@ -6,11 +6,11 @@ namespace {
 
 class ChannelLauncher {
  public:
-  explicit ChannelLauncher(const Standardization& call)
+  explicit ChannelLauncher(const Norm& call)
       : call_(call), tensors_(call), layout_(call.out_layout<int64_t>()) {
     plan.samples = layout_.sizes[0], plan.channels = layout_.sizes[1];
     plan.pixels = call.x.numel() / (plan.samples * plan.channels);
-    plan.across_samples = call.kind == Standardization::Kind::kBatch;
+    plan.across_samples = call.kind == Norm::Kind::kBatch;
     plan.group_size = plan.across_samples ? 1 : plan.channels / call.groups;
     plan.uses_running = call.uses_running;
     plan.channels_innermost = plan.channels > 1 && layout_.strides[1] == 1;
@@ -81,14 +81,14 @@ class ChannelLauncher {
     plan.pixels *= std::exchange(plan.samples, 1);
   }
 
-  const Standardization& call_;
+  const Norm& call_;
   KernelTensors tensors_;
   const Layout<int64_t> layout_;
 };
 
 }  // namespace
 
-Standardization::Results Standardization::run_by_channels() const {
+Norm::Results Norm::run_by_channels() const {
   ChannelLauncher launcher(*this);
   ChannelNormPlan& plan = launcher.plan;
   Results results = {
@@ -106,13 +106,13 @@ Standardization::Results Standardization::run_by_channels() const {
   return results;
 }
 
-void Standardization::take_running_from(const at::Tensor& statistics) {
+void Norm::take_running_from(const at::Tensor& statistics) {
   const int64_t affines = 4 * x.size(1);
   running_mean = statistics.slice(0, 0, affines, 4);
   running_var = statistics.slice(0, affines).pow(-2), eps = 0;
 }
 
-ArgTensors Standardization::backward_by_channels(const Backward& request) const {
+ArgTensors Norm::backward_by_channels(const Backward& request) const {
   ChannelLauncher launcher(*this);
   ChannelNormPlan& plan = launcher.plan;
   launcher.use_statistics(request.statistics);

@@ -4,7 +4,7 @@
 
 namespace ne {
 
-void Standardization::check_tensors(std::optional<at::ScalarType> wanted_dtype) {
+void Norm::check_tensors(std::optional<at::ScalarType> wanted_dtype) {
   TORCH_CHECK_TYPE(x.defined(), op, ": x must be a tensor");
   TensorChecker checker(op);
   using Named = std::pair<const char*, const at::Tensor*>;
@@ -40,7 +40,7 @@ void Standardization::check_tensors(std::optional<at::ScalarType> wanted_dtype) 
               sizes);
 }
 
-void Standardization::check_channels() const {
+void Norm::check_channels() const {
   TORCH_CHECK(x.dim() >= 2, op, ": x must have at least 2 dimensions, but has shape ",
               x.sym_sizes());
   using Named = std::pair<const char*, const at::Tensor*>;
@@ -55,7 +55,7 @@ void Standardization::check_channels() const {
   }
 }
 
-void Standardization::check_rows(c10::SymIntArrayRef shape) {
+void Norm::check_rows(c10::SymIntArrayRef shape) {
   row_dims = shape.size();
   TORCH_CHECK(row_dims > 0, op, ": normalized_shape must have at least one dimension");
   TORCH_CHECK(row_dims <= x.dim() && x.sym_sizes().slice(x.dim() - row_dims) == shape, op,
@@ -67,9 +67,8 @@ void Standardization::check_rows(c10::SymIntArrayRef shape) {
   }
 }
 
-void Standardization::set_activations(std::string_view name, c10::ArrayRef<double> parameters,
-                                      std::string_view sum_name,
-                                      c10::ArrayRef<double> sum_parameters) {
+void Norm::set_activations(std::string_view name, c10::ArrayRef<double> parameters,
+                           std::string_view sum_name, c10::ArrayRef<double> sum_parameters) {
   activation = parse_activation(op, name, parameters);
   sum_activation = parse_activation(op, sum_name, sum_parameters);
   // Without a residual, a lone sum_activation can be the first one. The backward pass computes that
@@ -78,7 +77,7 @@ void Standardization::set_activations(std::string_view name, c10::ArrayRef<doubl
 }
 
 template <class Int>
-Layout<Int> Standardization::out_layout() const {
+Layout<Int> Norm::out_layout() const {
   const Layout<Int> given = Layout<Int>::of(x);
   Dims<int> order = row_major_order(given.rank());
   const bool channels_innermost =
@@ -88,13 +87,13 @@ Layout<Int> Standardization::out_layout() const {
 }
 
 template <class Int>
-Layout<Int> Standardization::sum_layout() const {
+Layout<Int> Norm::sum_layout() const {
   return *binary_layout(Layout<Int>::of(x), Layout<Int>::of(residual));
 }
 
-template Layout<int64_t> Standardization::out_layout() const;
-template Layout<c10::SymInt> Standardization::out_layout() const;
-template Layout<int64_t> Standardization::sum_layout() const;
-template Layout<c10::SymInt> Standardization::sum_layout() const;
+template Layout<int64_t> Norm::out_layout() const;
+template Layout<c10::SymInt> Norm::out_layout() const;
+template Layout<int64_t> Norm::sum_layout() const;
+template Layout<c10::SymInt> Norm::sum_layout() const;
 
 }  // namespace ne

@@ -1,4 +1,4 @@
-// A Standardization describes one call of batch, group, layer or RMS norm. They all shift x to a
+// A Norm describes one call of batch, group, layer or RMS norm. They all shift x to a
 // mean of 0 (except RMS norm) and scale it to a variance of 1, and differ in which elements share
 // those statistics. For x of shape (8,64,7,7):
 //
@@ -16,7 +16,7 @@
 
 namespace ne {
 
-struct Standardization {
+struct Norm {
   enum class Kind : uint8_t { kBatch, kGroup, kLayer, kRms };
   // The indices of the tensors that can have a gradient.
   enum Input { kX, kResidual, kWeight, kBias, kInputCount };

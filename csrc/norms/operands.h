@@ -1,4 +1,4 @@
-// Gets the tensors of a Standardization ready for a plan.
+// Gets the tensors of a Norm ready for a plan.
 #pragma once
 
 #include <ATen/ops/full.h>
@@ -12,7 +12,7 @@ namespace ne {
 // Keeps alive the copies that a plan points to.
 class KernelTensors {
  public:
-  explicit KernelTensors(const Standardization& call) : call_(call) {}
+  explicit KernelTensors(const Norm& call) : call_(call) {}
 
   // The tensor itself, unless the kernels cannot read its type or its device.
   const at::Tensor& readable(const at::Tensor& tensor) {
@@ -31,7 +31,7 @@ class KernelTensors {
   }
 
  private:
-  const Standardization& call_;
+  const Norm& call_;
   std::array<at::Tensor, 12> kept_;
   int count_ = 0;
 };

@@ -37,8 +37,8 @@ void move_towards(const at::Tensor& running, const at::Tensor& value, double mom
   running.copy_(old.mul(1 - momentum).add(value.detach().flatten().mul(momentum)));
 }
 
-at::Tensor standardized(const Standardization& call, const at::Tensor& x) {
-  using Kind = Standardization::Kind;
+at::Tensor standardized(const Norm& call, const at::Tensor& x) {
+  using Kind = Norm::Kind;
   const auto divided = [&](const at::Tensor& centered, const at::Tensor& variance) {
     return centered.mul(variance.add(call.eps).rsqrt());
   };
@@ -73,7 +73,7 @@ at::Tensor standardized(const Standardization& call, const at::Tensor& x) {
 
 }  // namespace
 
-Standardization::Results Standardization::reference() const {
+Norm::Results Norm::reference() const {
   const auto widened = [&](const at::Tensor& tensor) { return tensor.to(arithmetic()); };
   Results results;
   if (is_by_rows() && residual.defined()) results.sum = widened(x).add(widened(residual)).to(dtype);

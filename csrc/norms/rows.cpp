@@ -6,14 +6,14 @@ namespace {
 
 class RowLauncher {
  public:
-  explicit RowLauncher(const Standardization& call)
+  explicit RowLauncher(const Norm& call)
       : call_(call),
         tensors_(call),
         sizes_(call.x.sizes()),
         first_dim_(call.x.dim() - call.row_dims) {
     plan.length = c10::multiply_integers(sizes_.slice(first_dim_));
     plan.rows = call.x.numel() / plan.length;
-    plan.subtracts_mean = call.kind == Standardization::Kind::kLayer;
+    plan.subtracts_mean = call.kind == Norm::Kind::kLayer;
     plan.in_double = call.dtype == at::kDouble;
     plan.eps = call.eps;
     plan.weight = input(call.weight);
@@ -47,7 +47,7 @@ class RowLauncher {
   }
 
  private:
-  const Standardization& call_;
+  const Norm& call_;
   KernelTensors tensors_;
   const at::IntArrayRef sizes_;
   const int64_t first_dim_;
@@ -55,7 +55,7 @@ class RowLauncher {
 
 }  // namespace
 
-Standardization::Results Standardization::run_by_rows() const {
+Norm::Results Norm::run_by_rows() const {
   RowLauncher launcher(*this);
   RowNormPlan& plan = launcher.plan;
   Results results = {launcher.new_rows(out_dtype)};
@@ -73,7 +73,7 @@ Standardization::Results Standardization::run_by_rows() const {
   return results;
 }
 
-ArgTensors Standardization::backward_by_rows(const Backward& request) const {
+ArgTensors Norm::backward_by_rows(const Backward& request) const {
   RowLauncher launcher(*this);
   RowNormPlan& plan = launcher.plan;
   plan.x = launcher.input(x), plan.grad = launcher.input(request.grad),

@@ -4,25 +4,24 @@
 namespace ne {
 namespace {
 
-Standardization describe_batch_norm(const at::Tensor& x, const OptionalTensor& running_mean,
-                                    const OptionalTensor& running_var, const OptionalTensor& weight,
-                                    const OptionalTensor& bias, bool training, double momentum,
-                                    double eps, std::string_view activation,
-                                    const OptionalTensor& residual, std::string_view sum_activation,
-                                    Numbers parameters, Numbers sum_parameters,
-                                    OptionalType out_dtype) {
+Norm describe_batch_norm(const at::Tensor& x, const OptionalTensor& running_mean,
+                         const OptionalTensor& running_var, const OptionalTensor& weight,
+                         const OptionalTensor& bias, bool training, double momentum, double eps,
+                         std::string_view activation, const OptionalTensor& residual,
+                         std::string_view sum_activation, Numbers parameters,
+                         Numbers sum_parameters, OptionalType out_dtype) {
   const char* op = "batch_norm";
-  Standardization call = {op,
-                          Standardization::Kind::kBatch,
-                          x,
-                          given(residual),
-                          given(weight),
-                          given(bias),
-                          given(running_mean),
-                          given(running_var),
-                          eps,
-                          momentum,
-                          !training};
+  Norm call = {op,
+               Norm::Kind::kBatch,
+               x,
+               given(residual),
+               given(weight),
+               given(bias),
+               given(running_mean),
+               given(running_var),
+               eps,
+               momentum,
+               !training};
   call.check_tensors(out_dtype);
   call.check_channels();
   call.set_activations(activation, parameters, sum_activation, sum_parameters);

@@ -4,15 +4,12 @@
 namespace ne {
 namespace {
 
-Standardization describe_group_norm(const at::Tensor& x, int64_t num_groups,
-                                    const OptionalTensor& weight, const OptionalTensor& bias,
-                                    double eps, std::string_view activation,
-                                    const OptionalTensor& residual, std::string_view sum_activation,
-                                    Numbers parameters, Numbers sum_parameters,
-                                    OptionalType out_dtype) {
+Norm describe_group_norm(const at::Tensor& x, int64_t num_groups, const OptionalTensor& weight,
+                         const OptionalTensor& bias, double eps, std::string_view activation,
+                         const OptionalTensor& residual, std::string_view sum_activation,
+                         Numbers parameters, Numbers sum_parameters, OptionalType out_dtype) {
   const char* op = "group_norm";
-  Standardization call = {
-      op, Standardization::Kind::kGroup, x, given(residual), given(weight), given(bias)};
+  Norm call = {op, Norm::Kind::kGroup, x, given(residual), given(weight), given(bias)};
   call.eps = eps, call.groups = num_groups;
   call.check_tensors(out_dtype);
   call.check_channels();

@@ -8,44 +8,39 @@ namespace {
 
 using Shape = c10::SymIntArrayRef;
 
-Standardization describe_rows(Standardization call, Shape shape, std::optional<double> eps,
-                              OptionalType out_dtype) {
+Norm describe_rows(Norm call, Shape shape, std::optional<double> eps, OptionalType out_dtype) {
   call.check_tensors(out_dtype);
   call.check_rows(shape);
   call.eps = eps.value_or(call.dtype == at::kDouble ? DBL_EPSILON : FLT_EPSILON);
   return call;
 }
 
-Standardization describe_layer_norm(const at::Tensor& x, Shape shape, const OptionalTensor& weight,
-                                    const OptionalTensor& bias, double eps,
-                                    OptionalType out_dtype) {
+Norm describe_layer_norm(const at::Tensor& x, Shape shape, const OptionalTensor& weight,
+                         const OptionalTensor& bias, double eps, OptionalType out_dtype) {
+  return describe_rows({"layer_norm", Norm::Kind::kLayer, x, {}, given(weight), given(bias)}, shape,
+                       eps, out_dtype);
+}
+
+Norm describe_rms_norm(const at::Tensor& x, Shape shape, const OptionalTensor& weight,
+                       std::optional<double> eps, OptionalType out_dtype) {
+  return describe_rows({"rms_norm", Norm::Kind::kRms, x, {}, given(weight)}, shape, eps, out_dtype);
+}
+
+Norm describe_add_layer_norm(const at::Tensor& x, const at::Tensor& residual, Shape shape,
+                             const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                             OptionalType out_dtype) {
+  TORCH_CHECK_TYPE(residual.defined(), "add_layer_norm: residual must be a tensor");
   return describe_rows(
-      {"layer_norm", Standardization::Kind::kLayer, x, {}, given(weight), given(bias)}, shape, eps,
+      {"add_layer_norm", Norm::Kind::kLayer, x, residual, given(weight), given(bias)}, shape, eps,
       out_dtype);
 }
 
-Standardization describe_rms_norm(const at::Tensor& x, Shape shape, const OptionalTensor& weight,
-                                  std::optional<double> eps, OptionalType out_dtype) {
-  return describe_rows({"rms_norm", Standardization::Kind::kRms, x, {}, given(weight)}, shape, eps,
-                       out_dtype);
-}
-
-Standardization describe_add_layer_norm(const at::Tensor& x, const at::Tensor& residual,
-                                        Shape shape, const OptionalTensor& weight,
-                                        const OptionalTensor& bias, double eps,
-                                        OptionalType out_dtype) {
-  TORCH_CHECK_TYPE(residual.defined(), "add_layer_norm: residual must be a tensor");
-  return describe_rows(
-      {"add_layer_norm", Standardization::Kind::kLayer, x, residual, given(weight), given(bias)},
-      shape, eps, out_dtype);
-}
-
-Standardization describe_add_rms_norm(const at::Tensor& x, const at::Tensor& residual, Shape shape,
-                                      const OptionalTensor& weight, std::optional<double> eps,
-                                      OptionalType out_dtype) {
+Norm describe_add_rms_norm(const at::Tensor& x, const at::Tensor& residual, Shape shape,
+                           const OptionalTensor& weight, std::optional<double> eps,
+                           OptionalType out_dtype) {
   TORCH_CHECK_TYPE(residual.defined(), "add_rms_norm: residual must be a tensor");
-  return describe_rows({"add_rms_norm", Standardization::Kind::kRms, x, residual, given(weight)},
-                       shape, eps, out_dtype);
+  return describe_rows({"add_rms_norm", Norm::Kind::kRms, x, residual, given(weight)}, shape, eps,
+                       out_dtype);
 }
 
 }  // namespace

@@ -7,10 +7,10 @@
 namespace ne {
 namespace {
 
-Normalization describe_normalize_bbox(const at::Tensor& x, const OptionalTensor& weight, double p,
-                                      double eps, int64_t start_dim, std::optional<int64_t> end_dim,
-                                      double weight_number, bool clamps) {
-  const char* op = Normalization::op;
+LpNorm describe_normalize_bbox(const at::Tensor& x, const OptionalTensor& weight, double p,
+                               double eps, int64_t start_dim, std::optional<int64_t> end_dim,
+                               double weight_number, bool clamps) {
+  const char* op = LpNorm::op;
   TORCH_CHECK_TYPE(x.defined() && x.is_floating_point(), op,
                    ": x must be a floating-point tensor, but has type ", x.scalar_type());
   TORCH_CHECK_VALUE(p > 0 && std::isfinite(p), op, ": p must be positive and finite, but is ", p);

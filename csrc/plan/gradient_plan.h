@@ -59,7 +59,7 @@ struct ElementwiseGradientPlan : GradientPlan {
 //
 //   dx = inverse * (grad * weight - pull * sign(x) |x|^(p - 1))
 //   dweight = sum of grad * x * inverse
-struct NormalizeGradientPlan : GradientPlan {
+struct LpNormGradientPlan : GradientPlan {
   Source x, weight, inverse, pull;
   double p = 2;
   GradOutputId power_sum = kUnwanted, dot = kUnwanted, dx = kUnwanted, dweight = kUnwanted;

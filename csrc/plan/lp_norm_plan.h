@@ -1,4 +1,4 @@
-// What a normalisation kernel is to compute, as plain data: for each index of `kept`,
+// What an Lp norm kernel is to compute, as plain data: for each index of `kept`,
 //
 //   out = weight * x / (sum over `summed` of |x|^p + eps)^(1/p)
 #pragma once
@@ -7,7 +7,7 @@
 
 namespace ne {
 
-struct NormalizePlan {
+struct LpNormPlan {
   static constexpr int kX = 0, kOut = 1, kWeight = 2;
 
   Geometry kept;    // operands: x, out

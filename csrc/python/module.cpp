@@ -90,7 +90,7 @@ py::object activation_sum_(handle x, handle residual, handle activation) {
 
 py::object normalize_bbox(handle x, handle weight, handle p, handle eps, handle start_dim,
                           handle end_dim, handle out) {
-  static const NormalizeHandles handles("normalize_bbox");
+  static const LpNormHandles handles("normalize_bbox");
   Unpacker unpack("normalize_bbox");
   const bool is_number = !weight.is_none() && !Unpacker::is_tensor(weight);
   return call(handles, unpack, out, unpack.tensor(x),

@@ -74,7 +74,7 @@ Kernel<ElementwiseGradientArgs<F>> GradientKernels<F>::elementwise(Fold, bool is
 }
 
 template <class F>
-Kernel<NormalizeGradientArgs<F>> GradientKernels<F>::normalize() {
+Kernel<LpNormGradientArgs<F>> GradientKernels<F>::normalize() {
   return {nullptr};  // it shares the walk with the others
 }
 

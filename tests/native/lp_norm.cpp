@@ -15,7 +15,7 @@ bool covers(int64_t parts, int64_t part, int64_t size) { return ceil_div(size, p
 
 void inspect_register_tile(const RegisterTileArgs& args) {
   const RegisterTiling& tiling = current_tiling;
-  launched = args.pass == NormalizePass::kWhole ? "register tile" : "two passes";
+  launched = args.pass == LpNormPass::kWhole ? "register tile" : "two passes";
   const int lanes = 1 << args.lanes_log2, slots = 1 << args.slots_log2;
   const int along = args.rows ? tiling.width : 1,
             tile_sums = slots * tiling.groups * tiling.width / along;
@@ -25,7 +25,7 @@ void inspect_register_tile(const RegisterTileArgs& args) {
   CHECK(covers(device.blocks / args.splits, tile_sums, args.kept.count));
   CHECK(args.items * tiling.groups <=
         tuning::register_tile_items(tiling.width * current_bytes,
-                                    tiling.path == NormalizePath::kStrided));
+                                    tiling.path == LpNormPath::kStrided));
   CHECK((args.rows ? args.summed.count : args.kept.count) % tiling.width == 0);
   CHECK(reinterpret_cast<uintptr_t>(args.x) % (tiling.width * current_bytes) == 0);
   if (!args.spans_warps) return;
@@ -36,7 +36,7 @@ void inspect_register_tile(const RegisterTileArgs& args) {
 
 void inspect_shared_tile(const SharedTileArgs& args) {
   launched = "shared tile";
-  const DenseNorm& norm = args.norm;
+  const DenseLpNorm& norm = args.norm;
   CHECK(device.blocks_in_cluster == args.splits &&
         size_t(args.lanes * args.slots) <= device.threads);
   CHECK(covers(args.splits, args.tile_channels, norm.channels));
@@ -51,7 +51,7 @@ void inspect_shared_tile(const SharedTileArgs& args) {
 
 void inspect_unaligned_nchw(const UnalignedNchwArgs& args) {
   launched = args.rows_join ? "joined rows" : "windows";
-  const DenseNorm& norm = args.norm;
+  const DenseLpNorm& norm = args.norm;
   const int width = 16 / current_bytes;
   CHECK(device.blocks_in_cluster == args.splits && device.threads <= tuning::kNchwMaxThreads);
   CHECK(covers(args.splits, args.rows * args.items, norm.channels));
@@ -65,19 +65,19 @@ void inspect_unaligned_nchw(const UnalignedNchwArgs& args) {
 }
 
 // Launches a norm over the channels, or over whole samples, as backends/cuda_forward.cpp does.
-std::string kernel_for_norm(Maps maps, int cluster_blocks, bool whole = false, int shift = 0,
-                            double p = 2) {
+std::string kernel_for_lp_norm(Maps maps, int cluster_blocks, bool whole = false, int shift = 0,
+                               double p = 2) {
   current_case = maps.name() + " in clusters of " + std::to_string(cluster_blocks);
   device = {90, cluster_blocks};
   maps.map(0, shift), maps.map();
-  NormalizePlan plan = {maps.geometry, maps.geometry};
+  LpNormPlan plan = {maps.geometry, maps.geometry};
   for (int d = 0; d < 4; ++d) (d == 1 || (whole && d > 1) ? plan.kept : plan.summed).sizes[d] = 1;
   plan.kept.simplify(), plan.summed.simplify();
   plan.p = p;
   const RegisterTiling& tiling = current_tiling = tile_in_registers(plan, cluster_blocks);
   current_bytes = size_of(maps.dtype);
   std::optional<cudaError_t> status = launch_if_dense(plan, tiling, cluster_blocks, nullptr);
-  const NormalizePass pass = tiling.one_pass ? NormalizePass::kWhole : NormalizePass::kPartialSums;
+  const LpNormPass pass = tiling.one_pass ? LpNormPass::kWhole : LpNormPass::kPartialSums;
   if (!status) status = launch_register_tile(plan, tiling, pass, nullptr, nullptr);
   CHECK(status == cudaSuccess);
   return launched;
@@ -103,21 +103,21 @@ TEST(norm_tiles_cover_the_tensor_and_fit_any_device) {
     Maps maps = draw_maps();
     const int64_t channels = 1 + generator() % pick({8, 100, 3000, 70000}),
                   side = 1 + generator() % pick({8, 170});
-    ++kernels[kernel_for_norm({maps.n, channels, side, side, maps.channels_last, maps.dtype},
-                              pick({1, 2, 3, 4, 8}), one_in(5), one_in(10), one_in(10) ? 3 : 2)];
+    ++kernels[kernel_for_lp_norm({maps.n, channels, side, side, maps.channels_last, maps.dtype},
+                                 pick({1, 2, 3, 4, 8}), one_in(5), one_in(10), one_in(10) ? 3 : 2)];
   }
   CHECK(kernels.size() == 5);
 }
 
-TEST(each_norm_kernel_gets_its_shapes) {
+TEST(each_lp_norm_kernel_gets_its_shapes) {
   const DType half = DType::kFloat16;
-  CHECK(kernel_for_norm({64, 512, 38, 38, false, half}, 8) == "register tile");
+  CHECK(kernel_for_lp_norm({64, 512, 38, 38, false, half}, 8) == "register tile");
   CHECK(device.blocks_in_cluster == 8);
-  CHECK(kernel_for_norm({64, 2048, 7, 7, false, half}, 8) == "joined rows");
-  CHECK(kernel_for_norm({64, 256, 75, 75, false, half}, 8) == "windows");
-  CHECK(kernel_for_norm({64, 255, 38, 38, true, half}, 8) == "shared tile");
-  CHECK(kernel_for_norm({64, 256, 19, 19, false, DType::kFloat32}, 8, true) == "register tile");
-  CHECK(kernel_for_norm({64, 256, 19, 19, false, DType::kFloat32}, 2, true) == "two passes");
+  CHECK(kernel_for_lp_norm({64, 2048, 7, 7, false, half}, 8) == "joined rows");
+  CHECK(kernel_for_lp_norm({64, 256, 75, 75, false, half}, 8) == "windows");
+  CHECK(kernel_for_lp_norm({64, 255, 38, 38, true, half}, 8) == "shared tile");
+  CHECK(kernel_for_lp_norm({64, 256, 19, 19, false, DType::kFloat32}, 8, true) == "register tile");
+  CHECK(kernel_for_lp_norm({64, 256, 19, 19, false, DType::kFloat32}, 2, true) == "two passes");
 }
 
 TEST(the_cluster_size_is_the_devices) {

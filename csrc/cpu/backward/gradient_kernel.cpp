@@ -1,4 +1,4 @@
-// The steps of the chain rule for one tile, for the elementwise formula and for the norm.
+// The steps of the chain rule for one tile, for the elementwise formula and for the Lp norm.
 #include "cpu/backward/backward.h"
 #include "cpu/common/activation_steps.h"
 #include "cpu/kernels.h"
@@ -199,10 +199,9 @@ class ElementwiseGradient : TileSteps<Real> {
 };
 
 template <class Real>
-class NormalizeGradient : TileSteps<Real> {
+class LpNormGradient : TileSteps<Real> {
  public:
-  NormalizeGradient(const NormalizeGradientPlan& plan, const Tiles& tile,
-                    GradOutputWriter<Real>& outputs)
+  LpNormGradient(const LpNormGradientPlan& plan, const Tiles& tile, GradOutputWriter<Real>& outputs)
       : TileSteps<Real>(plan.geometry, tile), plan_(plan), outputs_(outputs) {}
 
   void compute_tile() {
@@ -231,7 +230,7 @@ class NormalizeGradient : TileSteps<Real> {
  private:
   using V = Vec<Real>;
 
-  const NormalizeGradientPlan& plan_;
+  const LpNormGradientPlan& plan_;
   GradOutputWriter<Real>& outputs_;
   Scratch<Real> grad_, x_, weight_, inverse_, values_;
 };
@@ -242,8 +241,8 @@ void run(const ElementwiseGradientPlan& plan, AllocateSums allocate) {
   run_gradient<ElementwiseGradient>(plan, allocate);
 }
 
-void run(const NormalizeGradientPlan& plan, AllocateSums allocate) {
-  run_gradient<NormalizeGradient>(plan, allocate);
+void run(const LpNormGradientPlan& plan, AllocateSums allocate) {
+  run_gradient<LpNormGradient>(plan, allocate);
 }
 
 }  // namespace ne::cpu::CPU_CAPABILITY

@@ -1,5 +1,5 @@
-// The CPU's norm kernels sum a part of the input, and scale it while it is still in the cache. The
-// order of every sum depends on the shape alone, never on the number of threads.
+// The CPU's Lp norm kernels sum a part of the input, and scale it while it is still in the cache.
+// The order of every sum depends on the shape alone, never on the number of threads.
 //
 // For the norm over the channels of (8,512,38,38):
 //
@@ -17,11 +17,11 @@
 namespace ne::cpu::CPU_CAPABILITY {
 
 // Returns a weight for each element of a sum over one dimension.
-inline std::vector<float> weights_of(const NormalizePlan& plan) {
+inline std::vector<float> weights_of(const LpNormPlan& plan) {
   const int64_t channels = plan.summed.sizes[0];
   std::vector<float> weights(channels, plan.weight_number);
   if (plan.has_weight_tensor()) {
-    const Operand& weight = plan.summed.operands[NormalizePlan::kWeight];
+    const Operand& weight = plan.summed.operands[LpNormPlan::kWeight];
     read_block(weights.data(), {weight.data, weight.dtype, channels, weight.strides[0]});
   }
   return weights;

@@ -1,4 +1,4 @@
-// Chooses a norm kernel, and holds the general one, which takes any plan.
+// Chooses an Lp norm kernel, and holds the general one, which takes any plan.
 
 #include "cpu/common/map.h"
 #include "cpu/common/parallel.h"
@@ -11,15 +11,15 @@
 namespace ne::cpu::CPU_CAPABILITY {
 namespace {
 
-constexpr int kX = NormalizePlan::kX, kOut = NormalizePlan::kOut, kWeight = NormalizePlan::kWeight;
+constexpr int kX = LpNormPlan::kX, kOut = LpNormPlan::kOut, kWeight = LpNormPlan::kWeight;
 
 // Works on one tile of `kept` at a time, over a range of the tiles of `summed`. With `rows`, the
 // kept tile is one sum, and a summed tile holds many of its elements. Otherwise the kept tile is
 // many sums side by side, as columns, and a summed tile is one element of each.
 template <class Real, class Half>
-class Normalizer {
+class LpNormWorker {
  public:
-  Normalizer(const NormalizePlan& plan, bool rows, const Tiles& kept, const Tiles& summed)
+  LpNormWorker(const LpNormPlan& plan, bool rows, const Tiles& kept, const Tiles& summed)
       : plan_(plan), rows_(rows), kept_(kept), summed_(summed) {}
 
   Tiles& kept() { return kept_; }
@@ -92,7 +92,7 @@ class Normalizer {
     if (!own) write_block(out, values_.data);
   }
 
-  const NormalizePlan& plan_;
+  const LpNormPlan& plan_;
   const bool rows_;
   Tiles kept_, summed_;
   Buffer<Real> values_, per_column_;
@@ -110,9 +110,9 @@ NE_INLINE Real sum_of_row(const Real* row, int64_t length) {
   return length < V::size() ? rest : rest + at::vec::vec_reduce_all<Real>(std::plus<V>(), vectors);
 }
 
-// Takes the short rows that do not suit the row norm. It works on many at a time, in buffers.
+// Takes the short rows that do not suit rows.h. It works on many at a time, in buffers.
 template <class Real, class Half>
-void normalize_short_rows(const NormalizePlan& plan) {
+void normalize_short_rows(const LpNormPlan& plan) {
   using V = Vec<Real>;
   const int64_t length = plan.summed.sizes[0];
   const Tiles all(plan.kept, tuning::kFewTermsTile / length, /*several_rows=*/false);
@@ -157,7 +157,7 @@ void normalize_short_rows(const NormalizePlan& plan) {
 // Cuts a few long sums into pieces for the threads to share. The pieces do not depend on the number
 // of threads, so neither do the results.
 template <class Real, class Half>
-void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept,
+void normalize_in_pieces(const LpNormPlan& plan, bool rows, const Tiles& kept,
                          const Tiles& summed) {
   const int64_t width = kept.full_size();
   // With columns, every piece computes a root for each column, so it must be long enough to repay
@@ -169,17 +169,17 @@ void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept
   const auto normalize_tiles = [&](int64_t first_tile, int64_t end_tile) {
     const auto each_piece = [&](auto body) {
       parallel_for(first_tile * pieces, end_tile * pieces, 1, [&](int64_t first, int64_t end) {
-        Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
+        LpNormWorker<Real, Half> worker(plan, rows, kept, summed);
         for (int64_t i = first; i < end; ++i) {
           const int64_t piece = i % pieces, start = piece * piece_tiles;
-          normalizer.kept().seek(i / pieces);
-          body(normalizer, start, std::min(start + piece_tiles, summed.count()), &sums[i * width],
+          worker.kept().seek(i / pieces);
+          body(worker, start, std::min(start + piece_tiles, summed.count()), &sums[i * width],
                &sums[(i - piece) * width]);
         }
       });
     };
-    each_piece([](auto& normalizer, int64_t first, int64_t end, double* own, double*) {
-      normalizer.sum(first, end, own);
+    each_piece([](auto& worker, int64_t first, int64_t end, double* own, double*) {
+      worker.sum(first, end, own);
     });
     // Each tile's totals go where its first piece's sums are.
     for (int64_t i = first_tile * pieces; i < end_tile * pieces; ++i) {
@@ -187,8 +187,8 @@ void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept
       double* const totals = &sums[(i - i % pieces) * width];
       for (int64_t c = 0; c < width; ++c) totals[c] += sums[i * width + c];
     }
-    each_piece([](auto& normalizer, int64_t first, int64_t end, double*, double* totals) {
-      normalizer.scale(first, end, totals);
+    each_piece([](auto& worker, int64_t first, int64_t end, double*, double* totals) {
+      worker.scale(first, end, totals);
     });
   };
   if (kept.count() < tuning::kSumsPerThread * at::get_num_threads())
@@ -200,7 +200,7 @@ void normalize_in_pieces(const NormalizePlan& plan, bool rows, const Tiles& kept
 }
 
 template <class Real, class Half>
-void run_normalize(const NormalizePlan& plan) {
+void run_lp_norm(const LpNormPlan& plan) {
   if (plan.sums_rows() && plan.summed.rank == 1 &&
       plan.summed.sizes[0] <= tuning::kLongestShortRow) {
     return normalize_short_rows<Real, Half>(plan);
@@ -214,12 +214,12 @@ void run_normalize(const NormalizePlan& plan) {
   if (kept.count() >= tuning::kFewSums || tile_elements <= 2 * tuning::kPiece) {
     const int64_t grain = ceil_div(tuning::kGrain, 2 * tile_elements);
     return parallel_for(0, kept.count(), grain, [&](int64_t first, int64_t end) {
-      Normalizer<Real, Half> normalizer(plan, rows, kept, summed);
-      normalizer.kept().seek(first);
+      LpNormWorker<Real, Half> worker(plan, rows, kept, summed);
+      worker.kept().seek(first);
       double sums[tuning::kTile];
-      for (int64_t i = first; i < end; ++i, normalizer.kept().next()) {
-        normalizer.sum(0, summed.count(), sums);
-        normalizer.scale(0, summed.count(), sums);
+      for (int64_t i = first; i < end; ++i, worker.kept().next()) {
+        worker.sum(0, summed.count(), sums);
+        worker.scale(0, summed.count(), sums);
       }
     });
   }
@@ -227,23 +227,23 @@ void run_normalize(const NormalizePlan& plan) {
   normalize_in_pieces<Real, Half>(plan, rows, kept, summed);
 }
 
-// T is a type that vectors load and store directly, as the strip and row norms require.
+// T is a type that vectors load and store directly, as strips.h and rows.h require.
 template <class T, class Half>
-void run_unbuffered(const NormalizePlan& plan) {
+void run_unbuffered(const LpNormPlan& plan) {
   if (suits_strips(plan)) return normalize_strips<T>(plan);
-  if (suits_row_norm(plan)) return normalize_rows<T>(plan);
-  run_normalize<float, Half>(plan);
+  if (suits_lp_norm_rows(plan)) return normalize_rows<T>(plan);
+  run_lp_norm<float, Half>(plan);
 }
 
 }  // namespace
 
-void run(const NormalizePlan& plan) {
-  if (plan.dtype() == DType::kFloat64) return run_normalize<double, double>(plan);
+void run(const LpNormPlan& plan) {
+  if (plan.dtype() == DType::kFloat64) return run_lp_norm<double, double>(plan);
   with_half_type<float>(plan.kept, [&](auto half) {
     using Half = decltype(half);
     if (plan.dtype() == DType::kFloat32) return run_unbuffered<float, Half>(plan);
     if (plan.dtype() == kDTypeOf<Half>) return run_unbuffered<Half, Half>(plan);
-    run_normalize<float, Half>(plan);
+    run_lp_norm<float, Half>(plan);
   });
 }
 

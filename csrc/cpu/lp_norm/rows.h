@@ -1,5 +1,5 @@
-// The norm over the channels of channels_last, where a row is the channels of one pixel. A thread
-// sums a tile of rows without copying them, and scales them while they are in the L1 cache.
+// The Lp norm over the channels of channels_last, where a row is the channels of one pixel. A
+// thread sums a tile of rows without copying them, and scales them while they are in the L1 cache.
 #pragma once
 
 #include "cpu/common/parallel.h"
@@ -11,12 +11,12 @@ namespace ne::cpu::CPU_CAPABILITY {
 
 // A row's last chunk overlaps its neighbour, so masks keep the overlap from being summed twice.
 template <class T>
-class RowNorm {
+class LpNormRows {
   using V = Vec<float>;
   static constexpr int64_t kStep = kChunk<float>;
 
  public:
-  explicit RowNorm(const NormalizePlan& plan)
+  explicit LpNormRows(const LpNormPlan& plan)
       : weights_(weights_of(plan)), last_(plan.summed.sizes[0] - kStep) {
     const V overlap(round_up(last_, kStep) - last_);
     is_new_low_ = V::arange(0, 1) >= overlap, is_new_high_ = V::arange(V::size(), 1) >= overlap;
@@ -53,17 +53,17 @@ class RowNorm {
   V is_new_low_, is_new_high_;
 };
 
-inline bool suits_row_norm(const NormalizePlan& plan) {
+inline bool suits_lp_norm_rows(const LpNormPlan& plan) {
   const Geometry& summed = plan.summed;
   return summed.rank == 1 && summed.sizes[0] >= kChunk<float> &&
          summed.sizes[0] <= tuning::kAdditionsPerBlock * kChunk<float> &&
-         summed.operands[NormalizePlan::kX].strides[0] == 1 &&
-         summed.operands[NormalizePlan::kOut].strides[0] == 1;
+         summed.operands[LpNormPlan::kX].strides[0] == 1 &&
+         summed.operands[LpNormPlan::kOut].strides[0] == 1;
 }
 
 template <class T>
-void normalize_rows(const NormalizePlan& plan) {
-  const RowNorm<T> norm(plan);
+void normalize_rows(const LpNormPlan& plan) {
+  const LpNormRows<T> norm(plan);
   const int64_t length = plan.summed.sizes[0];
   const Tiles tiles(plan.kept, ceil_div(tuning::kRowNormTile, length), /*several_rows=*/false);
   const int64_t grain = ceil_div(tuning::kGrain, 2 * tiles.full_size() * length);
@@ -74,7 +74,7 @@ void normalize_rows(const NormalizePlan& plan) {
     Tiles tile = tiles;
     tile.seek(first);
     for (int64_t i = first; i < end; ++i, tile.next()) {
-      const Block x = tile.block(NormalizePlan::kX), out = tile.block(NormalizePlan::kOut);
+      const Block x = tile.block(LpNormPlan::kX), out = tile.block(LpNormPlan::kOut);
       const auto row = [](const Block& starts, int64_t r) {
         return reinterpret_cast<T*>(starts.data) + r * starts.column_stride;
       };

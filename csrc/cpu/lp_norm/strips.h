@@ -1,4 +1,4 @@
-// The norm over the channels of NCHW. A strip is a range of neighbouring pixels in all the
+// The Lp norm over the channels of NCHW. A strip is a range of neighbouring pixels in all the
 // channels, with one row for each channel. It is narrow enough to stay in the L2 cache between
 // being summed and being scaled.
 #pragma once
@@ -16,12 +16,12 @@ namespace ne::cpu::CPU_CAPABILITY {
 template <class T>
 class Strip {
  public:
-  Strip(const NormalizePlan& plan, int64_t width)
+  Strip(const LpNormPlan& plan, int64_t width)
       : plan_(plan), last_(width - kStep), padded_width_(round_up(width, kStep)) {}
 
   template <class Add>
   void find_factors(const T* x, Add add) {
-    const int64_t channels = plan_.summed.sizes[0], step = stride_of(NormalizePlan::kX);
+    const int64_t channels = plan_.summed.sizes[0], step = stride_of(LpNormPlan::kX);
     double totals[tuning::kTile + kStep];
     std::fill_n(totals, padded_width_, 0.0);
     for (int64_t c = 0; c < channels;) {
@@ -43,7 +43,7 @@ class Strip {
   }
 
   void scale(const T* x, T* out, const float* weights) const {
-    const int64_t x_step = stride_of(NormalizePlan::kX), out_step = stride_of(NormalizePlan::kOut);
+    const int64_t x_step = stride_of(LpNormPlan::kX), out_step = stride_of(LpNormPlan::kOut);
     const int64_t channels = plan_.summed.sizes[0], last = last_,
                   last_factor = padded_width_ - kStep;
     for (int64_t c = 0; c < channels; ++c, x += x_step, out += out_step) {
@@ -76,21 +76,21 @@ class Strip {
 
   int64_t stride_of(int operand) const { return plan_.summed.operands[operand].strides[0]; }
 
-  const NormalizePlan& plan_;
+  const LpNormPlan& plan_;
   const int64_t last_, padded_width_;
   alignas(64) float factors_[tuning::kTile + kStep];
 };
 
-inline bool suits_strips(const NormalizePlan& plan) {
+inline bool suits_strips(const LpNormPlan& plan) {
   const Geometry& kept = plan.kept;
   return !plan.sums_rows() && plan.summed.rank == 1 &&
          plan.summed.sizes[0] <= tuning::kMostStripChannels && kept.sizes[0] >= kChunk<float> &&
-         kept.operands[NormalizePlan::kX].strides[0] == 1 &&
-         kept.operands[NormalizePlan::kOut].strides[0] == 1;
+         kept.operands[LpNormPlan::kX].strides[0] == 1 &&
+         kept.operands[LpNormPlan::kOut].strides[0] == 1;
 }
 
 template <class T>
-void normalize_strips(const NormalizePlan& plan) {
+void normalize_strips(const LpNormPlan& plan) {
   const int64_t channels = plan.summed.sizes[0], pixels = plan.kept.sizes[0];
   const std::vector<float> weights = weights_of(plan);
   // A map's last strip also takes the leftover pixels, which are too few for a chunk.
@@ -105,9 +105,9 @@ void normalize_strips(const NormalizePlan& plan) {
     for (int64_t i = first; i < end; ++i, tile.next()) {
       const int64_t left = pixels - tile.start(0);
       Strip<T> strip(plan, left < tile.columns() + kChunk<float> ? left : tile.columns());
-      const auto* const x = reinterpret_cast<const T*>(tile.block(NormalizePlan::kX).data);
+      const auto* const x = reinterpret_cast<const T*>(tile.block(LpNormPlan::kX).data);
       visit_power_sum<Vec<float>>(float(plan.p), [&](auto add) { strip.find_factors(x, add); });
-      strip.scale(x, reinterpret_cast<T*>(tile.block(NormalizePlan::kOut).data), weights.data());
+      strip.scale(x, reinterpret_cast<T*>(tile.block(LpNormPlan::kOut).data), weights.data());
     }
   });
 }

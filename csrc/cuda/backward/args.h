@@ -62,7 +62,7 @@ struct ElementwiseGradientArgs {
 };
 
 template <class F>
-struct NormalizeGradientArgs {
+struct LpNormGradientArgs {
   WalkArgs<F> walk;
   SourceArgs<F> x, weight, inverse, pull;
   GradOutputArgs<F> power_sum, dot, dx, dweight;
@@ -76,7 +76,7 @@ bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk);
 template <class F>
 struct GradientKernels {
   static Kernel<ElementwiseGradientArgs<F>> elementwise(Fold fold, bool is_linear);
-  static Kernel<NormalizeGradientArgs<F>> normalize();
+  static Kernel<LpNormGradientArgs<F>> normalize();
 };
 
 }  // namespace ne::cuda

@@ -51,10 +51,10 @@ struct Walk {
 int dim_to_walk(const GradientPlan& plan);
 // Every summed output must be summed along `dim`. Returns nullopt if one launch cannot do the plan.
 std::optional<Walk> plan_walk(const ElementwiseGradientPlan& plan, int dim);
-std::optional<Walk> plan_walk(const NormalizeGradientPlan& plan, int dim);
+std::optional<Walk> plan_walk(const LpNormGradientPlan& plan, int dim);
 cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,
                             cudaStream_t stream);
-cudaError_t launch_gradient(const NormalizeGradientPlan& plan, const Walk& walk, void* sums,
+cudaError_t launch_gradient(const LpNormGradientPlan& plan, const Walk& walk, void* sums,
                             cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -139,8 +139,8 @@ std::optional<Walk> plan_walk(const ElementwiseGradientPlan& plan, int dim) {
   return checked_walk(plan, dim, plan.terms, {tuning::gradient_slabs, true});
 }
 
-std::optional<Walk> plan_walk(const NormalizeGradientPlan& plan, int dim) {
-  return checked_walk(plan, dim, {}, {tuning::normalize_gradient_slabs, false});
+std::optional<Walk> plan_walk(const LpNormGradientPlan& plan, int dim) {
+  return checked_walk(plan, dim, {}, {tuning::lp_norm_gradient_slabs, false});
 }
 
 bool is_linear(const ElementwiseGradientPlan& plan, const Walk& walk) {

@@ -17,8 +17,8 @@ Kernel<ElementwiseGradientArgs<F>> GradientKernels<F>::elementwise(Fold fold, bo
 }
 
 template <class F>
-Kernel<NormalizeGradientArgs<F>> GradientKernels<F>::normalize() {
-  return handle_of(normalize_gradient_kernel<F>);
+Kernel<LpNormGradientArgs<F>> GradientKernels<F>::normalize() {
+  return handle_of(lp_norm_gradient_kernel<F>);
 }
 
 }  // namespace ne::cuda

@@ -108,9 +108,9 @@ cudaError_t pack_and_launch(const ElementwiseGradientPlan& plan, const Walk& wal
 }
 
 template <class F>
-cudaError_t pack_and_launch(const NormalizeGradientPlan& plan, const Walk& walk, void* partial_sums,
+cudaError_t pack_and_launch(const LpNormGradientPlan& plan, const Walk& walk, void* partial_sums,
                             cudaStream_t stream) {
-  NormalizeGradientArgs<F> args;
+  LpNormGradientArgs<F> args;
   const GradientPacker<F> packer(plan, walk, args.walk);
   packer.pack(args.x, plan.x);
   packer.pack(args.weight, plan.weight);
@@ -139,7 +139,7 @@ cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& wal
   return launch_in_format(plan, walk, sums, stream);
 }
 
-cudaError_t launch_gradient(const NormalizeGradientPlan& plan, const Walk& walk, void* sums,
+cudaError_t launch_gradient(const LpNormGradientPlan& plan, const Walk& walk, void* sums,
                             cudaStream_t stream) {
   return launch_in_format(plan, walk, sums, stream);
 }

@@ -7,12 +7,11 @@
 namespace ne::cuda {
 
 template <class F>
-using NormalizeStep = Step<F, tuning::normalize_gradient_slabs(F::kWidth)>;
+using LpNormStep = Step<F, tuning::lp_norm_gradient_slabs(F::kWidth)>;
 
 template <class F>
-NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args,
-                                  const NormalizeStep<F>& step) {
-  using S = NormalizeStep<F>;
+NE_INLINE void lp_norm_gradient(const LpNormGradientArgs<F>& args, const LpNormStep<F>& step) {
+  using S = LpNormStep<F>;
   using Real = typename F::Real;
   const uint32_t live = step.live();
   // This kernel loads into registers. Buffering its four streams in shared memory would leave room
@@ -51,10 +50,10 @@ NE_INLINE void normalize_gradient(const NormalizeGradientArgs<F>& args,
 }
 
 template <class F>
-__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kNormalizeGradientMinBlocks)
-    normalize_gradient_kernel(const __grid_constant__ NormalizeGradientArgs<F> args) {
-  walk_stripe<NormalizeStep<F>>(
-      args.walk, [&](const NormalizeStep<F>& step) { normalize_gradient(args, step); });
+__global__ void __launch_bounds__(tuning::kGradientThreads, tuning::kLpNormGradientMinBlocks)
+    lp_norm_gradient_kernel(const __grid_constant__ LpNormGradientArgs<F> args) {
+  walk_stripe<LpNormStep<F>>(args.walk,
+                             [&](const LpNormStep<F>& step) { lp_norm_gradient(args, step); });
 }
 
 }  // namespace ne::cuda

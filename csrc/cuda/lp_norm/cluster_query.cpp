@@ -10,7 +10,7 @@ namespace ne::cuda {
 cudaError_t query_cluster_blocks(int& most_blocks) {
   most_blocks = 1;
   // This kernel's blocks are the hardest to place: no other has launch bounds as loose.
-  const void* kernel = register_tile_kernel_for(DType::kFloat64, {NormalizePath::kStrided}).address;
+  const void* kernel = register_tile_kernel_for(DType::kFloat64, {LpNormPath::kStrided}).address;
   cudaFuncAttributes attributes = {};
   // The device may have clusters and still run PTX that was made for an older architecture.
   if (cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess && attributes.ptxVersion >= 90) {

@@ -5,7 +5,7 @@
 namespace ne::cuda {
 namespace {
 
-std::optional<DenseNorm> as_dense(const NormalizePlan& plan) {
+std::optional<DenseLpNorm> as_dense(const LpNormPlan& plan) {
   const Geometry &kept = plan.kept, &summed = plan.summed;
   const bool rows = plan.sums_rows();
   const int64_t channels = summed.sizes[0], pixels = rows ? 1 : kept.sizes[0];
@@ -17,14 +17,14 @@ std::optional<DenseNorm> as_dense(const NormalizePlan& plan) {
            (kept.numel() == pixels || operand.strides[sample_dim] == channels * pixels);
   };
   if (!is_tuned(plan.dtype()) || summed.rank > 1 || kept.rank > sample_dim + 1 ||
-      channels * pixels > INT32_MAX / 2 || !is_dense(NormalizePlan::kX) ||
-      !is_dense(NormalizePlan::kOut)) {
+      channels * pixels > INT32_MAX / 2 || !is_dense(LpNormPlan::kX) ||
+      !is_dense(LpNormPlan::kOut)) {
     return std::nullopt;
   }
-  DenseNorm norm = {kept.operands[NormalizePlan::kX].data, kept.operands[NormalizePlan::kOut].data};
+  DenseLpNorm norm = {kept.operands[LpNormPlan::kX].data, kept.operands[LpNormPlan::kOut].data};
   norm.dtype = plan.dtype();
   if (plan.has_weight_tensor()) {
-    const Operand& weight = summed.operands[NormalizePlan::kWeight];
+    const Operand& weight = summed.operands[LpNormPlan::kWeight];
     norm.weight = weight.data;
     norm.weight_has_x_type = weight.dtype == plan.dtype();
     norm.weight_step = weight.strides[0];
@@ -36,7 +36,7 @@ std::optional<DenseNorm> as_dense(const NormalizePlan& plan) {
 }
 
 template <class Args>
-cudaError_t launch_dense(Kernel<Args> kernel, const DenseNormLaunch<Args>& tiled,
+cudaError_t launch_dense(Kernel<Args> kernel, const DenseLpNormLaunch<Args>& tiled,
                          cudaStream_t stream) {
   if (tiled.shape.shared_bytes > most_shared_bytes(1)) {
     cudaFuncSetAttribute(kernel.address, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -47,12 +47,11 @@ cudaError_t launch_dense(Kernel<Args> kernel, const DenseNormLaunch<Args>& tiled
 
 }  // namespace
 
-std::optional<cudaError_t> launch_if_dense(const NormalizePlan& plan, const RegisterTiling& tiling,
+std::optional<cudaError_t> launch_if_dense(const LpNormPlan& plan, const RegisterTiling& tiling,
                                            int most_blocks, cudaStream_t stream) {
   const DType dtype = plan.dtype();
-  if (tiling.path != NormalizePath::kTuned || tiling.width * size_of(dtype) == 16)
-    return std::nullopt;
-  const std::optional<DenseNorm> norm = as_dense(plan);
+  if (tiling.path != LpNormPath::kTuned || tiling.width * size_of(dtype) == 16) return std::nullopt;
+  const std::optional<DenseLpNorm> norm = as_dense(plan);
   if (!norm) return std::nullopt;
   if (const auto tiled = tile_joined_rows(*norm, most_blocks))
     return launch_dense(unaligned_nchw_kernel_for(dtype), *tiled, stream);

@@ -1,4 +1,4 @@
-// A DenseNorm normalises one dense, aligned tensor into another, seen as (samples, channels,
+// A DenseLpNorm normalises one dense, aligned tensor into another, seen as (samples, channels,
 // pixels). In channels_last, each pixel counts as a sample. The unaligned NCHW and shared tile
 // kernels take these where odd sizes deny the register tile kernel its full vectors.
 #pragma once
@@ -15,7 +15,7 @@ constexpr uint32_t most_shared_bytes(int most_blocks) {
   return most_blocks > 1 ? kMaxClusterSharedBytes : kMaxSharedBytes - 16;
 }
 
-struct DenseNorm {
+struct DenseLpNorm {
   const void* x;
   void* out;
   const void* weight;  // of x's type or float; null if it is a number
@@ -32,7 +32,7 @@ struct DenseNorm {
 };
 
 template <class Args>
-struct DenseNormLaunch {
+struct DenseLpNormLaunch {
   Args args;
   LaunchShape shape;
 };

@@ -1,6 +1,6 @@
-// The norm kernels compute a NormalizePlan and read the input only once: a block loads a tile, sums
-// it, and scales the tile that it still holds. From sm_90 on, the blocks of a cluster can share one
-// sum. Where even a cluster cannot hold a sum, the input is read twice.
+// The Lp norm kernels compute an LpNormPlan and read the input only once: a block loads a tile,
+// sums it, and scales the tile that it still holds. From sm_90 on, the blocks of a cluster can
+// share one sum. Where even a cluster cannot hold a sum, the input is read twice.
 //
 // There are three kernels, which differ in where the tile waits and how it is aligned:
 //
@@ -23,7 +23,7 @@ namespace ne::cuda {
 cudaError_t query_cluster_blocks(int& most_blocks);
 
 // Each path can do all that those before it can, more slowly. Only kTuned has vectors.
-enum class NormalizePath : uint8_t {
+enum class LpNormPath : uint8_t {
   kTuned,    // p is 1 or 2, and the summed elements are one constant step apart
   kAnyP,     // any p, and an eps below float's range
   kStrided,  // any strides
@@ -36,7 +36,7 @@ enum class NormalizePath : uint8_t {
 // its items. A sum is a row if its elements are neighbours in memory, and otherwise a column; a
 // vector then spans several columns. register_tile_args.h has examples.
 struct RegisterTiling {
-  NormalizePath path;
+  LpNormPath path;
   bool rows;       // The sums are rows, so neighbouring threads work on one sum.
   int width;       // elements in a vector
   int lanes;       // threads of a block that share a sum
@@ -49,14 +49,14 @@ struct RegisterTiling {
 
 // With tiling.one_pass, launch kWhole. Otherwise launch kPartialSums, which fills `sums` as
 // [splits, kept elements]; add up its rows; and launch kApply with those totals.
-enum class NormalizePass : uint8_t { kWhole, kPartialSums, kApply };
+enum class LpNormPass : uint8_t { kWhole, kPartialSums, kApply };
 
-RegisterTiling tile_in_registers(const NormalizePlan& plan, int most_blocks);
-cudaError_t launch_register_tile(const NormalizePlan& plan, const RegisterTiling& tiling,
-                                 NormalizePass pass, void* sums, cudaStream_t stream);
+RegisterTiling tile_in_registers(const LpNormPlan& plan, int most_blocks);
+cudaError_t launch_register_tile(const LpNormPlan& plan, const RegisterTiling& tiling,
+                                 LpNormPass pass, void* sums, cudaStream_t stream);
 
 // Launches one of the other two kernels, if it is faster for the plan than this tiling would be.
-std::optional<cudaError_t> launch_if_dense(const NormalizePlan& plan, const RegisterTiling& tiling,
+std::optional<cudaError_t> launch_if_dense(const LpNormPlan& plan, const RegisterTiling& tiling,
                                            int most_blocks, cudaStream_t stream);
 
 }  // namespace ne::cuda

@@ -1,4 +1,4 @@
-// Helpers that the three norm kernels share.
+// Helpers that the three Lp norm kernels share.
 #pragma once
 
 #include "cuda/common/cluster_exchange.cuh"
@@ -17,7 +17,7 @@ NE_INLINE Real column_total(const Real* first, int rows, int pitch) {
 
 // The block copies the weights of `count` channels, as floats.
 template <class T>
-NE_INLINE void copy_weights(float* to, const DenseNorm& norm, int first_channel, int count) {
+NE_INLINE void copy_weights(float* to, const DenseLpNorm& norm, int first_channel, int count) {
 #pragma unroll 1
   for (int c = threadIdx.x; c < count; c += blockDim.x) {
     const int at = (first_channel + c) * norm.weight_step;

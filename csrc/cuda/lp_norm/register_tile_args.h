@@ -19,7 +19,7 @@
 
 namespace ne::cuda {
 
-struct NormalizeDims {
+struct LpNormDims {
   int32_t rank;
   int64_t count;
   int64_t sizes[kMaxRank];
@@ -34,7 +34,7 @@ struct RegisterTileArgs {
   double weight_number, p, eps;
   bool clamps;
 
-  NormalizePass pass;
+  LpNormPass pass;
   bool rows;
   bool spans_warps;  // Several warps share a sum, and combine it in shared memory.
   bool weight_has_x_type;
@@ -47,7 +47,7 @@ struct RegisterTileArgs {
   uint32_t weight_jumps[2];
   Divider by_weight_row;
 
-  NormalizeDims kept, summed;
+  LpNormDims kept, summed;
 };
 
 Kernel<RegisterTileArgs> register_tile_kernel_for(DType dtype, const RegisterTiling& tiling);

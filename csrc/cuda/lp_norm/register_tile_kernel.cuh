@@ -15,7 +15,7 @@ struct Offsets {
   int64_t of[3];  // x, out and the weight
 };
 
-NE_INLINE Offsets offsets_of(const NormalizeDims& dims, uint64_t index) {
+NE_INLINE Offsets offsets_of(const LpNormDims& dims, uint64_t index) {
   Offsets offsets = {};
 #pragma unroll 1
   for (int d = 0; d < dims.rank; ++d) {
@@ -30,7 +30,7 @@ NE_INLINE Offsets offsets_of(const NormalizeDims& dims, uint64_t index) {
 
 // A vector lies along the summed dimension if kSums is 1, and across kSums sums otherwise. A
 // thread has its slot in each of the tile's kGroups groups.
-template <class T, int kWidth, int kSums, int kGroups, NormalizePath kPath>
+template <class T, int kWidth, int kSums, int kGroups, LpNormPath kPath>
 class RegisterTileThread {
  public:
   using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -56,38 +56,35 @@ class RegisterTileThread {
     if (in_cluster()) ClusterExchange::open(args_.splits * slots() * kOwnSums * sizeof(Real));
     load();
     Real factors[kOwnSums] = {};
-    if (args_.pass != NormalizePass::kApply) sum_in_warp(factors);
+    if (args_.pass != LpNormPass::kApply) sum_in_warp(factors);
     if (!args_.spans_warps) {
 #pragma unroll
       for (Real& factor : factors) factor = inverse(factor);
     } else {
       share_across_warps(factors);
     }
-    if (args_.pass != NormalizePass::kPartialSums) scale_and_store(factors);
+    if (args_.pass != LpNormPass::kPartialSums) scale_and_store(factors);
   }
 
  private:
-  static constexpr bool kAnyP = kPath != NormalizePath::kTuned;
-  static constexpr bool kStrided = kPath == NormalizePath::kStrided;
+  static constexpr bool kAnyP = kPath != LpNormPath::kTuned;
+  static constexpr bool kStrided = kPath == LpNormPath::kStrided;
   using Index = std::conditional_t<kStrided, uint64_t, uint32_t>;
   using Vector = Real[kWidth];
   static constexpr int kBytes = kWidth * sizeof(T);
   static constexpr int kItems =
-      tuning::register_tile_items(kBytes, kPath == NormalizePath::kStrided) / kGroups;
+      tuning::register_tile_items(kBytes, kPath == LpNormPath::kStrided) / kGroups;
   static constexpr int kOwnSums = kGroups * kSums;
   static constexpr int kAlong = kWidth / kSums;  // summed elements in a vector
   // Several items' weights are loaded at once, ahead of stores that might alias them.
   static constexpr int kAhead = kStrided ? 1 : kItems * kAlong < 8 ? kItems : 8 / kAlong;
   using Weights = Real[kAhead][kAlong];
-  static constexpr int kX = NormalizePlan::kX, kOut = NormalizePlan::kOut,
-                       kWeight = NormalizePlan::kWeight;
+  static constexpr int kX = LpNormPlan::kX, kOut = LpNormPlan::kOut, kWeight = LpNormPlan::kWeight;
 
   NE_INLINE int lanes() const { return 1 << args_.lanes_log2; }
   NE_INLINE int slots() const { return 1 << args_.slots_log2; }
   NE_INLINE Index step() const { return lanes() * kAlong; }
-  NE_INLINE bool in_cluster() const {
-    return args_.pass == NormalizePass::kWhole && args_.splits > 1;
-  }
+  NE_INLINE bool in_cluster() const { return args_.pass == LpNormPass::kWhole && args_.splits > 1; }
 
   NE_INLINE int64_t kept_in(int group, int slot) const {
     return first_kept_ + ((group << args_.slots_log2) + slot) * kSums;
@@ -186,10 +183,9 @@ class RegisterTileThread {
       if (in_cluster()) ClusterExchange::wait_for_delivery();
       Real sum =
           in_cluster() ? column_total(block_sums + j, args_.splits, tile_sums) : block_total(j);
-      if (args_.pass != NormalizePass::kWhole && kept < args_.kept.count) {
-        if (args_.pass == NormalizePass::kApply) sum = totals[kept];
-        if (args_.pass == NormalizePass::kPartialSums)
-          totals[split_ * args_.kept.count + kept] = sum;
+      if (args_.pass != LpNormPass::kWhole && kept < args_.kept.count) {
+        if (args_.pass == LpNormPass::kApply) sum = totals[kept];
+        if (args_.pass == LpNormPass::kPartialSums) totals[split_ * args_.kept.count + kept] = sum;
       }
       factors[j] = inverse(sum);
     }
@@ -263,10 +259,9 @@ class RegisterTileThread {
   Packet<kBytes> tile_[kItems][kGroups];
 };
 
-template <class T, int kWidth, int kSums, int kGroups = 1,
-          NormalizePath kPath = NormalizePath::kTuned>
+template <class T, int kWidth, int kSums, int kGroups = 1, LpNormPath kPath = LpNormPath::kTuned>
 __global__ void __launch_bounds__(tuning::kRegisterTileMaxThreads,
-                                  kPath == NormalizePath::kTuned ? 2 : 1)
+                                  kPath == LpNormPath::kTuned ? 2 : 1)
     register_tile_kernel(const __grid_constant__ RegisterTileArgs args) {
   RegisterTileThread<T, kWidth, kSums, kGroups, kPath>(args).run();
 }

@@ -6,7 +6,7 @@
 namespace ne::cuda {
 namespace {
 
-void pack_dims(NormalizeDims& dims, const Geometry& geometry) {
+void pack_dims(LpNormDims& dims, const Geometry& geometry) {
   dims.rank = geometry.rank;
   dims.count = geometry.numel();
   std::copy_n(geometry.sizes.begin(), geometry.rank, dims.sizes);
@@ -15,8 +15,8 @@ void pack_dims(NormalizeDims& dims, const Geometry& geometry) {
   }
 }
 
-void pack_weight(RegisterTileArgs& args, const NormalizePlan& plan, int along) {
-  const Operand& weight = plan.summed.operands[NormalizePlan::kWeight];
+void pack_weight(RegisterTileArgs& args, const LpNormPlan& plan, int along) {
+  const Operand& weight = plan.summed.operands[LpNormPlan::kWeight];
   const int64_t row = plan.summed.sizes[0];
   args.weight = weight.data;
   args.weight_has_x_type = weight.dtype == plan.dtype();
@@ -32,11 +32,11 @@ void pack_weight(RegisterTileArgs& args, const NormalizePlan& plan, int along) {
 
 }  // namespace
 
-cudaError_t launch_register_tile(const NormalizePlan& plan, const RegisterTiling& tiling,
-                                 NormalizePass pass, void* sums, cudaStream_t stream) {
+cudaError_t launch_register_tile(const LpNormPlan& plan, const RegisterTiling& tiling,
+                                 LpNormPass pass, void* sums, cudaStream_t stream) {
   RegisterTileArgs args = {};
-  args.x = plan.kept.operands[NormalizePlan::kX].data;
-  args.out = plan.kept.operands[NormalizePlan::kOut].data;
+  args.x = plan.kept.operands[LpNormPlan::kX].data;
+  args.out = plan.kept.operands[LpNormPlan::kOut].data;
   args.sums = sums;
   args.weight_number = plan.weight_number;
   args.p = plan.p;
@@ -56,7 +56,7 @@ cudaError_t launch_register_tile(const NormalizePlan& plan, const RegisterTiling
   const int64_t blocks = ceil_div(args.kept.count, sums_in_tile) * tiling.splits;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   const uint32_t threads = tiling.lanes * tiling.slots;
-  const uint32_t cluster_blocks = pass == NormalizePass::kWhole ? args.splits : 1;
+  const uint32_t cluster_blocks = pass == LpNormPass::kWhole ? args.splits : 1;
   // Shared memory has a row of factors, and a row of sums for each warp and for each block.
   const uint32_t shared_rows = args.spans_warps ? 1 + threads / kWarp + cluster_blocks : 0;
   const uint32_t shared_bytes = shared_rows * sums_in_tile * std::max(size_of(plan.dtype()), 4);

@@ -1,4 +1,4 @@
-// Divides a normalisation among the register tile kernel's blocks and threads.
+// Divides an Lp norm among the register tile kernel's blocks and threads.
 #include <algorithm>
 #include <cmath>
 
@@ -15,28 +15,27 @@ int power_of_two_for(int64_t wanted, int most) {
   return power;
 }
 
-bool needs_strided(const NormalizePlan& plan) {
+bool needs_strided(const LpNormPlan& plan) {
   const Geometry& summed = plan.summed;
   const auto has_one_short_step = [&](const Operand& operand) {
     return summed.uniform_dims(operand) == summed.rank &&
            summed.numel() * operand.strides[0] * size_of(operand.dtype) < (int64_t{1} << 32);
   };
   return summed.rank > 2 || summed.numel() > (int64_t{1} << 29) ||
-         !has_one_short_step(summed.operands[NormalizePlan::kX]) ||
-         !has_one_short_step(summed.operands[NormalizePlan::kOut]);
+         !has_one_short_step(summed.operands[LpNormPlan::kX]) ||
+         !has_one_short_step(summed.operands[LpNormPlan::kOut]);
 }
 
-NormalizePath path_for(const NormalizePlan& plan) {
-  if (needs_strided(plan)) return NormalizePath::kStrided;
+LpNormPath path_for(const LpNormPlan& plan) {
+  if (needs_strided(plan)) return LpNormPath::kStrided;
   const bool eps_fits_float = plan.eps == 0 || std::isnormal(static_cast<float>(plan.eps));
-  return (plan.p == 1 || plan.p == 2) && eps_fits_float ? NormalizePath::kTuned
-                                                        : NormalizePath::kAnyP;
+  return (plan.p == 1 || plan.p == 2) && eps_fits_float ? LpNormPath::kTuned : LpNormPath::kAnyP;
 }
 
-bool fits_vectors(const NormalizePlan& plan, bool rows, int width) {
+bool fits_vectors(const LpNormPlan& plan, bool rows, int width) {
   const Geometry& along = rows ? plan.summed : plan.kept;
   const Geometry& across = rows ? plan.kept : plan.summed;
-  for (const int i : {NormalizePlan::kX, NormalizePlan::kOut}) {
+  for (const int i : {LpNormPlan::kX, LpNormPlan::kOut}) {
     const Operand& operand = along.operands[i];
     const int run_dims = along.uniform_dims(operand);
     const auto misaligns = [&](int64_t stride) { return stride % width != 0; };
@@ -51,7 +50,7 @@ bool fits_vectors(const NormalizePlan& plan, bool rows, int width) {
   return true;
 }
 
-int vector_width(const NormalizePlan& plan, bool rows) {
+int vector_width(const LpNormPlan& plan, bool rows) {
   for (int width = 16 / size_of(plan.dtype()); width >= 4; width /= 2) {
     if (fits_vectors(plan, rows, width)) return width;
   }
@@ -59,7 +58,7 @@ int vector_width(const NormalizePlan& plan, bool rows) {
 }
 
 // Groups give a thread more to load where column vectors have only 8 bytes, or rows are short.
-int groups_for(const NormalizePlan& plan, const RegisterTiling& tiling, int64_t vectors) {
+int groups_for(const LpNormPlan& plan, const RegisterTiling& tiling, int64_t vectors) {
   const int bytes = tiling.width * size_of(plan.dtype());
   if (tiling.width == 1) return 1;
   if (!tiling.rows) return tuning::column_groups(bytes);
@@ -95,17 +94,17 @@ void tile_columns(RegisterTiling& tiling, int64_t lanes_needed, int most_blocks,
 
 }  // namespace
 
-RegisterTiling tile_in_registers(const NormalizePlan& plan, int most_blocks) {
+RegisterTiling tile_in_registers(const LpNormPlan& plan, int most_blocks) {
   RegisterTiling tiling = {};
   tiling.path = path_for(plan);
   tiling.rows = plan.sums_rows();
-  tiling.width = tiling.path == NormalizePath::kTuned ? vector_width(plan, tiling.rows) : 1;
+  tiling.width = tiling.path == LpNormPath::kTuned ? vector_width(plan, tiling.rows) : 1;
 
   const int64_t vectors = plan.summed.numel() / (tiling.rows ? tiling.width : 1);
   const int vector_bytes = tiling.width * size_of(plan.dtype());
   tiling.groups = groups_for(plan, tiling, vectors);
   const int most_items =
-      tuning::register_tile_items(vector_bytes, tiling.path == NormalizePath::kStrided) /
+      tuning::register_tile_items(vector_bytes, tiling.path == LpNormPath::kStrided) /
       tiling.groups;
   const int64_t lanes_needed = ceil_div(vectors, most_items);
   if (tiling.rows) {

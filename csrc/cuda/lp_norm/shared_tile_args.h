@@ -16,7 +16,7 @@ namespace ne::cuda {
 constexpr int kLongestShortSum = 16;
 
 struct SharedTileArgs {
-  DenseNorm norm;
+  DenseLpNorm norm;
   int32_t tile_samples, tile_channels;  // A tile with several samples has all their channels.
   uint32_t splits;                      // blocks that share the channels
   // A large map with few channels is cut into windows, which are runs of `window` pixels. In shared
@@ -36,10 +36,10 @@ struct SharedTileArgs {
   int32_t weights_at, sums_at, received_at, sums_pitch;
 };
 
-using SharedTileLaunch = DenseNormLaunch<SharedTileArgs>;
+using SharedTileLaunch = DenseLpNormLaunch<SharedTileArgs>;
 
 // Returns nullopt unless the shape suits the kernel.
-std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, int most_blocks);
+std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseLpNorm& norm, int most_blocks);
 Kernel<SharedTileArgs> shared_tile_kernel_for(DType dtype);
 
 }  // namespace ne::cuda

@@ -212,7 +212,7 @@ class SharedTileThread {
   }
 
   const SharedTileArgs& args_;
-  const DenseNorm& norm_;
+  const DenseLpNorm& norm_;
   int64_t start_;  // the index of the tile's first element in the tensor
   int shift_, split_, channels_, sums_;
   int lane_, slot_, items_;

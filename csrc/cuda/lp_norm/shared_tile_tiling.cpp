@@ -1,4 +1,4 @@
-// Divides a normalisation among the shared tile kernel's blocks and threads.
+// Divides an Lp norm among the shared tile kernel's blocks and threads.
 #include <algorithm>
 
 #include "cuda/lp_norm/shared_tile_args.h"
@@ -37,7 +37,7 @@ void share_columns(SharedTileArgs& args) {
 
 }  // namespace
 
-std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseNorm& norm, int most_blocks) {
+std::optional<SharedTileLaunch> tile_in_shared_memory(const DenseLpNorm& norm, int most_blocks) {
   const int bytes = size_of(norm.dtype), width = 16 / bytes;
   const int tile_elements = tuning::kSharedTileBytes / bytes;
   const int sample_elements = norm.channels * norm.pixels;

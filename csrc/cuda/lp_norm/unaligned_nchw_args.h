@@ -16,7 +16,7 @@
 namespace ne::cuda {
 
 struct UnalignedNchwArgs {
-  DenseNorm norm;
+  DenseLpNorm norm;
   int32_t window;  // pixels in a tile
   int32_t rows;    // channels that a block loads when each thread takes one vector
   int32_t items;   // vectors in a thread, `rows` channels apart
@@ -30,11 +30,11 @@ struct UnalignedNchwArgs {
   int32_t sums_at, weights_at, received_at;
 };
 
-using UnalignedNchwLaunch = DenseNormLaunch<UnalignedNchwArgs>;
+using UnalignedNchwLaunch = DenseLpNormLaunch<UnalignedNchwArgs>;
 
 // Each returns nullopt unless the shape suits it.
-std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, int most_blocks);
-std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, int most_blocks);
+std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseLpNorm& norm, int most_blocks);
+std::optional<UnalignedNchwLaunch> tile_windows(const DenseLpNorm& norm, int most_blocks);
 Kernel<UnalignedNchwArgs> unaligned_nchw_kernel_for(DType dtype);
 
 }  // namespace ne::cuda

@@ -185,7 +185,7 @@ class UnalignedNchwThread {
   }
 
   const UnalignedNchwArgs& args_;
-  const DenseNorm& norm_;
+  const DenseLpNorm& norm_;
   const SharedBuffer buffer_;
   int split_, pixels_, phase_;  // of the block
   int row_, items_;

@@ -1,4 +1,4 @@
-// Divides a normalisation among the unaligned NCHW kernel's blocks and threads.
+// Divides an Lp norm among the unaligned NCHW kernel's blocks and threads.
 #include <algorithm>
 #include <numeric>
 
@@ -8,10 +8,10 @@
 namespace ne::cuda {
 namespace {
 
-int width_of(const DenseNorm& norm) { return 16 / size_of(norm.dtype); }
+int width_of(const DenseLpNorm& norm) { return 16 / size_of(norm.dtype); }
 
 // Channels that are this far apart have the same phase.
-int period_of(const DenseNorm& norm) {
+int period_of(const DenseLpNorm& norm) {
   return width_of(norm) / std::gcd(norm.pixels, width_of(norm));
 }
 
@@ -63,7 +63,7 @@ std::optional<UnalignedNchwLaunch> tile_with_fewest_items(const UnalignedNchwArg
 
 }  // namespace
 
-std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, int most_blocks) {
+std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseLpNorm& norm, int most_blocks) {
   if (norm.channels % period_of(norm) != 0 || norm.channels < tuning::kFewestJoinedChannels ||
       norm.pixels < width_of(norm) || norm.pixels > tuning::kMostJoinedPixels ||
       norm.sample_bytes() < tuning::kFewestJoinedSampleBytes) {
@@ -75,7 +75,7 @@ std::optional<UnalignedNchwLaunch> tile_joined_rows(const DenseNorm& norm, int m
   return tile_with_fewest_items(args, tuning::kJoinedItems, most_blocks);
 }
 
-std::optional<UnalignedNchwLaunch> tile_windows(const DenseNorm& norm, int most_blocks) {
+std::optional<UnalignedNchwLaunch> tile_windows(const DenseLpNorm& norm, int most_blocks) {
   if (norm.pixel_bytes() < tuning::kFewestNchwPixelBytes ||
       norm.row_bytes() < tuning::kFewestWindowedRowBytes ||
       norm.sample_bytes() <= tuning::kSharedTileBytes) {

@@ -25,10 +25,9 @@ Function kernel_for(const RegisterTiling& tiling) {
   if constexpr (sizeof(T) <= 4) {
     if (tiling.width == 4) return vector_kernel<T, 4>(tiling);
   }
-  if (tiling.path == NormalizePath::kTuned) return register_tile_kernel<T, 1, 1>;
-  if (tiling.path == NormalizePath::kAnyP)
-    return register_tile_kernel<T, 1, 1, 1, NormalizePath::kAnyP>;
-  return register_tile_kernel<T, 1, 1, 1, NormalizePath::kStrided>;
+  if (tiling.path == LpNormPath::kTuned) return register_tile_kernel<T, 1, 1>;
+  if (tiling.path == LpNormPath::kAnyP) return register_tile_kernel<T, 1, 1, 1, LpNormPath::kAnyP>;
+  return register_tile_kernel<T, 1, 1, 1, LpNormPath::kStrided>;
 }
 
 }  // namespace
