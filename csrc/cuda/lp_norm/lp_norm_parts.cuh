@@ -3,17 +3,10 @@
 
 #include "cuda/common/cluster_exchange.cuh"
 #include "cuda/common/packet.cuh"
+#include "cuda/common/sums.cuh"
 #include "cuda/lp_norm/dense_lp_norm.h"
 
 namespace ne::cuda {
-
-template <class Real>
-NE_INLINE Real column_total(const Real* first, int rows, int pitch) {
-  Real total = 0;
-#pragma unroll 4
-  for (int row = 0; row < rows; ++row) total += first[row * pitch];
-  return total;
-}
 
 // The block copies the weights of `count` channels, as floats.
 template <class T>

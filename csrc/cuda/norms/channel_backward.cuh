@@ -1,6 +1,7 @@
 // The two backward passes of batch and group norm. Both compute the activations again from x.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/norms/column_walk.cuh"
 #include "math/derivative.h"
 

@@ -1,6 +1,7 @@
 // The two forward passes of batch and group norm.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/norms/column_walk.cuh"
 
 namespace ne::cuda {

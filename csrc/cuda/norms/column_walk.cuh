@@ -2,8 +2,9 @@
 #pragma once
 
 #include "cuda/common/shared_buffer.cuh"
+#include "cuda/common/sums.cuh"
+#include "cuda/common/vector_io.cuh"
 #include "cuda/norms/args.h"
-#include "cuda/norms/vector_io.cuh"
 #include "cuda/tuning.h"
 
 namespace ne::cuda {

@@ -5,8 +5,9 @@
 #pragma once
 
 #include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/sums.cuh"
+#include "cuda/common/vector_io.cuh"
 #include "cuda/norms/direct_args.h"
-#include "cuda/norms/vector_io.cuh"
 #include "cuda/tuning.h"
 #include "math/row_statistics.h"
 

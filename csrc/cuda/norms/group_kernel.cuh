@@ -1,8 +1,10 @@
 // The small kernel between a batch or group norm's two passes. A block takes one group.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
+#include "cuda/common/sums.cuh"
+#include "cuda/common/vector_io.cuh"
 #include "cuda/norms/args.h"
-#include "cuda/norms/vector_io.cuh"
 #include "cuda/tuning.h"
 
 namespace ne::cuda {

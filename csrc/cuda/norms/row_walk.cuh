@@ -1,8 +1,9 @@
 // A thread's part of the rows of a layer or RMS norm: a few vectors, `lanes` vectors apart.
 #pragma once
 
+#include "cuda/common/sums.cuh"
+#include "cuda/common/vector_io.cuh"
 #include "cuda/norms/args.h"
-#include "cuda/norms/vector_io.cuh"
 #include "cuda/tuning.h"
 
 namespace ne::cuda {
