@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/backward/step.cuh"
+#include "cuda/common/sums.cuh"
 
 namespace ne::cuda {
 
@@ -109,8 +110,7 @@ class Stripe {
       }
       return;
     }
-    Real total = *buffer.as<Real>();
-    for (int d = 1; d < walk_.lanes; d *= 2) total += __shfl_xor_sync(kAllLanes, total, d);
+    const Real total = sum_in_warp(*buffer.as<Real>(), walk_.lanes);
     if (exists() && thread_ % walk_.lanes == 0) partials[thread_ / walk_.lanes] = total;
   }
 

@@ -6,20 +6,27 @@
 
 namespace ne::cuda {
 
-// Adds up the values over each run of `width` lanes, a power of two, and gives all of them the
-// totals.
+// Adds up the values over the lanes that are `step` apart within a run of `width` lanes, and gives
+// all of them the totals. Both are powers of two, and the width is at most a warp.
 template <class Real, int kCount>
-NE_INLINE void sum_across_lanes(Real (&values)[kCount], int width) {
-  for (int distance = 1; distance < min(width, kWarp); distance *= 2) {
+NE_INLINE void sum_in_warp(Real (&values)[kCount], int width, int step = 1) {
+  for (int distance = step; distance < width; distance *= 2) {
 #pragma unroll
     for (Real& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
   }
 }
 
-// Here the width may also be whole warps. All threads of the block must call this.
+template <class Real>
+NE_INLINE Real sum_in_warp(Real value, int width) {
+  Real values[] = {value};
+  return sum_in_warp(values, width), values[0];
+}
+
+// The same over neighbouring threads, whose number may also be whole warps. All threads of the
+// block must call this.
 template <class Real, int kCount>
-NE_INLINE void sum_across_threads(Real (&values)[kCount], int width) {
-  sum_across_lanes(values, width);
+NE_INLINE void sum_in_block(Real (&values)[kCount], int width) {
+  sum_in_warp(values, min(width, kWarp));
   if (width <= kWarp) return;
   __shared__ Real of_warps[kCount][16];
   const int warp = threadIdx.x / kWarp, warps = width / kWarp, first = warp - warp % warps;
@@ -37,6 +44,7 @@ NE_INLINE void sum_across_threads(Real (&values)[kCount], int width) {
   }
 }
 
+// Adds up values that lie `pitch` apart in memory.
 template <class Real>
 NE_INLINE Real column_total(const Real* first, int rows, int pitch) {
   Real total = 0;

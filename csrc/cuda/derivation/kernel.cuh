@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/packet.cuh"
+#include "cuda/common/sums.cuh"
 #include "cuda/derivation/derivation.h"
 #include "cuda/tuning.h"
 #include "math/derivation.h"
@@ -56,8 +57,7 @@ NE_INLINE bool fold_rows(const DerivationJob& job, const DerivationOperand* oper
     float squares = has_vectors ? fold_row<From, To, kWidth>(weights, folded, job.columns, factor)
                                 : fold_row<From, To, 1>(weights, folded, job.columns, factor);
     if (std::is_same_v<To, __half> && job.faintest > 0) {
-      for (int distance = kWarp / 2; distance > 0; distance /= 2)
-        squares += __shfl_xor_sync(kAllLanes, squares, distance);
+      squares = sum_in_warp(squares, kWarp);
       has_failed |= misfits_float16(squares, job.columns, faintest);
     }
   }

@@ -56,7 +56,7 @@ class RegisterTileThread {
     if (in_cluster()) ClusterExchange::open(args_.splits * slots() * kOwnSums * sizeof(Real));
     load();
     Real factors[kOwnSums] = {};
-    if (args_.pass != LpNormPass::kApply) sum_in_warp(factors);
+    if (args_.pass != LpNormPass::kApply) sum_items(factors);
     if (!args_.spans_warps) {
 #pragma unroll
       for (Real& factor : factors) factor = inverse(factor);
@@ -134,7 +134,7 @@ class RegisterTileThread {
     }
   }
 
-  NE_INLINE void sum_in_warp(Real (&sums)[kOwnSums]) {
+  NE_INLINE void sum_items(Real (&sums)[kOwnSums]) {
     visit_power_sum<Real, kAnyP>(Real(args_.p), [&](auto add) {
       each_item([&](int item) {
         Vector values;
@@ -145,12 +145,7 @@ class RegisterTileThread {
         });
       });
     });
-    const int nearest = args_.rows ? 1 : slots();
-    const int limit = args_.rows ? min(lanes(), kWarp) : kWarp;
-    for (int distance = nearest; distance < limit; distance *= 2) {
-#pragma unroll
-      for (Real& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    }
+    sum_in_warp(sums, args_.rows ? min(lanes(), kWarp) : kWarp, args_.rows ? 1 : slots());
   }
 
   // Turns the warps' sums into factors, the inverse norms. A tile has at most 32 slots here.

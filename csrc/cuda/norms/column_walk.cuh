@@ -195,7 +195,7 @@ class ColumnWalk {
     double total[2] = {};
 #pragma unroll
     for (const SumPair& pair : sums) total[0] += pair.first, total[1] += pair.second;
-    sum_across_lanes(total, tiling_.down);
+    sum_in_warp(total, min(tiling_.down, kWarp));
     if (down_ % kWarp != 0 || !exists(across_)) return;
     const int warps = (tiling_.down + kWarp - 1) / kWarp;
     parts_of(column_)[split() * warps + down_ / kWarp] = {total[0], total[1]};

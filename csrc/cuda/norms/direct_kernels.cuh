@@ -28,14 +28,14 @@ NE_INLINE WarpMoments moments_of_warp(const float (&values)[kItems][kWidth], int
                                       bool subtracts_mean) {
   float totals[2] = {float(live * kWidth)}, sums[2] = {};
   each_element<kItems, kWidth>([&](int i, int k) { totals[1] += values[i][k]; });
-  sum_across_lanes(totals, kWarp);
+  sum_in_warp(totals, kWarp);
   const float center =
       subtracts_mean && totals[0] > 0 ? totals[1] * Lanes<float>::reciprocal(totals[0]) : 0;
   each_element<kItems, kWidth>([&](int i, int k) {
     const float distance = i < live ? values[i][k] - center : 0;
     sums[0] += distance, sums[1] = fmaf(distance, distance, sums[1]);
   });
-  sum_across_lanes(sums, kWarp);
+  sum_in_warp(sums, kWarp);
   return {totals[0], center, subtracts_mean ? sums[0] : 0, sums[1]};
 }
 
@@ -51,14 +51,14 @@ NE_INLINE Moments merge(const WarpMoments* parts, uint32_t count, float eps) {
     own[i] = part < count ? parts[part] : WarpMoments{};
     totals[0] += own[i].count, totals[1] = fmaf(own[i].count, own[i].center, totals[1]);
   }
-  sum_across_lanes(totals, lanes);
+  sum_in_warp(totals, lanes);
   const float share = Lanes<float>::reciprocal(totals[0]), center = totals[1] * share;
 #pragma unroll
   for (const WarpMoments& part : own) {
     const float move = part.center - center, moved = fmaf(part.count, move, part.sum);
     sums[0] += moved, sums[1] += fmaf(move, part.sum + moved, part.squares);
   }
-  sum_across_lanes(sums, lanes);
+  sum_in_warp(sums, lanes);
   return {center, {sums[1] * share, sums[0] * share, eps}};
 }
 

@@ -15,7 +15,7 @@ struct BlockTeam {
 
   static NE_INLINE SumPair sum(SumPair pair, int width) {
     double sums[] = {pair.first, pair.second};
-    sum_across_threads(sums, width);
+    sum_in_block(sums, width);
     return {sums[0], sums[1]};
   }
 

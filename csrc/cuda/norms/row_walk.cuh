@@ -101,7 +101,7 @@ class RowWalk {
 
   template <int kCount>
   NE_INLINE void average(Total (&sums)[kCount]) const {
-    sum_across_threads(sums, lanes_);
+    sum_in_block(sums, lanes_);
 #pragma unroll
     for (Total& sum : sums) sum *= inverse_length_;
   }

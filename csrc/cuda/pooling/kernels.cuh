@@ -4,6 +4,7 @@
 #include "cuda/common/cluster_exchange.cuh"
 #include "cuda/common/packet.cuh"
 #include "cuda/common/scalar_lanes.cuh"
+#include "cuda/common/sums.cuh"
 #include "cuda/pooling/pooling.h"
 #include "cuda/tuning.h"
 
@@ -102,10 +103,7 @@ __global__ void __launch_bounds__(tuning::map_mean::kThreads)
     });
   }
 
-#pragma unroll 1
-  for (int distance = across; distance < kWarp; distance *= 2) {
-    for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  }
+  sum_in_warp(sums, kWarp, across);
   if (const uint32_t lane = threadIdx.x % kWarp; lane < across) {
 #pragma unroll
     for (int k = 0; k < kWidth; ++k) of_warps[threadIdx.x / kWarp][lane * kWidth + k] = sums[k];
