@@ -1,9 +1,7 @@
 // Helpers that the three Lp norm kernels share.
 #pragma once
 
-#include "cuda/common/cluster_exchange.cuh"
 #include "cuda/common/packet.cuh"
-#include "cuda/common/sums.cuh"
 #include "cuda/lp_norm/dense_lp_norm.h"
 
 namespace ne::cuda {

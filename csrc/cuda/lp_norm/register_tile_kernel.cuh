@@ -2,7 +2,7 @@
 // order, so results are reproducible.
 #pragma once
 
-#include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/cluster_sum.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/lp_norm/lp_norm_parts.cuh"
 #include "cuda/lp_norm/register_tile_args.h"
@@ -53,7 +53,7 @@ class RegisterTileThread {
   }
 
   NE_INLINE void run() {
-    if (in_cluster()) ClusterExchange::open(args_.splits * slots() * kOwnSums * sizeof(Real));
+    if (in_cluster()) ClusterSum<Real>::open(args_.splits * slots() * kOwnSums);
     load();
     Real factors[kOwnSums] = {};
     if (args_.pass != LpNormPass::kApply) sum_items(factors);
@@ -168,16 +168,15 @@ class RegisterTileThread {
     const auto block_total = [&](int j) {
       return column_total(warp_sums + j, blockDim.x / kWarp, tile_sums);
     };
-    for (int j = threadIdx.x; in_cluster() && j < tile_sums; j += blockDim.x) {
-      ClusterExchange::send_to_all(&block_sums[split_ * tile_sums + j], block_total(j),
-                                   args_.splits);
-    }
+    // With ClusterSum::exchange, the compiler would copy the loop below, and spill registers.
+    const ClusterSum<Real> cluster = {block_sums, tile_sums, args_.splits, int(split_)};
+    for (int j = threadIdx.x; in_cluster() && j < tile_sums; j += blockDim.x)
+      cluster.send(j, block_total(j));
     for (int j = threadIdx.x; j < tile_sums; j += blockDim.x) {
       const int own = j >> args_.slots_log2;
       const int64_t kept = kept_in(own / kSums, j & (slots() - 1)) + own % kSums;
       if (in_cluster()) ClusterExchange::wait_for_delivery();
-      Real sum =
-          in_cluster() ? column_total(block_sums + j, args_.splits, tile_sums) : block_total(j);
+      Real sum = in_cluster() ? cluster.total(j) : block_total(j);
       if (args_.pass != LpNormPass::kWhole && kept < args_.kept.count) {
         if (args_.pass == LpNormPass::kApply) sum = totals[kept];
         if (args_.pass == LpNormPass::kPartialSums) totals[split_ * args_.kept.count + kept] = sum;

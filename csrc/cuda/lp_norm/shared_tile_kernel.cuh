@@ -3,7 +3,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/cluster_sum.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/lp_norm/lp_norm_parts.cuh"
 #include "cuda/lp_norm/shared_tile_args.h"
@@ -39,7 +39,7 @@ class SharedTileThread {
   }
 
   NE_INLINE void run() {
-    if (args_.splits > 1) ClusterExchange::open(args_.splits * sums_ * sizeof(float));
+    if (args_.splits > 1) ClusterSum<float>::open(args_.splits * sums_);
     load();
     __syncthreads();
     visit_power_sum<float, false>(norm_.p, [&](auto add) {
@@ -189,24 +189,16 @@ class SharedTileThread {
 
   // Each factor, the inverse norm, overwrites the first lane's sum.
   NE_INLINE void turn_sums_into_factors() const {
-    float *const sums = shared_floats(args_.sums_at), *const received =
-                                                          shared_floats(args_.received_at);
+    float* const sums = shared_floats(args_.sums_at);
+    const ClusterSum<float> cluster = {shared_floats(args_.received_at), args_.sums_pitch,
+                                       args_.splits, split_};
     const auto block_total = [&](int j) {
       return column_total(sums + j, args_.lanes, args_.sums_pitch);
     };
     __syncthreads();
-    if (args_.splits > 1) {
-      ClusterExchange::wait_until_open();
-      for (int j = threadIdx.x; j < sums_; j += blockDim.x) {
-        ClusterExchange::send_to_all(&received[split_ * args_.sums_pitch + j], block_total(j),
-                                     args_.splits);
-      }
-      if (threadIdx.x < sums_) ClusterExchange::wait_for_delivery();
-    }
+    if (args_.splits > 1) cluster.exchange(sums_, block_total);
     for (int j = threadIdx.x; j < sums_; j += blockDim.x) {
-      sums[j] =
-          inverse(args_.splits > 1 ? column_total(received + j, args_.splits, args_.sums_pitch)
-                                   : block_total(j));
+      sums[j] = inverse(args_.splits > 1 ? cluster.total(j) : block_total(j));
     }
     __syncthreads();
   }

@@ -1,7 +1,7 @@
 // The unaligned NCHW kernel; unaligned_nchw_args.h shows its tiles.
 #pragma once
 
-#include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/cluster_sum.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/common/shared_buffer.cuh"
 #include "cuda/lp_norm/lp_norm_parts.cuh"
@@ -34,7 +34,7 @@ class UnalignedNchwThread {
   }
 
   NE_INLINE void run() {
-    if (args_.splits > 1) ClusterExchange::open(args_.splits * pixels_ * sizeof(float));
+    if (args_.splits > 1) ClusterSum<float>::open(args_.splits * pixels_);
     load();
     copy_weights<T>(shared_floats(args_.weights_at), norm_, first_channel(), channels());
     sum();
@@ -115,19 +115,12 @@ class UnalignedNchwThread {
       for (int row = 0; row < args_.rows; ++row) total += sums()[start_of(row) + pixel];
       return total;
     };
-    float* const received = shared_floats(args_.received_at);
-    if (args_.splits > 1) {
-      ClusterExchange::wait_until_open();
-#pragma unroll 1
-      for (int pixel = threadIdx.x; pixel < pixels_; pixel += blockDim.x)
-        ClusterExchange::send_to_all(&received[split_ * pixels_ + pixel], block_total(pixel),
-                                     args_.splits);
-      if (threadIdx.x < pixels_) ClusterExchange::wait_for_delivery();
-    }
+    const ClusterSum<float> cluster = {shared_floats(args_.received_at), pixels_, args_.splits,
+                                       split_};
+    if (args_.splits > 1) cluster.exchange(pixels_, block_total);
 #pragma unroll 1
     for (int pixel = threadIdx.x; pixel < pixels_; pixel += blockDim.x) {
-      const float total = args_.splits > 1 ? column_total(received + pixel, args_.splits, pixels_)
-                                           : block_total(pixel);
+      const float total = args_.splits > 1 ? cluster.total(pixel) : block_total(pixel);
       const float factor = inverse_norm<float, false>(total, norm_.p, norm_.eps, norm_.clamps);
 #pragma unroll 8
       for (int row = 0; row < args_.rows; ++row) sums()[start_of(row) + pixel] = factor;

@@ -1,7 +1,7 @@
 // Max and average pooling over windows, and the mean of whole maps.
 #pragma once
 
-#include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/cluster_sum.cuh"
 #include "cuda/common/packet.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/common/sums.cuh"
@@ -74,12 +74,12 @@ template <class T>
 __global__ void __launch_bounds__(tuning::map_mean::kThreads)
     map_mean_kernel(const __grid_constant__ MapMeanArgs args) {
   using namespace tuning::map_mean;
-  constexpr int kWidth = 16 / sizeof(T), kWarps = kThreads / kWarp;
-  __shared__ float of_warps[kWarps][kWidestStrip * kWidth];
-  __shared__ float of_blocks[kLargestCluster][kWidestStrip * kWidth];
+  constexpr int kWidth = 16 / sizeof(T), kWarps = kThreads / kWarp, kPitch = kWidestStrip * kWidth;
+  __shared__ float of_warps[kWarps][kPitch];
+  __shared__ float of_blocks[kLargestCluster * kPitch];
   const MapMeanPlan& plan = args.plan;
   const uint32_t across = args.across, blocks = args.cluster_blocks, channels = across * kWidth;
-  if (blocks > 1) ClusterExchange::open(blocks * channels * sizeof(float));
+  if (blocks > 1) ClusterSum<float>::open(blocks * channels);
   const uint32_t block = blockIdx.x & (blocks - 1), tile = blockIdx.x >> (__ffs(blocks) - 1);
   const uint32_t sample = args.by_strips.divide(tile);
   const uint32_t first_vector = (tile - sample * args.strips) * across;
@@ -114,10 +114,10 @@ __global__ void __launch_bounds__(tuning::map_mean::kThreads)
   float total = 0;
   for (const auto& warp : of_warps) total += warp[threadIdx.x];
   if (blocks > 1) {
-    ClusterExchange::send_to_all(&of_blocks[block][threadIdx.x], total, blocks);
+    const ClusterSum<float> cluster = {of_blocks, kPitch, blocks, int(block)};
+    cluster.send(threadIdx.x, total);
     ClusterExchange::wait_for_delivery();
-    total = 0;
-    for (uint32_t other = 0; other < blocks; ++other) total += of_blocks[other][threadIdx.x];
+    total = cluster.total(threadIdx.x);
   }
   const uint32_t channel = first_vector * kWidth + threadIdx.x, all = plan.vectors * kWidth;
   if (block == 0 && channel < all)
