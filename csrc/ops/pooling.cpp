@@ -11,7 +11,7 @@ namespace ne {
 namespace {
 
 // Returns nothing unless the kernels can walk the map.
-std::optional<PixelOperand> pixels_of(const at::Tensor& map) {
+std::optional<PooledMap> pixels_of(const at::Tensor& map) {
   const std::optional<DType> dtype = kernel_dtype(map.scalar_type());
   if (!map.is_cuda() || is_rocm() || !dtype || !is_tuned(*dtype) || map.numel() == 0 ||
       map.numel() > INT32_MAX || map.stride(1) != 1) {
@@ -20,10 +20,9 @@ std::optional<PixelOperand> pixels_of(const at::Tensor& map) {
   const auto bytes = [&](int dim) {
     return map.size(dim) == 1 ? 0 : map.stride(dim) * map.element_size();
   };
-  const PixelOperand pixels = {operand_at(map).data, bytes(0),        bytes(2), bytes(3),
-                               int(map.size(2)),     int(map.size(3))};
+  const PooledMap pixels = {operand_at(map).data, {bytes(0), bytes(2), bytes(3)}};
   const int64_t all = reinterpret_cast<uintptr_t>(pixels.data) | map.size(1) * map.element_size() |
-                      pixels.sample | pixels.row | pixels.column;
+                      bytes(0) | bytes(2) | bytes(3);
   return all % 16 == 0 ? std::optional(pixels) : std::nullopt;
 }
 
@@ -39,7 +38,8 @@ void pool_windows(const at::Tensor& x, bool is_max, at::IntArrayRef size, at::In
   const auto source = pixels_of(x), target = pixels_of(out);
   if (source && target) {
     const auto axis = [&](int d) {
-      return WindowAxis{int(size.at(d)), int(stride.at(d)), int(padding.at(d))};
+      return WindowAxis{int(size.at(d)), int(stride.at(d)), int(padding.at(d)), int(x.size(2 + d)),
+                        int(out.size(2 + d))};
     };
     return cuda::run(WindowPoolPlan{operand_at(x).dtype, int(x.size(0)), vectors_of(x), *source,
                                     *target, axis(0), axis(1), is_max, counts_padding},
@@ -52,10 +52,15 @@ void pool_windows(const at::Tensor& x, bool is_max, at::IntArrayRef size, at::In
 // Gives [samples, channels].
 at::Tensor mean_of_maps(const at::Tensor& x) {
   TORCH_CHECK(x.dim() == 4, "_mean_of_maps: x must have 4 dimensions, but has ", x.dim());
-  const std::optional<PixelOperand> source = pixels_of(x);
-  if (source && (source->height == 1 || source->row == source->width * source->column)) {
+  const std::optional<PooledMap> source = pixels_of(x);
+  // The rows must follow one another without a gap.
+  if (source && (x.size(2) == 1 || source->strides[1] == x.size(3) * source->strides[2])) {
     at::Tensor out = x.new_empty({x.size(0), x.size(1)});
-    const MapMeanPlan plan = {operand_at(x).dtype, int(x.size(0)), vectors_of(x), *source,
+    const MapMeanPlan plan = {operand_at(x).dtype,
+                              int(x.size(0)),
+                              vectors_of(x),
+                              int(x.size(2) * x.size(3)),
+                              {source->data, {source->strides[0], source->strides[2]}},
                               operand_at(out).data};
     if (cuda::try_to_run(plan, x.device())) return out;
   }

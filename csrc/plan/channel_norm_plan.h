@@ -10,17 +10,11 @@
 #include <cstdint>
 
 #include "math/activation.h"
-#include "plan/dtype.h"
+#include "plan/map.h"
 
 namespace ne {
 
-// The strides are in elements. An operand that is not given has no data.
-struct MapOperand {
-  char* data = nullptr;
-  DType dtype = DType::kFloat32;
-  int64_t sample = 0, channel = 0, pixel = 0;
-};
-
+// The stride is in elements. A vector that is not given has no data.
 struct VectorOperand {
   char* data = nullptr;
   DType dtype = DType::kFloat32;

@@ -3,37 +3,33 @@
 
 #include <cstdint>
 
-#include "plan/dtype.h"
+#include "plan/map.h"
 
 namespace ne {
 
-// A pixel's channels lie side by side, in aligned vectors of 16 bytes. The strides are in bytes.
-struct PixelOperand {
-  char* data;
-  int64_t sample, row, column;
-  int32_t height, width;
-};
+// Its places are a sample, a row and a column. The channels make aligned vectors of 16 bytes.
+using PooledMap = ChannelsLastMap<int64_t, 3>;
 
-// How the window moves along the height or the width.
+// How the window moves along the height or the width, and the two maps' sizes there.
 struct WindowAxis {
   int32_t size, stride, padding;
+  int32_t x_size, out_size;
 };
 
 // Each pixel of `out` is the maximum or the mean of a window of `x`.
 struct WindowPoolPlan {
   DType dtype;
   int32_t samples, vectors;
-  PixelOperand x, out;
+  PooledMap x, out;
   WindowAxis down, across;
   bool is_max, counts_padding;
 };
 
-// `out` gets the mean of each channel of each sample, as a dense matrix. The rows of `x` follow one
-// another without a gap.
+// `out` gets the mean of each channel of each sample, as a dense matrix.
 struct MapMeanPlan {
   DType dtype;
-  int32_t samples, vectors;
-  PixelOperand x;
+  int32_t samples, vectors, pixels;
+  ChannelsLastMap<int64_t, 2> x;
   char* out;
 };
 

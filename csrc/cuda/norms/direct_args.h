@@ -11,11 +11,8 @@ struct DirectParameters {
   const char *weight, *bias;
 };
 
-// The strides are in bytes. A row of a group norm is one pixel.
-struct DirectMap {
-  char* data;
-  uint32_t sample, row;
-};
+// Its places are a sample and a pixel. The rows of a layer norm are the pixels of one sample.
+using DirectMap = ChannelsLastMap<uint32_t, 2>;
 
 // Whole warps share a row, with one vector in each thread.
 struct DirectRowArgs {

@@ -86,9 +86,7 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads)
   const uint32_t vector = threadIdx.x - team * args.row_threads;
   const bool is_live = row < args.rows && vector < args.vectors;
   const bool adds = is_live && args.residual.data != nullptr;
-  const auto address_in = [&](const DirectMap& map) {
-    return map.data + uint64_t{row} * map.row + 16 * vector;
-  };
+  const auto address_in = [&](const DirectMap& map) { return map.at(0, row) + 16 * vector; };
 
   Packet<16> x, residual;
   load_packet<16>(x, address_in(args.x), is_live);
@@ -131,8 +129,7 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads)
 #pragma unroll
   for (int i = 0; i < kItems; ++i) live += row < args.down && row + i * args.down < args.pixels;
   const auto address_in = [&](const DirectMap& map, int i) {
-    return map.data + uint64_t{sample} * map.sample + uint64_t{row + i * args.down} * map.row +
-           channel * sizeof(T);
+    return map.at(sample, row + i * args.down) + channel * sizeof(T);
   };
 
   Packet<kBytes> x[kItems], residual[kItems];

@@ -26,7 +26,7 @@ struct DirectPacker {
     const int64_t row = rows > 1 ? map.pixel * size_of(dtype) : 0;
     suits = suits && map.dtype == dtype && map.channel == 1 && is_aligned(map.data, dtype) &&
             (sample | row) % (width * size_of(dtype)) == 0 && std::max(sample, row) <= UINT32_MAX;
-    return {map.data, static_cast<uint32_t>(sample), static_cast<uint32_t>(row)};
+    return {map.data, {static_cast<uint32_t>(sample), static_cast<uint32_t>(row)}};
   }
 
   DirectMap map(const RowOperand& rows) {

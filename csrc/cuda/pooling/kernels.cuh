@@ -14,10 +14,10 @@ namespace ne::cuda {
 struct WindowSpan {
   int first, end, counted;  // A mean divides by the product of both axes' counts.
 
-  NE_INLINE WindowSpan(int place, const WindowAxis& axis, int size, bool counts_padding) {
+  NE_INLINE WindowSpan(int place, const WindowAxis& axis, bool counts_padding) {
     const int start = place * axis.stride - axis.padding;
-    first = max(start, 0), end = min(start + axis.size, size);
-    counted = counts_padding ? min(axis.size, size + axis.padding - start) : end - first;
+    first = max(start, 0), end = min(start + axis.size, axis.x_size);
+    counted = counts_padding ? min(axis.size, axis.x_size + axis.padding - start) : end - first;
   }
 };
 
@@ -34,12 +34,12 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads)
   if (index >= args.threads) return;
   const uint32_t pixel = args.by_vectors.divide(index), line = args.by_width.divide(pixel);
   const uint32_t sample = args.by_height.divide(line), vector = index - pixel * plan.vectors;
-  const int row = line - sample * plan.out.height, column = pixel - line * plan.out.width;
-  const auto address_in = [&](const PixelOperand& map, int y, int x) {
-    return map.data + sample * map.sample + y * map.row + x * map.column + 16 * vector;
+  const int row = line - sample * plan.down.out_size, column = pixel - line * plan.across.out_size;
+  const auto address_in = [&](const PooledMap& map, int y, int x) {
+    return map.at(sample, y, x) + 16 * vector;
   };
-  const WindowSpan rows(row, plan.down, plan.x.height, plan.counts_padding);
-  const WindowSpan columns(column, plan.across, plan.x.width, plan.counts_padding);
+  const WindowSpan rows(row, plan.down, plan.counts_padding);
+  const WindowSpan columns(column, plan.across, plan.counts_padding);
 
   float results[kWidth];
   for (float& result : results) result = kIsMax ? -INFINITY : 0;
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads)
       const char* const corner = address_in(plan.x, top, left);
       Packet<16> packets[kSide][kSide];
       each_element<kSide, kSide>([&](int y, int x) {
-        load_packet<16>(packets[y][x], corner + y * plan.x.row + x * plan.x.column,
+        load_packet<16>(packets[y][x], corner + y * plan.x.strides[1] + x * plan.x.strides[2],
                         top + y < rows.end && left + x < columns.end,
                         kIsMax ? kNegativeInfinities : 0);
       });
@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(tuning::map_mean::kThreads)
   const uint32_t first_vector = (tile - sample * args.strips) * across;
   const uint32_t vector = first_vector + (threadIdx.x & (across - 1)), shift = __ffs(across) - 1;
   const uint32_t down = blocks * kThreads >> shift,
-                 pixels = vector < plan.vectors ? args.pixels : 0;
-  const char* const top = plan.x.data + sample * plan.x.sample + 16 * vector;
+                 pixels = vector < plan.vectors ? plan.pixels : 0;
+  const char* const top = plan.x.at(sample, 0) + 16 * vector;
 
   float sums[kWidth] = {};
 #pragma unroll 1
@@ -95,7 +95,8 @@ __global__ void __launch_bounds__(tuning::map_mean::kThreads)
     Packet<16> packets[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i)
-      load_packet<16>(packets[i], top + (row + i * down) * plan.x.column, row + i * down < pixels);
+      load_packet<16>(packets[i], top + (row + i * down) * plan.x.strides[1],
+                      row + i * down < pixels);
     float values[kWidth];
     each_element<kLoads, kWidth>([&](int i, int k) {
       if (k == 0) unpack<T>(values, packets[i]);

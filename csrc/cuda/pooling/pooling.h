@@ -20,7 +20,7 @@ struct WindowPoolArgs {
 // share that strip's pixels. Both numbers are powers of two.
 struct MapMeanArgs {
   MapMeanPlan plan;
-  uint32_t pixels, across, strips, cluster_blocks;
+  uint32_t across, strips, cluster_blocks;
   Divider by_strips;
   float share;  // of one pixel
 };

@@ -7,18 +7,18 @@
 namespace ne::cuda {
 
 cudaError_t launch_window_pool(const WindowPoolPlan& plan, cudaStream_t stream) {
-  const uint32_t threads = plan.samples * plan.out.height * plan.out.width * plan.vectors;
+  const uint32_t threads = plan.samples * plan.down.out_size * plan.across.out_size * plan.vectors;
   const uint32_t blocks = ceil_div(threads, tuning::kElementwiseThreads);
   return launch(window_pool_kernel_for(plan.dtype, plan.is_max),
-                {plan, threads, Divider::by(plan.vectors), Divider::by(plan.out.width),
-                 Divider::by(plan.out.height)},
+                {plan, threads, Divider::by(plan.vectors), Divider::by(plan.across.out_size),
+                 Divider::by(plan.down.out_size)},
                 {blocks, tuning::kElementwiseThreads, 0}, stream);
 }
 
 std::optional<cudaError_t> launch_map_mean(const MapMeanPlan& plan, int multiprocessors,
                                            int most_cluster_blocks, cudaStream_t stream) {
   using namespace tuning::map_mean;
-  const uint32_t pixels = plan.x.height * plan.x.width;
+  const uint32_t pixels = plan.pixels;
   uint32_t across = 1, cluster = 1;
   const uint32_t widest = pixels <= kFewPixels ? kWidestStrip : kUsualStrip;
   while (across < widest && across < uint32_t(plan.vectors)) across *= 2;
@@ -35,7 +35,7 @@ std::optional<cudaError_t> launch_map_mean(const MapMeanPlan& plan, int multipro
     return std::nullopt;
   const uint32_t strips = ceil_div(plan.vectors, across);
   return launch(map_mean_kernel_for(plan.dtype),
-                {plan, pixels, across, strips, cluster, Divider::by(strips), 1.0f / pixels},
+                {plan, across, strips, cluster, Divider::by(strips), 1.0f / pixels},
                 {static_cast<uint32_t>(blocks()), kThreads, 0, cluster}, stream);
 }
 
