@@ -3,8 +3,7 @@
 
 #include <utility>
 
-#include "cuda/common/packet.cuh"
-#include "cuda/common/scalar_lanes.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/elementwise/direct_args.h"
 #include "cuda/tuning.h"
 
@@ -23,42 +22,28 @@ __global__ void __launch_bounds__(tuning::kDirectThreads)
     for (int d = 1; d < F::kRank; ++d) bytes += args.below[d - 1].divide(index) * operand.jumps[d];
     return bytes;
   };
-
-  Packet<kWidth * sizeof(T)> x, addend;
-  load_packet<kWidth * sizeof(T)>(x, args.x.data + offset_in(args.x), true);
-  load_packet<kWidth * sizeof(T)>(addend, args.addend.data + offset_in(args.addend),
-                                  args.addend.data != nullptr, kNegativeZeros<T>);
-  const uint32_t offset = offset_in(args.scale);
-  const auto read_scale_and_bias = [&](auto count, auto& scales, auto& biases) {
-    constexpr int kBytes = count.value * sizeof(P);
-    Packet<kBytes> scale, bias;
-    load_packet<kBytes>(scale, args.scale.data + offset, args.scale.data != nullptr,
-                        args.scale_bits);
-    load_packet<kBytes>(bias, args.bias + offset, args.bias != nullptr, args.bias_bits);
-    unpack<P>(scales, scale), unpack<P>(biases, bias);
-  };
-  float scales[kWidth], biases[kWidth];
-  if (kWidth > 1 && args.has_splats) {
-    float scale[1], bias[1];
-    read_scale_and_bias(std::integral_constant<int, 1>{}, scale, bias);
-    each_element<1, kWidth>([&](int, int k) { scales[k] = scale[0], biases[k] = bias[0]; });
-  } else {
-    read_scale_and_bias(std::integral_constant<int, kWidth>{}, scales, biases);
-  }
-
-  float values[kWidth], addends[kWidth];
-  unpack<T>(values, x), unpack<T>(addends, addend);
   const ActivationOf<float> activation = {static_cast<ActivationKind>(kActivation),
                                           {args.parameters[0], args.parameters[1]}};
-  const bool adds_last = activation.is_identity() || args.adds_last;
-#pragma unroll
-  for (int k = 0; k < kWidth; ++k) {
-    float& value = values[k] = fmaf(values[k], scales[k], biases[k]);
-    if (!adds_last) value += addends[k];
-    visit_activation<float>(activation, [&](auto f) { value = f(value); });
-    if (adds_last) value += addends[k];
+  Epilogue<OneActivation, TypedMaps<T, 1, kWidth>> epilogue = {
+      {activation, activation.is_identity() || args.adds_last}};
+
+  Packet<kWidth * sizeof(T)> x;
+  load_packet<kWidth * sizeof(T)>(x, args.x.data + offset_in(args.x), true);
+  epilogue.load(0, args.addend.data + offset_in(args.addend), args.addend.data != nullptr);
+  ScaleAndBias<float, kWidth> affine;
+  const ParameterVector scales = {args.scale.data, args.scale_bits},
+                        biases = {args.bias, args.bias_bits};
+  const uint32_t offset = offset_in(args.scale);
+  if (kWidth > 1 && args.has_splats) {
+    affine.template load<P, 1>(scales, biases, offset);
+  } else {
+    affine.template load<P>(scales, biases, offset);
   }
-  store_vector<T>(args.out.data + offset_in(args.out), values, true);
+
+  float values[1][kWidth];
+  unpack<T>(values[0], x);
+  epilogue.apply_and_store(
+      values, affine, [&](int) { return args.out.data + offset_in(args.out); }, 1);
 }
 
 template <class F, class T, int... kActivations>

@@ -11,8 +11,8 @@ namespace ne::cuda {
 template <class Real, int kWidth, class Walk, class Body>
 NE_INLINE void walk_gradient(const ColumnArgs& args, Walk& walk,
                              const Affines<Real, kWidth>& affines, Body&& body) {
-  const ActivationOf<Real>&inner = activation_of<Real>(args, 0),
-        &outer = activation_of<Real>(args, 1);
+  const ActivationOf<Real>& inner = activations_of<Real>(args)[0];
+  const ActivationOf<Real>& outer = activations_of<Real>(args)[1];
   char* dresidual = walk.first_of(args.dresidual);
   walk.each_step([&] {
     typename Walk::Tile centered, grad;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/early_launch.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/norms/column_walk.cuh"
 
 namespace ne::cuda {
@@ -51,30 +52,36 @@ __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(
   walk.write_sums(moved);
 }
 
+// The epilogue's maps, in types that are known at run time. The walk itself loads the residual.
+template <class Walk>
+struct ColumnMaps {
+  const Walk& walk;
+  const ColumnArgs& args;
+  char* out;
+
+  NE_INLINE auto adder_for(typename Walk::Tile& values) const {
+    return [&](bool adds) {
+      if (adds && args.input_count > 1)
+        walk.read(1, [&](int row, int k, auto value) { values[row][k] += value; });
+    };
+  }
+
+  NE_INLINE void store(const typename Walk::Tile& values) { walk.write(args.result, out, values); }
+};
+
 template <class Real, int kWidth>
 __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(false))
     channel_norm_kernel(const __grid_constant__ ColumnArgs args) {
   using Walk = ColumnWalk<Real, kWidth, tuning::column_rows(kWidth), 2, true>;
   Walk walk(args);
-  char* out = walk.first_of(args.result);
+  Epilogue<TwoActivations<Real>, ColumnMaps<Walk>> epilogue = {
+      {activations_of<Real>(args)}, {walk, args, walk.first_of(args.result)}};
   await_previous_kernel();
   const Affines<Real, kWidth> affines(walk, args);
   walk.each_step([&] {
     typename Walk::Tile values;
-    walk.read(0, [&](int row, int k, Real value) {
-      values[row][k] = affines.apply(value - affines.center[k], k);
-    });
-    // A loop, so that the code of all the activations is there only once.
-#pragma unroll 1
-    for (int stage = 0; stage < 2; ++stage) {
-      if (stage == 1 && args.input_count > 1)
-        walk.read(1, [&](int row, int k, Real value) { values[row][k] += value; });
-      if (activation_of<Real>(args, stage).is_identity()) continue;
-      visit_activation<Real>(activation_of<Real>(args, stage), [&](auto f) {
-        Walk::each([&](int row, int k) { values[row][k] = f(values[row][k]); });
-      });
-    }
-    walk.write(args.result, out, values);
+    walk.read(0, [&](int row, int k, Real value) { values[row][k] = value - affines.center[k]; });
+    epilogue.apply_and_store(values, affines);
   });
 }
 

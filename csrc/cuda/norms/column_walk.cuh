@@ -1,6 +1,7 @@
 // A thread's walk down its vector of columns, kRows rows at a step; norms.h has the picture.
 #pragma once
 
+#include "cuda/common/scale_and_bias.cuh"
 #include "cuda/common/shared_buffer.cuh"
 #include "cuda/common/sums.cuh"
 #include "cuda/common/vector_io.cuh"
@@ -214,29 +215,25 @@ class ColumnWalk {
 
 // The cells' coefficients for a thread's vector.
 template <class Real, int kWidth>
-struct Affines {
-  Real center[kWidth], scale[kWidth], shift[kWidth];
+struct Affines : ScaleAndBias<Real, kWidth> {
+  Real center[kWidth];
 
   template <class Walk>
   NE_INLINE Affines(const Walk& walk, const ColumnArgs& args) {
     walk.template read_cells<CellAffine<Real>>(
         args.affines, [&](int k, const CellAffine<Real>& cell) {
-          center[k] = cell.center, scale[k] = cell.scale, shift[k] = cell.shift;
+          center[k] = cell.center, this->scale[k] = cell.scale, this->bias[k] = cell.shift;
         });
-  }
-
-  NE_INLINE Real apply(Real centered, int k) const {
-    return Lanes<Real>::fma(centered, scale[k], shift[k]);
   }
 };
 
-// The activation before the sum (0) or after it (1).
+// The activations before and after the sum.
 template <class Real>
-NE_INLINE const ActivationOf<Real>& activation_of(const ColumnArgs& args, int index) {
+NE_INLINE const auto& activations_of(const ColumnArgs& args) {
   if constexpr (kIsDouble<Real>) {
-    return args.double_activations[index];
+    return args.double_activations;
   } else {
-    return args.activations[index];
+    return args.activations;
   }
 }
 

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/common/sums.cuh"
-#include "cuda/common/vector_io.cuh"
 #include "cuda/norms/direct_args.h"
 #include "cuda/tuning.h"
 #include "math/row_statistics.h"
@@ -64,15 +64,11 @@ NE_INLINE Moments merge(const WarpMoments* parts, uint32_t count, float eps) {
 
 // Reads the weights and the biases from channel `first` on.
 template <class P, int kWidth>
-NE_INLINE void read_parameters(float (&weight)[kWidth], float (&bias)[kWidth],
-                               const DirectParameters& parameters, uint32_t first, bool wanted) {
-  constexpr int kBytes = kWidth * sizeof(P);
-  Packet<kBytes> weights, biases;
-  load_packet<kBytes>(weights, parameters.weight + first * sizeof(P),
-                      wanted && parameters.weight != nullptr, kOnes<P>);
-  load_packet<kBytes>(biases, parameters.bias + first * sizeof(P),
-                      wanted && parameters.bias != nullptr, kNegativeZeros<P>);
-  unpack<P>(weight, weights), unpack<P>(bias, biases);
+NE_INLINE auto read_parameters(const DirectParameters& parameters, uint32_t first, bool wanted) {
+  ScaleAndBias<float, kWidth> affine;
+  affine.template load<P>({parameters.weight, kOnes<P>}, {parameters.bias, kNegativeZeros<P>},
+                          first * sizeof(P), wanted);
+  return affine;
 }
 
 // P is the parameters' type.
@@ -91,8 +87,7 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads)
   Packet<16> x, residual;
   load_packet<16>(x, address_in(args.x), is_live);
   load_packet<16>(residual, address_in(args.residual), adds, kNegativeZeros<T>);
-  float weight[kWidth], bias[kWidth];
-  read_parameters<P>(weight, bias, args.parameters, vector * kWidth, is_live);
+  const auto affine = read_parameters<P, kWidth>(args.parameters, vector * kWidth, is_live);
 
   float values[1][kWidth], addends[kWidth];
   unpack<T>(values[0], x), unpack<T>(addends, residual);
@@ -108,7 +103,7 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads)
   const uint32_t warps = args.row_threads / kWarp;
   const Moments all = merge<1>(parts + team * warps, warps, args.eps);
   each_element<1, kWidth>([&](int, int k) {
-    values[0][k] = fmaf(all.statistics.normalize(values[0][k] - all.center), weight[k], bias[k]);
+    values[0][k] = affine.apply(all.statistics.normalize(values[0][k] - all.center), k);
   });
   store_vector<T>(address_in(args.out), values[0], is_live);
 }
@@ -131,20 +126,20 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads)
   const auto address_in = [&](const DirectMap& map, int i) {
     return map.at(sample, row + i * args.down) + channel * sizeof(T);
   };
+  Epilogue<OneActivation, TypedMaps<T, kItems, kWidth>> epilogue = {
+      {args.activation, args.adds_last}};
 
-  Packet<kBytes> x[kItems], residual[kItems];
+  Packet<kBytes> x[kItems];
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     load_packet<kBytes>(x[i], address_in(args.x, i), i < live);
-    load_packet<kBytes>(residual[i], address_in(args.residual, i),
-                        i < live && args.residual.data != nullptr, kNegativeZeros<T>);
+    epilogue.load(i, address_in(args.residual, i), i < live && args.residual.data != nullptr);
   }
-  float weight[kWidth], bias[kWidth];
-  read_parameters<P>(weight, bias, args.parameters, channel, true);
+  auto affine = read_parameters<P, kWidth>(args.parameters, channel, true);
 
-  float values[kItems][kWidth], addends[kItems][kWidth];
+  float values[kItems][kWidth];
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) unpack<T>(values[i], x[i]), unpack<T>(addends[i], residual[i]);
+  for (int i = 0; i < kItems; ++i) unpack<T>(values[i], x[i]);
   const WarpMoments own = moments_of_warp(values, live, true);
   const uint32_t lane = threadIdx.x % kWarp;
   if (args.cluster_blocks > 1) {
@@ -164,32 +159,19 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads)
 
   // The backward pass computes the norm again from these affines, and must get the same bits.
   const float inverse = all.statistics.inverse_deviation, rest = all.statistics.mean_distance;
-  CellAffine<float> affines[kWidth];
-  each_element<kItems, kWidth>([&](int i, int k) {
-    const float scale = weight[k] * inverse, shift = bias[k] - (rest == 0 ? 0 : rest * scale);
-    affines[k] = {all.center, scale, shift, rest};
-    values[i][k] = fmaf(values[i][k] - all.center, scale, shift);
-    if (!args.adds_last) values[i][k] += addends[i][k];
-  });
+#pragma unroll
+  for (int k = 0; k < kWidth; ++k) {
+    affine.scale[k] *= inverse;
+    affine.bias[k] -= rest == 0 ? 0 : rest * affine.scale[k];
+  }
   if (rank == 0) args.inverse_deviations[group] = inverse;
   if (row == 0) {
+    CellAffine<float>* const cells = args.affines + (group * args.across + vector) * kWidth;
 #pragma unroll
-    for (int k = 0; k < kWidth; ++k)
-      args.affines[(group * args.across + vector) * kWidth + k] = affines[k];
+    for (int k = 0; k < kWidth; ++k) cells[k] = {all.center, affine.scale[k], affine.bias[k], rest};
   }
-  const auto activate = [&](auto f) {
-    each_element<kItems, kWidth>([&](int i, int k) { values[i][k] = f(values[i][k]); });
-  };
-  // The commonest activation is spared the switch's jump.
-  if (args.activation.kind == ActivationKind::kRelu) {
-    activate(math::Relu());
-  } else {
-    visit_activation<float, /*kWithPower=*/false>(args.activation, activate);
-  }
-  each_element<kItems, kWidth>([&](int i, int k) {
-    if (args.adds_last) values[i][k] += addends[i][k];
-    if (k == kWidth - 1) store_vector<T>(address_in(args.out, i), values[i], i < live);
-  });
+  each_element<kItems, kWidth>([&](int i, int k) { values[i][k] -= all.center; });
+  epilogue.apply_and_store(values, affine, [&](int i) { return address_in(args.out, i); }, live);
 }
 
 }  // namespace ne::cuda
