@@ -50,6 +50,11 @@ at::Tensor evaluate_reference(Call& call) {
   return call.reference(infer<c10::SymInt>(call));
 }
 
+template <class Call>
+at::Tensor evaluate_meta(Call& call) {
+  return allocate(infer<c10::SymInt>(call));
+}
+
 // PyTorch for ROCm calls its GPUs CUDA devices, but the CUDA kernels are not built for them.
 inline bool is_rocm() { return at::detail::getCUDAHooks().hasROCM(); }
 
@@ -77,6 +82,11 @@ at::Tensor evaluate(Call& call, const Result<int64_t>& result) {
   at::Tensor value = evaluate_reference(call);
   const bool has_layout = value.strides() == at::IntArrayRef(result.layout.strides);
   return has_layout ? value : allocate(result).copy_(value);
+}
+
+template <class Call>
+at::Tensor evaluate(Call& call) {
+  return evaluate(call, infer<int64_t>(call));
 }
 
 template <class Int>

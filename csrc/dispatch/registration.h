@@ -1,4 +1,4 @@
-// This folder connects the ops to PyTorch's dispatcher. A family is an op with its out= overload.
+// This folder connects the ops to PyTorch's dispatcher. A family is an op and any out= overload.
 // It supplies one function, which checks the schema's arguments and describes the call:
 //
 //   Expression describe(at::TensorList inputs, std::string_view op);
@@ -18,8 +18,10 @@
 #include <torch/library.h>
 
 #include "autograd/needs_derivatives.h"
+#include "autograd/norm_node.h"
 #include "autograd/recording.h"
 #include "dispatch/evaluate.h"
+#include "dispatch/evaluate_norm.h"
 #include "dispatch/signatures.h"
 
 namespace ne {
@@ -77,54 +79,86 @@ inline bool has_own_kernels(c10::DispatchKeySet keys) {
          (backend == Backend::CUDABit && !is_rocm());
 }
 
-template <auto describe>
+// Return is a tensor, or NormAndSum for a norm that returns its sum too.
+template <auto describe, class Return = at::Tensor>
 class Family;
 
-template <class Call, class... Args, Call (*describe)(Args...)>
-class Family<describe> {
+template <class Return, class Call, class... Args, Call (*describe)(Args...)>
+class Family<describe, Return> {
  public:
-  // `arguments` must have a `*`, after which `out` is added.
+  // `arguments` must have a `*`, after which `out` is added. A Norm gets no such overload.
   static void define(torch::Library& library, const char* name, const std::string& arguments) {
     name_ = name;
-    define_op(library, name, "(" + arguments + ") -> Tensor", TORCH_FN(real), TORCH_FN(meta),
-              TORCH_FN(autograd), TORCH_FN(formula));
-    define_op(library, name + std::string(".out"), "(" + arguments + ", Tensor(a!) out) -> ()",
-              TORCH_FN(real_out), TORCH_FN(meta_out), TORCH_FN(autograd_out),
-              TORCH_FN(formula_out));
-  }
-
-  static const OpHandles<Args...>& handles() {
-    static const OpHandles<Args...> handles(name_);
-    return handles;
+    define_op(library, name, "(" + arguments + (kHasSum ? ") -> (Tensor, Tensor)" : ") -> Tensor"),
+              TORCH_FN(real), TORCH_FN(meta), TORCH_FN(autograd), TORCH_FN(formula));
+    if constexpr (!kIsNorm) {
+      define_op(library, name + std::string(".out"), "(" + arguments + ", Tensor(a!) out) -> ()",
+                TORCH_FN(real_out), TORCH_FN(meta_out), TORCH_FN(autograd_out),
+                TORCH_FN(formula_out));
+    }
   }
 
  private:
-  static at::Tensor real(Args... args) {
-    Call call = describe(args...);
-    return evaluate(call, infer<int64_t>(call));
+  static constexpr bool kIsNorm = std::is_same_v<Call, Norm>;
+  static constexpr bool kHasSum = std::is_same_v<Return, NormAndSum>;
+  using Results = std::conditional_t<kIsNorm, Norm::Results, at::Tensor>;
+
+  static Return returned(Results results) {
+    if constexpr (kHasSum) {
+      return {std::move(results.out), std::move(results.sum)};
+    } else if constexpr (kIsNorm) {
+      return std::move(results.out);
+    } else {
+      return results;
+    }
   }
 
-  static at::Tensor meta(Args... args) {
-    Call call = describe(args...);
-    return allocate(infer<c10::SymInt>(call));
+  static Results results_of(Return value) {
+    if constexpr (kHasSum) {
+      return {std::get<0>(std::move(value)), std::get<1>(std::move(value))};
+    } else {
+      return {std::move(value)};
+    }
   }
 
-  static at::Tensor formula(Args... args) {
+  static Return real(Args... args) {
     Call call = describe(args...);
-    return evaluate_reference(call);
+    return returned(evaluate(call));
   }
 
-  static at::Tensor autograd(c10::DispatchKeySet keys, Args... args) {
-    const auto forward = [&] {
+  static Return meta(Args... args) {
+    Call call = describe(args...);
+    return returned(evaluate_meta(call));
+  }
+
+  static Return formula(Args... args) {
+    Call call = describe(args...);
+    return returned(evaluate_reference(call));
+  }
+
+  static Return autograd(c10::DispatchKeySet keys, Args... args) {
+    const auto redispatch = [&] {
+      static const auto handle = find_op<Return(Args...)>(name_);
       const at::AutoDispatchBelowADInplaceOrView below;
-      return handles().functional.redispatch(keys & c10::after_autograd_keyset, args...);
+      return handle.redispatch(keys & c10::after_autograd_keyset, args...);
     };
     if (!has_own_kernels(keys)) return formula(args...);
-    if (!any_tensor(needs_derivative, args...)) return forward();
+    if (!any_tensor(needs_derivative, args...)) return redispatch();
     Call call = describe(args...);
-    if (call.dtype == at::kBool) return forward();
-    if (!call.has_kernel() || any_tensor(has_tangent, args...)) return evaluate_reference(call);
-    return record(call, forward);
+    if (call.dtype == at::kBool) return redispatch();
+    if (!call.has_kernel() || any_tensor(has_tangent, args...))
+      return returned(evaluate_reference(call));
+    return returned(record(call, [&]() -> Results {
+      if constexpr (kIsNorm) {
+        // The op does not return its statistics, so plain tensors go to the kernels directly.
+        if (!any_tensor([](const at::Tensor& tensor) { return !is_plain_data(tensor); }, args...) &&
+            !call.device.is_meta()) {
+          const at::AutoDispatchBelowADInplaceOrView below;
+          return evaluate(call);
+        }
+      }
+      return results_of(redispatch());
+    }));
   }
 
   static void real_out(Args... args, const at::Tensor& out) {
@@ -151,8 +185,9 @@ class Family<describe> {
 
   static void autograd_out(c10::DispatchKeySet keys, Args... args, const at::Tensor& out) {
     refuse_derivatives(args..., out);
+    static const auto handle = find_op<void(Args..., const at::Tensor&)>(name_, "out");
     const at::AutoDispatchBelowADInplaceOrView below;
-    handles().out.redispatch(keys & c10::after_autograd_keyset, args..., out);
+    handle.redispatch(keys & c10::after_autograd_keyset, args..., out);
   }
 
   static inline const char* name_ = nullptr;

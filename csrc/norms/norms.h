@@ -47,6 +47,7 @@ struct Norm {
   at::ScalarType out_dtype = at::kFloat;  // the same, unless the caller asks for another
   at::Device device = at::kCPU;
 
+  bool has_kernel() const { return true; }
   bool is_by_rows() const { return kind >= Kind::kLayer; }
   bool saves_out() const { return sum_activation.kind == ActivationKind::kRelu; }
   at::ScalarType arithmetic() const { return dtype == at::kDouble ? at::kDouble : at::kFloat; }

@@ -1,5 +1,5 @@
 // Defines the op batch_norm: sum_activation(activation(batch norm of x) + residual).
-#include "dispatch/norm_family.h"
+#include "dispatch/registration.h"
 
 namespace ne {
 namespace {
@@ -49,7 +49,7 @@ Norm describe_batch_norm(const at::Tensor& x, const OptionalTensor& running_mean
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  NormFamily<describe_batch_norm>::define(
+  Family<describe_batch_norm>::define(
       m, "batch_norm",
       "Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
       "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-05, "

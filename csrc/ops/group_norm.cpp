@@ -1,5 +1,5 @@
 // Defines the op group_norm: sum_activation(activation(group norm of x) + residual).
-#include "dispatch/norm_family.h"
+#include "dispatch/registration.h"
 
 namespace ne {
 namespace {
@@ -26,7 +26,7 @@ Norm describe_group_norm(const at::Tensor& x, int64_t num_groups, const Optional
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  NormFamily<describe_group_norm>::define(
+  Family<describe_group_norm>::define(
       m, "group_norm",
       "Tensor x, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, "
       "str activation='identity', Tensor? residual=None, str sum_activation='identity', *, "

@@ -1,7 +1,7 @@
 // Defines the ops layer_norm and rms_norm, and their add_ forms, which add a residual first.
 #include <cfloat>
 
-#include "dispatch/norm_family.h"
+#include "dispatch/registration.h"
 
 namespace ne {
 namespace {
@@ -50,12 +50,12 @@ TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
   const std::string layer =
       "SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05" + type;
   const std::string rms = "SymInt[] normalized_shape, Tensor? weight=None, float? eps=None" + type;
-  NormFamily<describe_layer_norm>::define(m, "layer_norm", "Tensor x, " + layer);
-  NormFamily<describe_rms_norm>::define(m, "rms_norm", "Tensor x, " + rms);
-  NormFamily<describe_add_layer_norm, NormAndSum>::define(m, "add_layer_norm",
-                                                          "Tensor x, Tensor residual, " + layer);
-  NormFamily<describe_add_rms_norm, NormAndSum>::define(m, "add_rms_norm",
-                                                        "Tensor x, Tensor residual, " + rms);
+  Family<describe_layer_norm>::define(m, "layer_norm", "Tensor x, " + layer);
+  Family<describe_rms_norm>::define(m, "rms_norm", "Tensor x, " + rms);
+  Family<describe_add_layer_norm, NormAndSum>::define(m, "add_layer_norm",
+                                                      "Tensor x, Tensor residual, " + layer);
+  Family<describe_add_rms_norm, NormAndSum>::define(m, "add_rms_norm",
+                                                    "Tensor x, Tensor residual, " + rms);
 }
 
 }  // namespace ne
