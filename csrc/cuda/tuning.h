@@ -230,6 +230,9 @@ constexpr int row_items(int width) { return width == 8 ? 3 : width == 4 ? 4 : 8;
 
 constexpr int kDirectNormThreads = 256;
 constexpr int kDirectGroupItems = 2, kMostDirectGroupWarps = 64;
+// The resident blocks; 0 leaves them to the compiler. With vectors of 8, it would spill registers
+// to reach 4.
+constexpr int direct_group_blocks(int width) { return width == 8 ? 3 : 0; }
 // The most threads of a launch. With twice as many, ViT-S at batch 64 takes 2% longer, and
 // ResNet-50 with group norms 4%.
 constexpr int64_t kMostDirectNormThreads = 1 << 19;

@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads)
 }
 
 template <class T, class P, int kWidth>
-__global__ void __launch_bounds__(tuning::kDirectNormThreads)
+__global__ void __launch_bounds__(tuning::kDirectNormThreads, tuning::direct_group_blocks(kWidth))
     direct_group_kernel(const __grid_constant__ DirectGroupArgs args) {
   constexpr int kItems = tuning::kDirectGroupItems, kBytes = kWidth * sizeof(T);
   __shared__ WarpMoments parts[tuning::kMostDirectGroupWarps];
