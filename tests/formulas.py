@@ -27,6 +27,13 @@ ACTIVATIONS = {
         ne.Activation("clipped_relu", floor=-0.5, ceiling=1),
         lambda x: F.hardtanh(x, -0.5, 1),
     ),
+    "elu": ("elu", F.elu),
+    "deep_elu": (ne.Activation("elu", alpha=1.75), lambda x: F.elu(x, 1.75)),
+    "softplus": ("softplus", F.softplus),
+    "sharp_softplus": (
+        ne.Activation("softplus", beta=3, threshold=9),
+        lambda x: F.softplus(x, 3, 9),
+    ),
     "affine": (ne.Activation("power", scale=2, shift=-1), lambda x: 2 * x - 1),
     "square": (ne.Activation("power", exp=2, scale=0.5, shift=1), lambda x: (1 + x / 2) ** 2),
     "cube": (ne.Activation("power", exp=3, scale=0.25), lambda x: (x / 4) ** 3),

@@ -21,6 +21,12 @@ MODULES = [
     nn.Hardsigmoid(),
     nn.LeakyReLU(0.1),
     nn.Hardtanh(-2, 0.5),
+    nn.ELU(),
+    nn.ELU(-0.5, inplace=True),
+    nn.Softplus(),
+    nn.Softplus(0.5, 1),
+    nn.Softplus(-2),
+    nn.Softplus(40, torch.inf),
 ]
 
 

@@ -88,7 +88,7 @@ ELEMENTWISE = {
     "shortcut": lambda m, new: m.shortcut([new(), new()[:, :3]], activation="silu"),
 }
 DIRECT = ["identity", "relu", "relu6", "leaky_relu", "clipped_relu", "tanh", "sigmoid", "silu"]
-DIRECT += ["mish", "gelu", "gelu_tanh", "hardswish", "hardsigmoid"]
+DIRECT += ["mish", "gelu", "gelu_tanh", "hardswish", "hardsigmoid", "deep_elu", "sharp_softplus"]
 VIEWS = [((4, 16, 6, 8), "contiguous"), ((3, 5, 7, 7), "contiguous"), ((3, 8, 5, 4), "stepped")]
 VIEWS += [((4, 24, 3, 5), "channels_last")]
 # id: (call, shape, layout)

@@ -11,7 +11,7 @@ from formulas import ACTIVATIONS, assert_matches
 
 import torch_naryeltwise as ne
 
-pytestmark = pytest.mark.parametrize("name", ACTIVATIONS)
+each_activation = pytest.mark.parametrize("name", ACTIVATIONS)
 
 
 def all_finite(dtype, device):
@@ -27,6 +27,7 @@ def worst_units(result, exact, smallest_unit):
     return ((result - exact).abs() / unit.clamp_min(smallest_unit))[finite].max().item()
 
 
+@each_activation
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
 def test_within_one_unit_in_the_last_place(name, half, device):
     activation, formula = ACTIVATIONS[name]
@@ -45,8 +46,18 @@ def test_within_one_unit_in_the_last_place(name, half, device):
     assert value <= 1 and slope <= (3 if name == "gelu" else 1)
 
 
+@each_activation
 def test_the_whole_range_with_nan_and_infinity(name, device, dtype):
     activation, formula = ACTIVATIONS[name]
     x = all_finite(torch.bfloat16, device)
     x = torch.cat([x[x.abs() < 1e38], x.new_tensor([math.inf, -math.inf, math.nan])]).to(dtype)
     assert_matches(ne.fused_sum([x], activation=activation), formula(x.double()), dtype)
+
+
+@pytest.mark.parametrize("name, smallest, largest", [("elu", 1e-37, 20), ("softplus", 1e-3, 80)])
+def test_small_results_keep_their_digits(name, smallest, largest, device):
+    """The default tolerance would pass a 0 for these."""
+    x = -torch.logspace(math.log10(smallest), math.log10(largest), 100_000, device=device)
+    for dtype, rtol in [(torch.float, 1e-5), (torch.double, 1e-13)]:
+        result = ne.fused_sum([x.to(dtype)], activation=name).double()
+        torch.testing.assert_close(result, ACTIVATIONS[name][1](x.double()), rtol=rtol, atol=0)

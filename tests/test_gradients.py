@@ -41,7 +41,17 @@ def test_activations(name, device, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", ["relu", "relu6", "leaky_relu", "clipped_relu", "hardswish", "hardsigmoid"]
+    "name",
+    [
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "clipped_relu",
+        "hardswish",
+        "hardsigmoid",
+        "deep_elu",
+        "sharp_softplus",
+    ],
 )
 def test_kinks(name, device):
     activation, formula = ACTIVATIONS[name]

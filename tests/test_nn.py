@@ -83,7 +83,7 @@ def test_normalize_bbox_loads_an_l2norm_checkpoint(device):
         (lambda: ne.nn.WeightedSum(0), "num_inputs must be at least 1"),
         (lambda: ne.nn.WeightedSum(2, normalization="l1"), "unknown normalization 'l1'"),
         (lambda: ne.nn.WeightedSum(2)(torch.ones(1)), "expected 2 inputs, got 1"),
-        (lambda: ne.nn.ActivationSum("elu"), "ActivationSum: unknown activation"),
+        (lambda: ne.nn.ActivationSum("selu"), "ActivationSum: unknown activation"),
         (lambda: ne.nn.Eltwise("median"), "unknown op 'median'; known are sum"),
         (lambda: ne.nn.Eltwise("MAX", [1, 2]), "Eltwise: coeffs goes with op 'sum' alone"),
         (lambda: ne.nn.Eltwise("Add", torch.ones(2, 3)), "Eltwise: coeffs must have rank 1,"),

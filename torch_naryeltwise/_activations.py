@@ -67,6 +67,8 @@ _MODULES: dict[type, Callable[[Any], tuple[str, list[float]]]] = {
     nn.Hardsigmoid: lambda _: ("hardsigmoid", []),
     nn.LeakyReLU: lambda module: ("leaky_relu", [float(module.negative_slope)]),
     nn.Hardtanh: lambda module: ("clipped_relu", [float(module.min_val), float(module.max_val)]),
+    nn.ELU: lambda module: ("elu", [float(module.alpha)]),
+    nn.Softplus: lambda module: ("softplus", [float(module.beta), float(module.threshold)]),
 }
 
 

@@ -1,11 +1,13 @@
 #include "expression/activations.h"
 
+#include <ATen/ops/elu.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/hardswish.h>
 #include <ATen/ops/hardtanh.h>
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/mish.h>
 #include <ATen/ops/silu.h>
+#include <ATen/ops/softplus.h>
 
 #include "dispatch/checks.h"
 
@@ -32,6 +34,9 @@ const std::vector<ActivationRow>& activation_table() {
        [](X x, P p) { return at::leaky_relu(x, p[0]); }},
       {"clipped_relu", "", Kind::kClippedRelu, {{"floor", 0}, {"ceiling", 6}},
        [](X x, P p) { return at::hardtanh(x, p[0], p[1]); }},
+      {"elu", "", Kind::kElu, {{"alpha", 1}}, [](X x, P p) { return at::elu(x, p[0]); }},
+      {"softplus", "", Kind::kSoftplus, {{"beta", 1}, {"threshold", 20}},
+       [](X x, P p) { return at::softplus(x, p[0], p[1]); }},
       {"power", "", Kind::kPower, {{"exp", 1}, {"scale", 1}, {"shift", 0}},
        [](X x, P p) { return x.mul(p[1]).add(p[2]).pow(p[0]); }},
   };

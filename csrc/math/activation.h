@@ -21,7 +21,9 @@ enum class ActivationKind {
   kGeluTanh,
   kHardswish,
   kHardsigmoid,
-  kPower,  // exp, scale, shift
+  kElu,       // alpha
+  kSoftplus,  // beta, threshold
+  kPower,     // exp, scale, shift
 };
 
 constexpr int kMaxActivationParameters = 3;
@@ -137,6 +139,42 @@ NE_INLINE V prelu(V x, V slope) {
   return Lanes<V>::select(x > V(0), x, x * slope);
 }
 
+// With their selections in other orders, elu and softplus cost the affine kernel six registers, and
+// so a quarter of its resident blocks.
+template <class V>
+NE_INLINE V elu(V x, V alpha) {
+  using L = Lanes<V>;
+  if constexpr (kIsDouble<V>) {
+    return L::select(x > V(0), x, alpha * L::expm1(x));
+  } else {
+    // e^x - 1 loses digits near zero, so a minimax fit (1e-7 relative error) takes over there.
+    const V fit = polynomial(x, 6.80760806e-3f, 0.0410424843f, 0.1665636f, 0.499994636f);
+    const V near_zero = L::fma(x * x, fit, x), elsewhere = L::exp2(x * V(kLog2e)) - V(1);
+    return L::select(x > V(-0.5), L::select(x > V(0), x, alpha * near_zero), alpha * elsewhere);
+  }
+}
+
+// log(1 + x) for x from 0 to 1. Adding the 1 would lose a small x.
+template <class V>
+NE_INLINE V log1p_of_fraction(V x) {
+  if constexpr (kIsDouble<V>) {
+    return Lanes<V>::log1p(x);
+  } else {
+    // A minimax fit, with 5e-8 relative error.
+    return x * polynomial(x, 5.36482269e-3f, -0.0300657861f, 0.0792045221f, -0.137538016f,
+                          0.191536546f, -0.248571634f, 0.33321324f, -0.499996483f, 1.0f);
+  }
+}
+
+template <class V>
+NE_INLINE V softplus(V x, V beta, V inverse_beta, V threshold) {
+  using L = Lanes<V>;
+  // log(1 + e^z) = max(z, 0) + log(1 + e^-|z|), which cannot overflow below any threshold.
+  const V z = x * beta;
+  const V tail = log1p_of_fraction(L::exp2(L::abs(z) * V(-kLog2e)));
+  return L::select(z > threshold, x, L::fma(tail, inverse_beta, L::select(z > V(0), x, V(0))));
+}
+
 // Calls visitor with x -> (x * scale + shift)^exponent. Like torch.pow, it uses square roots for
 // the exponents +-0.5, which differ from pow at -inf.
 template <class V, class Real, class Visitor>
@@ -188,6 +226,12 @@ NE_INLINE void visit_activation(const ActivationOf<Real>& activation, Visitor&& 
       return visitor([](V x) { return math::hardswish(x); });
     case ActivationKind::kHardsigmoid:
       return visitor([](V x) { return math::hardsigmoid(x); });
+    case ActivationKind::kElu:
+      return visitor([alpha = V(p[0])](V x) { return math::elu(x, alpha); });
+    case ActivationKind::kSoftplus: {
+      const V beta(p[0]), inverse = Lanes<V>::reciprocal(beta), threshold(p[1]);
+      return visitor([=](V x) { return math::softplus(x, beta, inverse, threshold); });
+    }
     case ActivationKind::kPower:
       if constexpr (kWithPower) math::visit_power(Real(p[0]), V(p[1]), V(p[2]), visitor);
   }

@@ -95,6 +95,14 @@ NE_INLINE void visit_derivative(const ActivationOf<Real>& activation, Visitor&& 
       });
     case ActivationKind::kHardsigmoid:
       return between(-3, 3, Real(1.0 / 6));
+    case ActivationKind::kElu:
+      return visitor([alpha = V(p[0])](V x, V g) {
+        return L::select(x > V(0), g, g * (alpha * L::exp2(x * V(math::kLog2e))));
+      });
+    case ActivationKind::kSoftplus:
+      return visitor([beta = V(p[0]), threshold = V(p[1])](V x, V g) {
+        return L::select(x * beta > threshold, g, g * math::sigmoid(x * beta));
+      });
     case ActivationKind::kPower:
       const V factor(p[0] * p[1]);
       if (p[0] == 0 || p[0] == 1) return visitor([=](V, V g) { return g * factor; });

@@ -24,7 +24,7 @@ namespace ne {
 //   at_most, at_least         min and max with a bound that is never NaN, which can be cheaper
 //   saturate                  clamps to [0, 1], and may turn NaN into 0; for float only
 //   exp2, reciprocal          may be two units in the last place off, and flush subnormals
-//   tanh, erfc                needed for double only
+//   tanh, erfc, expm1, log1p  needed for double only
 template <class V>
 struct Lanes;
 

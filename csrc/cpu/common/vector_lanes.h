@@ -36,6 +36,8 @@ struct Lanes<at::vec::Vectorized<T>> {
   __attribute__((cold, noinline)) static V pow(V a, V b) { return a.pow(b); }
   static NE_INLINE V tanh(V x) { return x.tanh(); }
   static NE_INLINE V erfc(V x) { return x.erfc(); }
+  static NE_INLINE V expm1(V x) { return x.expm1(); }
+  static NE_INLINE V log1p(V x) { return x.log1p(); }
 
   static NE_INLINE V exp2(V x) {
     if constexpr (std::is_same_v<T, double>) {

@@ -52,6 +52,8 @@ struct Lanes<double> : ScalarLanes<double> {
   static __device__ __noinline__ double exp2(double x) { return ::exp2(x); }
   static __device__ __noinline__ double tanh(double x) { return ::tanh(x); }
   static __device__ __noinline__ double erfc(double x) { return ::erfc(x); }
+  static __device__ __noinline__ double expm1(double x) { return ::expm1(x); }
+  static __device__ __noinline__ double log1p(double x) { return ::log1p(x); }
 };
 
 }  // namespace ne
