@@ -1,7 +1,10 @@
+import pickle
+
 import formulas
 import pytest
 import torch
-from formulas import ACTIVATIONS, assert_matches
+import torch.nn.functional as F
+from formulas import ACTIVATIONS, assert_matches, assert_same_gradients
 from torch import nn
 from views import LAYOUTS, randn
 
@@ -28,6 +31,15 @@ MODULES = [
     nn.Softplus(-2),
     nn.Softplus(40, torch.inf),
 ]
+FUNCTIONS = [F.relu, F.relu6, F.tanh, F.sigmoid, F.silu, F.mish, F.gelu, F.hardswish, F.hardsigmoid]
+FUNCTIONS += [F.leaky_relu, F.hardtanh, F.elu, F.softplus, torch.special.expit]
+FUNCTIONS += [F.relu_, F.leaky_relu_, F.hardtanh_, F.elu_]
+FUNCTIONS += [
+    getattr(owner, name + ending)
+    for owner in (torch, torch.Tensor)
+    for name in ("relu", "tanh", "sigmoid")
+    for ending in ("", "_")
+]
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -47,10 +59,27 @@ def test_modules_name_their_activation(module, device):
     assert_matches(ne.fused_sum([ne.Term(x, activation=module), residual]), exact, torch.float32)
 
 
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
+def test_functions_name_their_activation(function, device):
+    x, residual = ((randn((100,), device=device) * 3).requires_grad_() for _ in range(2))
+
+    def calls(x, residual):
+        term = ne.Term(x, activation=function)
+        return ne.activation_sum(x, residual, function), ne.fused_sum([term, residual])
+
+    module = pickle.loads(pickle.dumps(ne.nn.ActivationSum(function)))
+    compiled = torch.compile(calls, backend="eager", fullgraph=True)
+    for result in (*calls(x, residual), module(x, residual), *compiled(x, residual)):
+        exact = function(x.double()) + residual
+        assert_matches(result, exact, torch.float32)
+        assert_same_gradients(result, exact, [x, residual])
+    torch.compiler.reset()
+
+
 @pytest.mark.parametrize(
     "given, formula",
     [
-        ("SWISH", torch.nn.functional.silu),
+        ("SWISH", F.silu),
         ("Clipped_ReLU", lambda x: x.clamp(0, 6)),
         (ne.Activation("POWER"), lambda x: x),
         (ne.Activation("clipped_relu", ceiling=0), torch.zeros_like),

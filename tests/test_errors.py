@@ -117,6 +117,8 @@ BAD_CALLS = [
         RuntimeError,
         "leaf",
     ),
+    (lambda x: ne.fused_sum([x], activation=torch.sin), TypeError, "or torch's matching function"),
+    (lambda x: ne.fused_sum([x], activation=["relu"]), TypeError, "activation must be.*got list"),
     (lambda x: ne.Activation("selu"), ValueError, "unknown activation 'selu'.*mish"),
     (lambda x: ne.Activation("relu", slope=1), ValueError, "no parameter 'slope'"),
     (lambda x: ne.Activation("clipped_relu", floor=7), ValueError, "above its ceiling"),

@@ -1,9 +1,11 @@
-"""The three ways to name an activation: a string, an `Activation` or a `torch.nn` module."""
+"""The ways to name an activation: a string, an `Activation`, or a module or function of torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from . import _arguments
 from ._extension import native
@@ -51,7 +53,7 @@ class Activation:
         return (_MAIN_NAMES[self.name], *self.parameters.values())
 
 
-ActivationLike: TypeAlias = str | Activation | nn.Module | None
+ActivationLike: TypeAlias = str | Activation | nn.Module | Callable[[Tensor], Tensor] | None
 
 # Matched by exact type, since a subclass may compute anything.
 _MODULES: dict[type, Callable[[Any], tuple[str, list[float]]]] = {
@@ -71,11 +73,40 @@ _MODULES: dict[type, Callable[[Any], tuple[str, list[float]]]] = {
     nn.Softplus: lambda module: ("softplus", [float(module.beta), float(module.threshold)]),
 }
 
+# Each function counts as its module with the defaults. As there, an in-place form writes nothing.
+_FUNCTIONS: dict[Any, tuple[str, list[float]]] = {
+    function: _MODULES[module](module())
+    for module, functions in {
+        nn.ReLU: (F.relu, F.relu_, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
+        nn.ReLU6: (F.relu6,),
+        nn.Tanh: (F.tanh, torch.tanh, torch.tanh_, Tensor.tanh, Tensor.tanh_),
+        nn.Sigmoid: (
+            F.sigmoid,
+            torch.sigmoid,
+            torch.sigmoid_,
+            Tensor.sigmoid,
+            Tensor.sigmoid_,
+            torch.special.expit,
+        ),
+        nn.SiLU: (F.silu,),
+        nn.Mish: (F.mish,),
+        nn.GELU: (F.gelu,),
+        nn.Hardswish: (F.hardswish,),
+        nn.Hardsigmoid: (F.hardsigmoid,),
+        nn.LeakyReLU: (F.leaky_relu, F.leaky_relu_),
+        nn.Hardtanh: (F.hardtanh, F.hardtanh_),
+        nn.ELU: (F.elu, F.elu_),
+        nn.Softplus: (F.softplus,),
+    }.items()
+    for function in functions
+}
 
-def activation_of_module(module: nn.Module) -> Activation | None:
-    if type(module) not in _MODULES:
-        return None
-    name, values = _MODULES[type(module)](module)
+
+def as_value(owner: str, activation: ActivationLike) -> str | Activation | None:
+    """Checks the activation, and turns a module or a function into data that a module can hold."""
+    name, values = encode_activation(owner, activation)
+    if activation is None or isinstance(activation, str | Activation):
+        return activation
     return Activation(name, **dict(zip(_DEFAULTS[name], values, strict=True)))
 
 
@@ -94,8 +125,11 @@ def encode_activation(op: str, activation: ActivationLike) -> tuple[str, list[fl
     if isinstance(activation, str):
         name = _known_name(op, activation)
         return name, list(_DEFAULTS[name].values())
-    if type(activation) not in _MODULES:
-        modules = ", ".join(module.__name__ for module in _MODULES)
-        expected = f"a name, an Activation or one of torch.nn's {modules}"
-        raise _arguments.wrong_type(op, "activation", expected, activation)
-    return _MODULES[type(activation)](activation)
+    if type(activation) in _MODULES:
+        return _MODULES[type(activation)](activation)
+    if isinstance(activation, Hashable) and activation in _FUNCTIONS:
+        name, values = _FUNCTIONS[activation]
+        return name, list(values)
+    modules = ", ".join(module.__name__ for module in _MODULES)
+    expected = f"a name, an Activation, one of torch.nn's {modules}, or torch's matching function"
+    raise _arguments.wrong_type(op, "activation", expected, activation)

@@ -7,21 +7,13 @@ import torch
 from torch import Tensor
 
 from . import _arguments, _ops
-from ._activations import Activation, ActivationLike, activation_of_module, encode_activation
+from ._activations import ActivationLike, as_value
 from ._extension import native
 from ._terms import Term
 
 __all__ = ["ActivationSum", "Eltwise", "NormalizeBBox", "Shortcut", "WeightedSum"]
 
 _Coeffs = Sequence[float] | Tensor | None
-
-
-def _as_value(owner: str, activation: ActivationLike) -> str | Activation | None:
-    """Checks the activation now, and keeps a module from becoming a child that is never called."""
-    encode_activation(owner, activation)
-    return (
-        activation_of_module(activation) if isinstance(activation, torch.nn.Module) else activation
-    )
 
 
 def _check_positive(owner: str, **counts: int | None) -> None:
@@ -91,7 +83,7 @@ class Shortcut(_WithCoeffs):
             raise ValueError(f"Shortcut: unknown channels '{channels}'; known are first, max")
         _arguments.integer("Shortcut", "dim", dim)
         self.channels = channels
-        self.activation = _as_value("Shortcut", activation)
+        self.activation = as_value("Shortcut", activation)
         self.dim = dim
 
     def forward(self, *inputs: Tensor | Term) -> Tensor:
@@ -111,7 +103,7 @@ class ActivationSum(_Module):
 
     def __init__(self, activation: ActivationLike, inplace: bool = False) -> None:
         super().__init__()
-        self.activation = _as_value("ActivationSum", activation)
+        self.activation = as_value("ActivationSum", activation)
         self.inplace = inplace
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
@@ -149,7 +141,7 @@ class WeightedSum(_Module):
             )
         self.num_inputs = num_inputs
         self.num_channels = num_channels
-        self.activation = _as_value("WeightedSum", activation)
+        self.activation = as_value("WeightedSum", activation)
         shape = (num_inputs,) if num_channels is None else (num_inputs, num_channels)
         self.weight = torch.nn.Parameter(torch.ones(shape))
 
