@@ -26,6 +26,12 @@ MODULES = [
     ),
     (lambda: ne.nn.ActivationSum("mish"), lambda x, y: F.mish(x) + y, {}, "inplace=False"),
     (lambda: ne.nn.WeightedSum(2), lambda x, y: (x + y) / 2.0001, {"weight": (2,)}, "num_inputs=2"),
+    (
+        lambda: ne.nn.WeightedSum(2, eps=0.5),
+        lambda x, y: (x + y) / 2.5,
+        {"weight": (2,)},
+        "eps=0.5",
+    ),
     (lambda: ne.nn.WeightedSum(2, 4, None), torch.add, {"weight": (2, 4)}, "num_channels=4"),
 ]
 
@@ -67,6 +73,32 @@ def test_weighted_sum(channels, normalization, formula, device, dtype):
     assert_same_gradients(module(*inputs), exact, [*inputs, module.weight])
 
 
+@pytest.mark.parametrize(
+    "kind, formula",
+    [
+        (ne.nn.WeightedSum, lambda x, weight: x * weight / (weight + 1e-4)),
+        (ne.nn.NormalizeBBox, formulas.normalize_bbox),
+    ],
+)
+def test_a_weight_is_made_on_its_device_and_in_its_type(kind, formula, device, dtype):
+    module, x = kind(1, device=device, dtype=dtype), randn((2, 4, 5), dtype, device)
+    torch.testing.assert_close(module.weight, kind(1).weight.to(device, dtype), rtol=0, atol=0)
+    exact = formula(x.requires_grad_().double(), module.weight.double())
+    assert_matches(module(x), exact, dtype)
+    assert_same_gradients(module(x), exact, [x, module.weight])
+    assert kind(1, device="meta").weight.is_meta
+    with pytest.raises(TypeError, match=rf"{kind.__name__}: dtype must be .* torch\.int64"):
+        kind(1, dtype=torch.int64)
+
+
+def test_a_pickle_without_eps_has_the_default():
+    old, (x, y) = ne.nn.WeightedSum(2), randn((2, 3))
+    del old.eps
+    module = pickle.loads(pickle.dumps(old))
+    assert_matches(module(x, y), (x.double() + y) / 2.0001, torch.float32)
+    assert repr(module) == repr(ne.nn.WeightedSum(2))
+
+
 def test_normalize_bbox_loads_an_l2norm_checkpoint(device):
     assert ne.nn.NormalizeBBox().weight.tolist() == [20]
     module, weight = ne.nn.NormalizeBBox(512).to(device), randn((512,), device=device)
@@ -82,6 +114,7 @@ def test_normalize_bbox_loads_an_l2norm_checkpoint(device):
     [
         (lambda: ne.nn.WeightedSum(0), "num_inputs must be at least 1"),
         (lambda: ne.nn.WeightedSum(2, normalization="l1"), "unknown normalization 'l1'"),
+        (lambda: ne.nn.WeightedSum(2, eps=-1), "WeightedSum: eps must not be negative"),
         (lambda: ne.nn.WeightedSum(2)(torch.ones(1)), "expected 2 inputs, got 1"),
         (lambda: ne.nn.ActivationSum("selu"), "ActivationSum: unknown activation"),
         (lambda: ne.nn.Eltwise("median"), "unknown op 'median'; known are sum"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from . import _arguments, _ops
 from ._activations import ActivationLike, as_value
@@ -20,6 +21,21 @@ def _check_positive(owner: str, **counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and _arguments.integer(owner, name, count) < 1:
             raise ValueError(f"{owner}: {name} must be at least 1, but is {count}")
+
+
+def _check_eps(owner: str, eps: float) -> None:
+    if not _arguments.number(owner, "eps", eps) >= 0:
+        raise ValueError(f"{owner}: eps must not be negative, but is {eps}")
+
+
+def _new_weight(
+    owner: str, shape: tuple[int, ...], device: Device, dtype: torch.dtype | None
+) -> torch.nn.Parameter:
+    if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise TypeError(
+            f"{owner}: dtype must be float16, bfloat16, float32 or float64, but is {dtype!r}"
+        )
+    return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
 
 class _Module(torch.nn.Module):
@@ -115,12 +131,13 @@ class ActivationSum(_Module):
 class WeightedSum(_Module):
     """`activation(sum of weight[i] * inputs[i])`, with a learned `weight` of `[n]` or `[n, C]`.
 
-    The weights are normalised over the inputs: by `relu(w) / (sum(relu(w)) + 1e-4)` for "relu", as
+    The weights are normalised over the inputs: by `relu(w) / (sum(relu(w)) + eps)` for "relu", as
     in BiFPN; by softmax for "softmax"; not at all for None. Without `num_channels` the inputs
     broadcast. With it they may differ in width, as for `shortcut`.
     """
 
-    _settings = ("num_inputs", "num_channels", "normalization", "activation")
+    _settings = ("num_inputs", "num_channels", "normalization", "activation", "eps")
+    eps = 1e-4  # Pickles of releases 0.1 and 0.2 hold none.
 
     def __init__(
         self,
@@ -128,9 +145,14 @@ class WeightedSum(_Module):
         num_channels: int | None = None,
         normalization: str | None = "relu",
         activation: ActivationLike = None,
+        *,
+        eps: float = 1e-4,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         _check_positive("WeightedSum", num_inputs=num_inputs, num_channels=num_channels)
+        _check_eps("WeightedSum", eps)
         self.normalization = (
             normalization.lower() if isinstance(normalization, str) else normalization
         )
@@ -142,8 +164,10 @@ class WeightedSum(_Module):
         self.num_inputs = num_inputs
         self.num_channels = num_channels
         self.activation = as_value("WeightedSum", activation)
+        self.eps = eps
         shape = (num_inputs,) if num_channels is None else (num_inputs, num_channels)
-        self.weight = torch.nn.Parameter(torch.ones(shape))
+        self.weight = _new_weight("WeightedSum", shape, device, dtype)
+        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         torch.nn.init.ones_(self.weight)
@@ -151,12 +175,12 @@ class WeightedSum(_Module):
     def _coeffs(self) -> Tensor:
         if self.normalization is None:
             return self.weight
-        # Lifts the half types, in which 1e-4 would be lost, in a way that torch.fx can trace.
+        # Lifts the half types, in which eps would be lost, in a way that torch.fx can trace.
         weight = self.weight * self.weight.new_ones(1, dtype=torch.float32)
         if self.normalization == "softmax":
             return weight.softmax(0)
         positive = weight.relu()
-        return positive / (positive.sum(0) + 1e-4)
+        return positive / (positive.sum(0) + self.eps)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if len(inputs) != self.num_inputs:
@@ -182,14 +206,16 @@ class NormalizeBBox(_Module):
         eps: float = 1e-10,
         start_dim: int = 1,
         end_dim: int | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         owner = "NormalizeBBox"
         _check_positive(owner, num_channels=num_channels)
         if not 0 < _arguments.number(owner, "p", p) < math.inf:
             raise ValueError(f"{owner}: p must be positive and finite, but is {p}")
-        if not _arguments.number(owner, "eps", eps) >= 0:
-            raise ValueError(f"{owner}: eps must not be negative, but is {eps}")
+        _check_eps(owner, eps)
         first = _arguments.integer(owner, "start_dim", start_dim)
         last = first if end_dim is None else _arguments.integer(owner, "end_dim", end_dim)
         if (first < 0) == (last < 0) and first > last:
@@ -200,7 +226,7 @@ class NormalizeBBox(_Module):
         self.eps = eps
         self.start_dim = start_dim
         self.end_dim = end_dim
-        self.weight = torch.nn.Parameter(torch.empty(num_channels or 1))
+        self.weight = _new_weight(owner, (num_channels or 1,), device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
