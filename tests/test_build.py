@@ -13,6 +13,7 @@ import cuda_toolkit
 import pytest
 import torch
 
+import torch_naryeltwise as ne
 from torch_naryeltwise._extension import BUILD
 
 ROOT = Path(__file__).parents[1]
@@ -103,7 +104,7 @@ def test_the_installers_search_path_is_found_from_an_isolated_process(tmp_path):
     assert str(tmp_path) in found and str(Path(torch.__file__).parents[1]) in found
 
 
-def test_the_sdist_has_all_that_a_build_reads(tmp_path):
+def test_the_sdist_has_the_version_and_all_that_a_build_reads(tmp_path):
     command = [sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     with tarfile.open(next(tmp_path.iterdir())) as sdist:
@@ -111,6 +112,7 @@ def test_the_sdist_has_all_that_a_build_reads(tmp_path):
     patterns = ["csrc/**/*.*", "tools/*.py", "torch_naryeltwise/**/*.py", "CMakeLists.txt"]
     needed = {str(path.relative_to(ROOT)) for pattern in patterns for path in ROOT.glob(pattern)}
     assert needed <= packed
+    assert next(tmp_path.iterdir()).name == f"torch_naryeltwise-{ne.__version__}.tar.gz"
 
 
 def test_cmake_lists_the_sources_and_has_the_same_default_architectures(tmp_path):

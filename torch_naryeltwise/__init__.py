@@ -7,6 +7,9 @@ from ._norms import add_layer_norm, add_rms_norm, batch_norm, group_norm, layer_
 from ._ops import activation_sum, activation_sum_, eltwise, fused_sum, normalize_bbox, shortcut
 from ._terms import Term
 
+# The build reads this line without importing the package, so it must stay a literal.
+__version__ = "0.2.0"
+
 __all__ = [
     "Activation",
     "Term",
