@@ -116,7 +116,8 @@ class Build(cpp_extension.BuildExtension):
 
     def compile_all(self, units: list[Unit], extension: Extension) -> list[str]:
         start = time.monotonic()
-        workers = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+        # Unlike os.cpu_count, torch leaves out the cores that this process may not use.
+        workers = int(os.environ.get("MAX_JOBS") or torch.get_num_threads())
         # The longest jobs go first, so that no core is left waiting at the end.
         queue = sorted(units[::-1], key=lambda unit: not unit.name.startswith(("ops", "cpu_avx")))
         with ThreadPoolExecutor(workers) as pool:

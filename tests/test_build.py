@@ -10,6 +10,7 @@ from pathlib import Path
 
 import build_backend
 import cuda_toolkit
+import psutil
 import pytest
 import torch
 
@@ -97,7 +98,11 @@ def test_expected_kernels_that_cannot_be_built_stop_the_build(tmp_path):
 
 def test_the_installers_search_path_is_found_from_an_isolated_process(tmp_path):
     build = "import user_environment; print(*user_environment.search_path(), sep=chr(10))"
-    isolated = f"[{sys.executable!r}, '-S', '-c', {build!r}], env={{'PYTHONPATH': 'tools'}}"
+    # Like an installer's, the isolated process has the build's requirements, and no torch.
+    (requirements := tmp_path / "requirements").mkdir()
+    (requirements / "psutil").symlink_to(Path(psutil.__file__).parent)
+    own_variables = {"PYTHONPATH": f"tools{os.pathsep}{requirements}"}
+    isolated = f"[{sys.executable!r}, '-S', '-c', {build!r}], env={own_variables}"
     installer = [sys.executable, "-c", f"import subprocess; subprocess.run({isolated})"]
     variables = {**os.environ, "PYTHONPATH": str(tmp_path)}
     found = subprocess.check_output(installer, cwd=ROOT, env=variables, text=True).splitlines()

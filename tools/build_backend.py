@@ -9,7 +9,6 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-import user_environment
 from setuptools.build_meta import (
     build_editable,
     build_sdist,
@@ -31,7 +30,11 @@ __all__ = [
 
 _TORCH = ["torch>=2.11,<2.15", "numpy"]
 
-sys.path += user_environment.search_path()
+# A build without isolation sees torch already, and may lack the psutil that this needs.
+if not find_spec("torch"):
+    import user_environment
+
+    sys.path += user_environment.search_path()
 
 
 def get_requires_for_build_sdist(config_settings: Any = None) -> list[str]:

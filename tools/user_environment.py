@@ -1,7 +1,7 @@
 """Finds the environment that the package is being installed into, from inside an isolated build.
 
 Installers hide it on purpose: they replace PYTHONPATH, and may run the build in a virtual
-environment of their own. But the installer is this process's parent, and Linux shows how it was
+environment of their own. But the installer is this process's parent, and psutil shows how it was
 started.
 """
 
@@ -12,24 +12,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 _SHOW_PATH = "import json, sys; print(json.dumps([sys.implementation.cache_tag, sys.path[1:]]))"
 
 
 def search_path() -> list[str]:
     """The sys.path that the user's Python has."""
-    installer = Path("/proc", str(os.getppid()))
-
-    def strings(name: str) -> list[str]:
-        return os.fsdecode((installer / name).read_bytes()).rstrip("\0").split("\0")
-
-    variables = dict(entry.partition("=")[::2] for entry in strings("environ") if entry)
+    installer = psutil.Process(os.getppid())
+    variables, folder = installer.environ(), installer.cwd()
 
     def run(*command: str) -> str:
-        folder = installer / "cwd"
         answer = subprocess.check_output(command, env=variables, cwd=folder, text=True)
         return answer.splitlines()[-1]
 
-    program, *arguments = strings("cmdline")
+    program, *arguments = installer.cmdline()
     name = Path(program).name
     if name == "uv":
         python = run(program, "python", "find", *_interpreter_options(arguments))
