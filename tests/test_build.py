@@ -10,9 +10,11 @@ from pathlib import Path
 
 import build_backend
 import cuda_toolkit
+import psutil
 import pytest
 import torch
 
+import torch_naryeltwise as ne
 from torch_naryeltwise._extension import BUILD
 
 ROOT = Path(__file__).parents[1]
@@ -96,14 +98,18 @@ def test_expected_kernels_that_cannot_be_built_stop_the_build(tmp_path):
 
 def test_the_installers_search_path_is_found_from_an_isolated_process(tmp_path):
     build = "import user_environment; print(*user_environment.search_path(), sep=chr(10))"
-    isolated = f"[{sys.executable!r}, '-S', '-c', {build!r}], env={{'PYTHONPATH': 'tools'}}"
+    # Like an installer's, the isolated process has the build's requirements, and no torch.
+    (requirements := tmp_path / "requirements").mkdir()
+    (requirements / "psutil").symlink_to(Path(psutil.__file__).parent)
+    own_variables = {"PYTHONPATH": f"tools{os.pathsep}{requirements}"}
+    isolated = f"[{sys.executable!r}, '-S', '-c', {build!r}], env={own_variables}"
     installer = [sys.executable, "-c", f"import subprocess; subprocess.run({isolated})"]
     variables = {**os.environ, "PYTHONPATH": str(tmp_path)}
     found = subprocess.check_output(installer, cwd=ROOT, env=variables, text=True).splitlines()
     assert str(tmp_path) in found and str(Path(torch.__file__).parents[1]) in found
 
 
-def test_the_sdist_has_all_that_a_build_reads(tmp_path):
+def test_the_sdist_has_the_version_and_all_that_a_build_reads(tmp_path):
     command = [sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     with tarfile.open(next(tmp_path.iterdir())) as sdist:
@@ -111,6 +117,7 @@ def test_the_sdist_has_all_that_a_build_reads(tmp_path):
     patterns = ["csrc/**/*.*", "tools/*.py", "torch_naryeltwise/**/*.py", "CMakeLists.txt"]
     needed = {str(path.relative_to(ROOT)) for pattern in patterns for path in ROOT.glob(pattern)}
     assert needed <= packed
+    assert next(tmp_path.iterdir()).name == f"torch_naryeltwise-{ne.__version__}.tar.gz"
 
 
 def test_cmake_lists_the_sources_and_has_the_same_default_architectures(tmp_path):

@@ -1,28 +1,27 @@
 // Defines the op batch_norm: sum_activation(activation(batch norm of x) + residual).
-#include "dispatch/norm_family.h"
+#include "dispatch/registration.h"
 
 namespace ne {
 namespace {
 
-Standardization describe_batch_norm(const at::Tensor& x, const OptionalTensor& running_mean,
-                                    const OptionalTensor& running_var, const OptionalTensor& weight,
-                                    const OptionalTensor& bias, bool training, double momentum,
-                                    double eps, std::string_view activation,
-                                    const OptionalTensor& residual, std::string_view sum_activation,
-                                    Numbers parameters, Numbers sum_parameters,
-                                    OptionalType out_dtype) {
+Norm describe_batch_norm(const at::Tensor& x, const OptionalTensor& running_mean,
+                         const OptionalTensor& running_var, const OptionalTensor& weight,
+                         const OptionalTensor& bias, bool training, double momentum, double eps,
+                         std::string_view activation, const OptionalTensor& residual,
+                         std::string_view sum_activation, Numbers parameters,
+                         Numbers sum_parameters, OptionalType out_dtype) {
   const char* op = "batch_norm";
-  Standardization call = {op,
-                          Standardization::Kind::kBatch,
-                          x,
-                          given(residual),
-                          given(weight),
-                          given(bias),
-                          given(running_mean),
-                          given(running_var),
-                          eps,
-                          momentum,
-                          !training};
+  Norm call = {op,
+               Norm::Kind::kBatch,
+               x,
+               given(residual),
+               given(weight),
+               given(bias),
+               given(running_mean),
+               given(running_var),
+               eps,
+               momentum,
+               !training};
   call.check_tensors(out_dtype);
   call.check_channels();
   call.set_activations(activation, parameters, sum_activation, sum_parameters);
@@ -50,7 +49,7 @@ Standardization describe_batch_norm(const at::Tensor& x, const OptionalTensor& r
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  NormFamily<describe_batch_norm>::define(
+  Family<describe_batch_norm>::define(
       m, "batch_norm",
       "Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
       "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-05, "

@@ -1,18 +1,15 @@
 // Defines the op group_norm: sum_activation(activation(group norm of x) + residual).
-#include "dispatch/norm_family.h"
+#include "dispatch/registration.h"
 
 namespace ne {
 namespace {
 
-Standardization describe_group_norm(const at::Tensor& x, int64_t num_groups,
-                                    const OptionalTensor& weight, const OptionalTensor& bias,
-                                    double eps, std::string_view activation,
-                                    const OptionalTensor& residual, std::string_view sum_activation,
-                                    Numbers parameters, Numbers sum_parameters,
-                                    OptionalType out_dtype) {
+Norm describe_group_norm(const at::Tensor& x, int64_t num_groups, const OptionalTensor& weight,
+                         const OptionalTensor& bias, double eps, std::string_view activation,
+                         const OptionalTensor& residual, std::string_view sum_activation,
+                         Numbers parameters, Numbers sum_parameters, OptionalType out_dtype) {
   const char* op = "group_norm";
-  Standardization call = {
-      op, Standardization::Kind::kGroup, x, given(residual), given(weight), given(bias)};
+  Norm call = {op, Norm::Kind::kGroup, x, given(residual), given(weight), given(bias)};
   call.eps = eps, call.groups = num_groups;
   call.check_tensors(out_dtype);
   call.check_channels();
@@ -29,7 +26,7 @@ Standardization describe_group_norm(const at::Tensor& x, int64_t num_groups,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
-  NormFamily<describe_group_norm>::define(
+  Family<describe_group_norm>::define(
       m, "group_norm",
       "Tensor x, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, "
       "str activation='identity', Tensor? residual=None, str sum_activation='identity', *, "

@@ -3,7 +3,7 @@
 
 #include "cuda/backward/fold_gradient.cuh"
 #include "cuda/backward/linear_gradient.cuh"
-#include "cuda/backward/normalize_gradient.cuh"
+#include "cuda/backward/lp_norm_gradient.cuh"
 #include "cuda/backward/sum_gradient.cuh"
 
 namespace ne::cuda {
@@ -17,8 +17,8 @@ Kernel<ElementwiseGradientArgs<F>> GradientKernels<F>::elementwise(Fold fold, bo
 }
 
 template <class F>
-Kernel<NormalizeGradientArgs<F>> GradientKernels<F>::normalize() {
-  return handle_of(normalize_gradient_kernel<F>);
+Kernel<LpNormGradientArgs<F>> GradientKernels<F>::normalize() {
+  return handle_of(lp_norm_gradient_kernel<F>);
 }
 
 }  // namespace ne::cuda

@@ -1,9 +1,10 @@
 // Max and average pooling over windows, and the mean of whole maps.
 #pragma once
 
-#include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/cluster_sum.cuh"
 #include "cuda/common/packet.cuh"
 #include "cuda/common/scalar_lanes.cuh"
+#include "cuda/common/sums.cuh"
 #include "cuda/pooling/pooling.h"
 #include "cuda/tuning.h"
 
@@ -13,10 +14,10 @@ namespace ne::cuda {
 struct WindowSpan {
   int first, end, counted;  // A mean divides by the product of both axes' counts.
 
-  NE_INLINE WindowSpan(int place, const WindowAxis& axis, int size, bool counts_padding) {
+  NE_INLINE WindowSpan(int place, const WindowAxis& axis, bool counts_padding) {
     const int start = place * axis.stride - axis.padding;
-    first = max(start, 0), end = min(start + axis.size, size);
-    counted = counts_padding ? min(axis.size, size + axis.padding - start) : end - first;
+    first = max(start, 0), end = min(start + axis.size, axis.x_size);
+    counted = counts_padding ? min(axis.size, axis.x_size + axis.padding - start) : end - first;
   }
 };
 
@@ -33,12 +34,12 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads)
   if (index >= args.threads) return;
   const uint32_t pixel = args.by_vectors.divide(index), line = args.by_width.divide(pixel);
   const uint32_t sample = args.by_height.divide(line), vector = index - pixel * plan.vectors;
-  const int row = line - sample * plan.out.height, column = pixel - line * plan.out.width;
-  const auto address_in = [&](const PixelOperand& map, int y, int x) {
-    return map.data + sample * map.sample + y * map.row + x * map.column + 16 * vector;
+  const int row = line - sample * plan.down.out_size, column = pixel - line * plan.across.out_size;
+  const auto address_in = [&](const PooledMap& map, int y, int x) {
+    return map.at(sample, y, x) + 16 * vector;
   };
-  const WindowSpan rows(row, plan.down, plan.x.height, plan.counts_padding);
-  const WindowSpan columns(column, plan.across, plan.x.width, plan.counts_padding);
+  const WindowSpan rows(row, plan.down, plan.counts_padding);
+  const WindowSpan columns(column, plan.across, plan.counts_padding);
 
   float results[kWidth];
   for (float& result : results) result = kIsMax ? -INFINITY : 0;
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads)
       const char* const corner = address_in(plan.x, top, left);
       Packet<16> packets[kSide][kSide];
       each_element<kSide, kSide>([&](int y, int x) {
-        load_packet<16>(packets[y][x], corner + y * plan.x.row + x * plan.x.column,
+        load_packet<16>(packets[y][x], corner + y * plan.x.strides[1] + x * plan.x.strides[2],
                         top + y < rows.end && left + x < columns.end,
                         kIsMax ? kNegativeInfinities : 0);
       });
@@ -73,19 +74,19 @@ template <class T>
 __global__ void __launch_bounds__(tuning::map_mean::kThreads)
     map_mean_kernel(const __grid_constant__ MapMeanArgs args) {
   using namespace tuning::map_mean;
-  constexpr int kWidth = 16 / sizeof(T), kWarps = kThreads / kWarp;
-  __shared__ float of_warps[kWarps][kWidestStrip * kWidth];
-  __shared__ float of_blocks[kLargestCluster][kWidestStrip * kWidth];
+  constexpr int kWidth = 16 / sizeof(T), kWarps = kThreads / kWarp, kPitch = kWidestStrip * kWidth;
+  __shared__ float of_warps[kWarps][kPitch];
+  __shared__ float of_blocks[kLargestCluster * kPitch];
   const MapMeanPlan& plan = args.plan;
   const uint32_t across = args.across, blocks = args.cluster_blocks, channels = across * kWidth;
-  if (blocks > 1) ClusterExchange::open(blocks * channels * sizeof(float));
+  if (blocks > 1) ClusterSum<float>::open(blocks * channels);
   const uint32_t block = blockIdx.x & (blocks - 1), tile = blockIdx.x >> (__ffs(blocks) - 1);
   const uint32_t sample = args.by_strips.divide(tile);
   const uint32_t first_vector = (tile - sample * args.strips) * across;
   const uint32_t vector = first_vector + (threadIdx.x & (across - 1)), shift = __ffs(across) - 1;
   const uint32_t down = blocks * kThreads >> shift,
-                 pixels = vector < plan.vectors ? args.pixels : 0;
-  const char* const top = plan.x.data + sample * plan.x.sample + 16 * vector;
+                 pixels = vector < plan.vectors ? plan.pixels : 0;
+  const char* const top = plan.x.at(sample, 0) + 16 * vector;
 
   float sums[kWidth] = {};
 #pragma unroll 1
@@ -94,7 +95,8 @@ __global__ void __launch_bounds__(tuning::map_mean::kThreads)
     Packet<16> packets[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i)
-      load_packet<16>(packets[i], top + (row + i * down) * plan.x.column, row + i * down < pixels);
+      load_packet<16>(packets[i], top + (row + i * down) * plan.x.strides[1],
+                      row + i * down < pixels);
     float values[kWidth];
     each_element<kLoads, kWidth>([&](int i, int k) {
       if (k == 0) unpack<T>(values, packets[i]);
@@ -102,10 +104,7 @@ __global__ void __launch_bounds__(tuning::map_mean::kThreads)
     });
   }
 
-#pragma unroll 1
-  for (int distance = across; distance < kWarp; distance *= 2) {
-    for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  }
+  sum_in_warp(sums, kWarp, across);
   if (const uint32_t lane = threadIdx.x % kWarp; lane < across) {
 #pragma unroll
     for (int k = 0; k < kWidth; ++k) of_warps[threadIdx.x / kWarp][lane * kWidth + k] = sums[k];
@@ -116,10 +115,10 @@ __global__ void __launch_bounds__(tuning::map_mean::kThreads)
   float total = 0;
   for (const auto& warp : of_warps) total += warp[threadIdx.x];
   if (blocks > 1) {
-    ClusterExchange::send_to_all(&of_blocks[block][threadIdx.x], total, blocks);
+    const ClusterSum<float> cluster = {of_blocks, kPitch, blocks, int(block)};
+    cluster.send(threadIdx.x, total);
     ClusterExchange::wait_for_delivery();
-    total = 0;
-    for (uint32_t other = 0; other < blocks; ++other) total += of_blocks[other][threadIdx.x];
+    total = cluster.total(threadIdx.x);
   }
   const uint32_t channel = first_vector * kWidth + threadIdx.x, all = plan.vectors * kWidth;
   if (block == 0 && channel < all)
