@@ -242,7 +242,7 @@ def overwrites_the_residual(m, x):
 def overwrites_by_an_unknown_call(m, x):
     identity = m.b(x)
     y = identity * 2
-    F.elu(identity, 1.0, True)
+    F.selu(identity, True)
     return (y + x).relu(), identity
 
 

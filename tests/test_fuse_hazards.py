@@ -97,7 +97,7 @@ def write_before_a_cat(m, x):
 def write_by_an_unknown_op(m, x):
     y = m.a(x)
     first = m.bn(y)
-    F.elu(y, inplace=True)
+    F.selu(y, inplace=True)
     y[:, 0] = 3
     return first + y
 

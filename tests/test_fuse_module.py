@@ -224,11 +224,11 @@ def test_explain():
     def function(m, x):
         return m.bn(m.biased(x)).relu(), m.act(m.bn(m.a(x))), x.relu_()
 
-    text = ne.explain(ne.fuse(Parts(function, act=torch.nn.ELU()), images()))
+    text = ne.explain(ne.fuse(Parts(function, act=torch.nn.SELU()), images()))
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert "(the model) bias, BatchNorm2d, relu fused_sum" in lines
     assert "bn BatchNorm2d fused_sum" in lines
-    assert "act ELU this package has no such activation" in lines
+    assert "act SELU this package has no such activation" in lines
     assert (
         "(the model) relu_ it writes in place, and that may be seen through another name" in lines
     )

@@ -235,6 +235,8 @@ def test_rule(name, has_gpu_rules, device, monkeypatch):
     "function",
     [
         lambda m, x: factored_gelu(x, cubic=0.0447),
+        lambda m, x: x * F.softplus(x, beta=2).tanh(),
+        lambda m, x: torch.ops.aten.elu.default(m.bn(x), 1.5, 2.0),
         lambda m, x: 0.5 * x * (1 + torch.erf(m.a(x) * 0.5**0.5)),
         lambda m, x: (lambda t: 0.5 * x * (1 + t) + t)(torch.erf(x * 0.5**0.5)),
         lambda m, x: (1 + torch.erf(x.mul_(0.5**0.5))) * x * 0.5,
@@ -272,7 +274,7 @@ IN_PLACE = {
     "a layer norm": lambda m, x, y: F.layer_norm(add_in_place(x.clone(), y).mT, [4]),
     "a slice": lambda m, x, y: add_in_place(m.bn(x)[:, :2], y[:, -2:]),
     "padding": lambda m, x, y: add_in_place(F.pad(x[:, :2], (0, 0, 0, 0, 0, C - 2)), y),
-    "a part of a cat": lambda m, x, y: torch.cat([add_in_place(m.bn(x), y), y.tanh() + 1], 1),
+    "a part of a cat": lambda m, x, y: torch.cat([add_in_place(m.bn(x), y), x.tanh() + 1], 1),
     "a chain": lambda m, x, y: (x * x).mul_(y),
     "an unused result": lambda m, x, y: (add_in_place(m.bn(x), y), x)[1],
 }
@@ -309,6 +311,7 @@ ACTIVATIONS = [nn.ReLU(True), nn.ReLU6(), nn.SiLU(True), nn.Mish(), nn.GELU(), n
 ACTIVATIONS += [nn.Hardswish(True), nn.Hardsigmoid(), nn.LeakyReLU(0.2, True), nn.Hardtanh(-2, 1)]
 ACTIVATIONS += [nn.Tanh(), nn.Sigmoid(), F.relu, F.relu_, torch.relu_, F.relu6, F.silu, F.mish]
 ACTIVATIONS += [F.gelu, F.hardswish, F.hardsigmoid, F.hardtanh, F.leaky_relu, torch.sigmoid_]
+ACTIVATIONS += [nn.ELU(0.5, True), F.elu, F.elu_, nn.Softplus(2, 3), F.softplus]
 ACTIVATIONS += [
     lambda x: F.gelu(x, approximate="tanh"),
     lambda x: F.leaky_relu(x, 0.3, inplace=True),

@@ -150,7 +150,10 @@ _READERS: dict[str, Reader] = {
     "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False:
         _clamp(input, min_val, max_val, inplace),
     **dict.fromkeys(["clamp", "clip", "clamp_min"], _clamp_call),
-    "softplus": _with_options("softplus", {"beta": [1], "threshold": [20]}, beta=1, threshold=20),
+    "elu": lambda input, alpha=1.0, inplace=False:  # ATen's has a scale in the third place.
+        _activation("elu", input, inplace, alpha=alpha) if type(inplace) is bool else None,
+    "softplus": lambda input, beta=1.0, threshold=20.0:
+        _activation("softplus", input, beta=beta, threshold=threshold),
     **{f"conv{rank}d": _with_options("conv", **_AFFINE, **_GEOMETRY) for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _transposed_convolution for rank in (1, 2, 3)},
     "linear": _with_options("linear", **_AFFINE),

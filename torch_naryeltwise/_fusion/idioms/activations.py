@@ -32,7 +32,7 @@ _SPELLINGS: tuple[tuple[Any, dict[str, Any], Pattern], ...] = (
     (F.hardswish, {}, product("x", act("hardsigmoid", "x"))),
     (F.hardsigmoid, {}, product(_HARD_STEP, by=1 / 6)),
     (F.silu, {}, product("x", act("sigmoid", "x"))),
-    (F.mish, {}, product("x", act("tanh", call("softplus", "x")))),
+    (F.mish, {}, product("x", act("tanh", act("softplus", "x")))),
 )
 
 
