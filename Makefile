@@ -11,8 +11,8 @@ PYTEST := $(VENV)/bin/pytest -q
 NATIVE := $(shell find csrc -type f)
 # A change of architectures makes the build stale too.
 BUILT := $(VENV)/built-$(shell echo '$(TORCH_CUDA_ARCH_LIST) $(CUDA_HOME)' | cksum | cut -d' ' -f1)
-KERNEL_TESTS := $(patsubst %,tests/test_%.py,every_kernel random_calls known_answers norms errors out)
-KERNEL_TESTS += $(patsubst %,tests/test_fused_sum.py::test_%,many_short_rows_in_place long_rows few_terms_in_place)
+KERNEL_TESTS := $(patsubst %,tests/ops/test_%.py,every_kernel random_calls known_answers norms errors out)
+KERNEL_TESTS += $(patsubst %,tests/ops/test_fused_sum.py::test_%,many_short_rows_in_place long_rows few_terms_in_place)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -fno-wrapv
 
 .PHONY: demo test bench lint test-install test-cmake sanitize-cpu sanitize-cuda
@@ -56,7 +56,7 @@ sanitize-cpu: $(VENV)/test-group
 	for level in default avx2 avx512; do \
 		ATEN_CPU_CAPABILITY=$$level CUDA_VISIBLE_DEVICES= ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" \
-		$(PYTEST) --capture=sys -o pythonpath=$(VENV)/sanitized/lib $(KERNEL_TESTS) || exit; \
+		$(PYTEST) --capture=sys -o "pythonpath=$(VENV)/sanitized/lib tests/support" $(KERNEL_TESTS) || exit; \
 		[[ $$best == avx* && $$best != $$level ]] || break; \
 	done
 
@@ -64,7 +64,7 @@ sanitize-cpu: $(VENV)/test-group
 sanitize-cuda: $(BUILT) $(VENV)/test-group
 	for tool in $(TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		$(PYTEST) tests/test_every_kernel.py -k "test_case and cuda" || exit; \
+		$(PYTEST) tests/ops/test_every_kernel.py -k "test_case and cuda" || exit; \
 	done
 
 $(VENV)/created:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from .calls import CALLS, measure_call
-from .cases import CASES, TRAINED
-from .chart import draw
-from .forward import measure_forward
-from .options import parse_options
-from .report import Report
-from .training import measure_training
+from .harness.chart import draw
+from .harness.options import parse_options
+from .harness.report import Report
+from .ops.calls import CALLS, measure_call
+from .ops.cases import CASES, TRAINED
+from .ops.forward import measure_forward
+from .ops.training import measure_training
 
 PARTS = {
     "forward": "time the large forward calls",

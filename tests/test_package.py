@@ -27,7 +27,7 @@ def test_the_cpu_kernels_of_a_lower_instruction_set(level):
     variables = {"ATEN_CPU_CAPABILITY": level.lower(), "CUDA_VISIBLE_DEVICES": ""}
     script = "from torch_naryeltwise import _C; print(_C.cpu_instruction_set())"
     assert python("-c", script, **variables).stdout.strip() == level
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in KERNEL_TESTS]
+    files = [Path(__file__).parent / f"ops/test_{name}.py" for name in KERNEL_TESTS]
     run = python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, **variables)
     assert run.returncode == 0, run.stdout
 

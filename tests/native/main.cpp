@@ -1,4 +1,4 @@
-// Runs the test that the argument names. tests/test_cuda_host.py builds this.
+// Runs the test that the argument names. tests/ops/test_cuda_host.py builds this.
 #include "harness.h"
 
 void check_launch_limits() {

@@ -1,0 +1,1 @@
+"""The benchmarks of whole models."""

@@ -1,0 +1,121 @@
+"""Checks and times `fuse` on timm's models, against eager PyTorch and Inductor at its best."""
+
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import timm
+import torch
+import torch._inductor.config
+from torch import Tensor, nn
+
+import torch_naryeltwise as ne
+
+from ..harness.chart import draw_models
+from ..harness.options import parse_options
+from ..harness.processes import Alone, measure_each
+from ..harness.report import Figures, Report
+from ..harness.timing import median_microseconds
+from .zoo import assert_same_outputs, randomize
+
+# fmt: off
+MODELS = [
+    "resnet50", "mobilenetv3_large_100", "efficientnet_b0", "densenet121", "convnext_tiny",
+    "resnet50_gn", "vit_small_patch16_224",
+]
+# fmt: on
+DECODER, DETECTOR = "vae_decoder", "yolo11n"
+LARGE_BATCH = 64
+
+
+def deployed(x: Any, device: str) -> Any:
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    return x.to(device, dtype, memory_format=torch.channels_last)
+
+
+def make(name: str, batch: int, device: str) -> tuple[nn.Module, list[Tensor]]:
+    """The model, and two inputs."""
+    torch.manual_seed(0)
+    if name == DECODER:
+        from diffusers.models.autoencoders.vae import Decoder  # It is slow to import.
+
+        blocks, widths = ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512)  # Stable Diffusion's
+        model: nn.Module = Decoder(4, 3, blocks, widths).eval()
+        shape = (4, 16, 16) if device == "cpu" else (4, 64, 64)
+    elif name == DETECTOR:
+        from ultralytics.nn.tasks import DetectionModel  # Its licence keeps it out of our groups.
+
+        shape = (3, 640, 640)
+        model = randomize(DetectionModel("yolo11n.yaml", verbose=False), torch.randn(1, 3, 96, 96))
+    else:
+        shape = (3, 224, 224)
+        model = randomize(timm.create_model(name), torch.randn(1, *shape))
+    return deployed(model, device), [deployed(torch.randn(batch, *shape), device) for _ in range(2)]
+
+
+def inductor(model: nn.Module, example: Tensor) -> Any:
+    torch._inductor.config.freezing = True
+    torch.compiler.config.force_disable_caches = True
+    mode = "reduce-overhead" if example.is_cuda else None
+    return torch.compile(copy.deepcopy(model), mode=mode, dynamic=False)
+
+
+@torch.no_grad()
+def measure(case: tuple[str, int], alone: Alone, device: str, with_inductor: bool) -> Figures:
+    model, inputs = make(*case, device)
+    uncalled = copy.deepcopy(model)
+    expected = model(inputs[0])  # This also loads the convolutions' kernels.
+    contenders, readiness = {}, {}
+
+    def get_ready(who: str, maker: Callable[[], Any]) -> None:
+        start = time.perf_counter()
+        contenders[who] = maker()
+        for _ in range(3):
+            assert_same_outputs(who, contenders[who](inputs[0]), expected)
+        readiness[f"{who} ready, s"] = time.perf_counter() - start
+
+    with alone():
+        get_ready("ours", partial(ne.fuse, uncalled, (inputs[1],), cuda_graphs=True))
+    if device != "cpu":
+        contenders["ours without graphs"] = ne.fuse(model, (inputs[1],))
+    if with_inductor:
+        get_ready("Inductor", partial(inductor, model, inputs[1]))
+    if case[0] == DETECTOR:
+        contenders["Ultralytics"] = copy.deepcopy(model).fuse(verbose=False)  # type: ignore[operator]
+        contenders["Ultralytics"].to(memory_format=torch.channels_last)
+    contenders["eager"] = model
+    runs = {who: lambda i, run=run: run(inputs[i]) for who, run in contenders.items()}
+    with alone():
+        figures = median_microseconds(runs, device, graphs=False)
+        for who, run in runs.items():
+            assert_same_outputs(who, run(0), expected)
+    return figures | readiness
+
+
+def main() -> None:
+    options = parse_options(
+        __doc__,
+        [*MODELS, DECODER],
+        extras=[DETECTOR],
+        has_jobs=True,
+        no_inductor="skip its compile time",
+    )
+    report = Report(options, "inference")
+    classifiers = [name for name in options.cases if name in MODELS]
+    batches = (1,) if options.device == "cpu" else (1, LARGE_BATCH)
+    tables = {f"batch {batch}": (classifiers, batch) for batch in batches}
+    for title, name in (("decoder", DECODER), ("detector", DETECTOR)):
+        tables[title] = [name] * (name in options.cases), 1
+    cases = [(name, batch) for names, batch in tables.values() for name in names]
+    figures = partial(measure, device=options.device, with_inductor=not options.no_inductor)
+    results = measure_each(figures, cases, options.jobs)
+    for title, (names, batch) in tables.items():
+        report.add_table(title, names, {name: results[name, batch] for name in names}.__getitem__)
+    if classifiers:
+        draw_models(report.path)
+
+
+if __name__ == "__main__":
+    main()

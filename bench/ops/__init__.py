@@ -1,0 +1,1 @@
+"""The benchmarks of single ops. `python -m bench` runs their workload."""

@@ -1,0 +1,198 @@
+"""A few small calls that reach every CUDA kernel, forward and backward, for the sanitizers."""
+
+import itertools
+import re
+import subprocess
+
+import formulas
+import pytest
+import torch
+import torch.nn.functional as F
+from formulas import assert_matches, assert_same_gradients
+from views import LAYOUTS
+
+import torch_naryeltwise as ne
+
+
+def terms(count, activation=None):
+    def call(m, new):
+        inputs = [ne.Term(new(), new(vector=True), None, activation) for _ in range(count)]
+        return m.fused_sum(inputs, activation="tanh")
+
+    return call
+
+
+def fold(op, count, *numbers):
+    def call(m, new):
+        inputs = [*(new() for _ in range(count)), *numbers]
+        if m is ne:
+            return ne.eltwise(inputs, op)
+        return formulas.FOLDS[op](*(torch.as_tensor(x).double() for x in inputs))
+
+    return call
+
+
+def norm(**options):
+    return lambda m, new: m.normalize_bbox(new(), new(vector=True), **options)
+
+
+def batch_norm(m, new):
+    parameters = new(vector=True), new(vector=True)
+    return m.batch_norm(new(), None, None, *parameters, True, residual=new(), sum_activation="silu")
+
+
+def group_norm(m, new):
+    return m.group_norm(new(), 2, new(vector=True), new(vector=True), activation="silu")
+
+
+def activation(name, dtype):
+    def call(m, new):
+        term = ne.Term(new(), new(vector=True, dtype=dtype), None, formulas.ACTIVATIONS[name][0])
+        return m.fused_sum([term, new()])
+
+    return call
+
+
+def upsampled(activation, dtype):
+    """Five dimensions that do not merge, as those of an upsampled map."""
+
+    def call(m, new):
+        term = ne.Term(new(), new(vector=True, dtype=dtype))
+        return m.fused_sum([term, new()[:, :, :1, :, :1]], activation=activation)
+
+    return call
+
+
+def float_parameters(call):
+    return lambda m, new: call(m, lambda vector=False: new(vector, torch.float if vector else None))
+
+
+def add_layer_norm(m, new):
+    x = new()
+    return m.add_layer_norm(x, new(), x.shape[1:], new(vector=True), new(vector=True))[0]
+
+
+def rms_norm(m, new):
+    x = new()
+    return m.rms_norm(x, x.shape[1:], new(vector=True))
+
+
+ELEMENTWISE = {
+    **{f"{count} silu": terms(count, "silu") for count in (1, 2, 4)},
+    **{f"{count} scaled": terms(count) for count in (1, 2, 4)},
+    "number bias": lambda m, new: m.fused_sum([ne.Term(new(), new(vector=True), 0.5)]),
+    "sum": fold("sum", 2),
+    "max": fold("max", 3),
+    "number": fold("min", 1, 0.5),
+    "numbers": fold("max", 2, 0.25, 0.5),
+    "shortcut": lambda m, new: m.shortcut([new(), new()[:, :3]], activation="silu"),
+}
+DIRECT = ["identity", "relu", "relu6", "leaky_relu", "clipped_relu", "tanh", "sigmoid", "silu"]
+DIRECT += ["mish", "gelu", "gelu_tanh", "hardswish", "hardsigmoid", "deep_elu", "sharp_softplus"]
+VIEWS = [((4, 16, 6, 8), "contiguous"), ((3, 5, 7, 7), "contiguous"), ((3, 8, 5, 4), "stepped")]
+VIEWS += [((4, 24, 3, 5), "channels_last")]
+# id: (call, shape, layout)
+CASES = {
+    **{
+        f"{name} {shape} {layout}": (call, shape, layout)
+        for (name, call), (shape, layout) in itertools.product(ELEMENTWISE.items(), VIEWS)
+    },
+    **{
+        f"{name} {shape} {dtype}": (activation(name, dtype), shape, "contiguous")
+        for name, shape, dtype in itertools.product(DIRECT, [(3, 8), (3, 7)], [None, torch.float])
+    },
+    **{
+        f"upsampled {name} {dtype}": (upsampled(name, dtype), (2, 16, 2, 3, 2), "channels_last")
+        for name, dtype in itertools.product([None, "relu"], [None, torch.float])
+    },
+    **{
+        f"float32 parameters {shape}": (float_parameters(call), shape, "channels_last")
+        for call, shapes in [
+            (group_norm, [(2, k, 5, 6) for k in (4, 8, 16)]),
+            (rms_norm, [(5, 64)]),
+        ]
+        for shape in shapes
+    },
+    "more than one launch": (fold("max", 35), (2, 3, 8), "contiguous"),
+    "norm of short rows": (norm(), (9, 64), "contiguous"),
+    "norm of long rows": (norm(), (3, 512), "contiguous"),
+    "norm of rows of half vectors": (norm(), (5, 12), "contiguous"),
+    "norm of misaligned rows": (norm(), (3, 101), "misaligned"),
+    "norm of a row in a cluster": (norm(end_dim=-1), (2, 64, 1024), "contiguous"),
+    "norm in two passes": (norm(end_dim=-1), (1, 75, 4096), "contiguous"),
+    "norm of columns": (norm(), (2, 40, 4, 8), "contiguous"),
+    "norm of columns of half vectors": (norm(), (2, 9, 2, 6), "contiguous"),
+    "norm of misaligned columns": (norm(), (2, 5, 7, 7), "misaligned"),
+    "norm of columns in a cluster": (norm(), (1, 512, 8, 40), "contiguous"),
+    "shared tile of columns": (norm(), (3, 21, 7, 7), "contiguous"),
+    "shared tile of rows": (norm(p=1), (70, 255), "contiguous"),
+    "shared tile in a cluster": (norm(), (2, 30685), "contiguous"),
+    "shared tile of windows": (norm(), (2, 3, 99, 99), "contiguous"),
+    "shared tile of many windows": (norm(), (1, 21, 45, 45), "contiguous"),
+    "unaligned NCHW in joined rows": (norm(), (2, 512, 7, 7), "contiguous"),
+    "unaligned NCHW in a cluster": (norm(), (2, 256, 19, 19), "contiguous"),
+    "unaligned NCHW in windows": (norm(p=1), (1, 101, 25, 25), "contiguous"),
+    "norm of any power": (norm(p=3), (2, 40, 4, 8), "contiguous"),
+    "strided norm": (norm(end_dim=-1), (2, 5, 4, 3), "stepped"),
+    **{
+        f"{call.__name__} {shape} {layout}": (call, shape, layout)
+        for call in (batch_norm, group_norm)
+        for shape in [(2, 8, 40, 40), (9, 6, 7, 7), (8, 4, 3, 4), (1, 48, 9, 21)]
+        for layout in ("contiguous", "channels_last", "misaligned")
+    },
+    **{
+        f"{call.__name__} {shape}": (call, shape, "contiguous")
+        for call in (add_layer_norm, rms_norm)
+        for shape in [(101, 96), (3, 2048), (5, 100), (7, 51), (2, 9224), (2, 3077)]
+    },
+}
+
+
+def check(call, shape, layout, device, dtype):
+    """The formula runs on the CPU, so that a sanitizer spends its time on our kernels."""
+    leaves = []
+
+    def new(vector=False, dtype=None, usual=dtype):
+        own = usual if dtype is None else torch.promote_types(usual, dtype)
+        leaves.append(torch.randn(shape[1] if vector else shape).to(own).requires_grad_())
+        return LAYOUTS["contiguous" if vector else layout](leaves[-1].to(device))
+
+    result, again = call(ne, new).cpu(), iter(leaves)
+    exact = call(formulas, lambda *_, **__: next(again))
+    assert_matches(result, exact, dtype)
+    assert_same_gradients(result, exact, leaves)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_case(case, device, dtype):
+    check(*CASES[case], device, dtype)
+
+
+def check_pooling(device, dtype):
+    """tests/fuse/test_pooling.py has the many cases, through `fuse`."""
+    ops = torch.ops.torch_naryeltwise
+    for shape in [(2, 24, 5, 4), (1, 16, 60, 50)]:
+        plain = torch.randn(shape).to(dtype)
+        x = LAYOUTS["channels_last"](plain.to(device))
+        assert_matches(ops._mean_of_maps(x).cpu(), plain.double().mean((2, 3)), dtype)
+        for is_max, pool in ((True, F.max_pool2d), (False, F.avg_pool2d)):
+            ops._pool_windows(x, is_max, 5, 1, 2, False, True, out := torch.empty_like(x))
+            assert_matches(out.cpu(), pool(plain.double(), 5, 1, 2), dtype)
+
+
+def test_case_of_pooling(device, dtype):
+    check_pooling(device, dtype)
+
+
+def test_no_kernel_is_left_out(gpu):
+    def kernels_in(text):
+        return set(re.findall(r"\b\w+_kernel<.*?>(?=\(ne::cuda)", text))
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            for is_direct, case in itertools.product((False, True), CASES.values()):
+                ne._C.prefer_direct_kernels(is_direct)
+                check(*case, gpu, dtype)
+            check_pooling(gpu, dtype)
+    built = kernels_in(subprocess.check_output(["nm", "-C", ne._C.__file__], text=True))
+    assert built and built == kernels_in("\n".join({event.name for event in profile.events()}))
