@@ -11,8 +11,6 @@ PYTEST := $(VENV)/bin/pytest -q
 NATIVE := $(shell find csrc -type f)
 # A change of architectures makes the build stale too.
 BUILT := $(VENV)/built-$(shell echo '$(TORCH_CUDA_ARCH_LIST) $(CUDA_HOME)' | cksum | cut -d' ' -f1)
-KERNEL_TESTS := $(patsubst %,tests/ops/test_%.py,every_kernel random_calls known_answers norms errors out)
-KERNEL_TESTS += $(patsubst %,tests/ops/test_fused_sum.py::test_%,many_short_rows_in_place long_rows few_terms_in_place)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -fno-wrapv
 
 .PHONY: demo test bench lint test-install test-cmake sanitize-cpu sanitize-cuda
@@ -20,9 +18,11 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-reco
 demo: $(BUILT)
 	$(VENV)/bin/python -m torch_naryeltwise
 
-# Threads that spin while they wait would take the cores from the other workers.
+# Threads that spin while they wait would take the cores from the other workers. Many tests start a
+# process, each of which would compile torch's sources again if bytecode were not kept.
 test: $(BUILT) $(VENV)/test-group
-	OMP_WAIT_POLICY=passive $(PYTEST) --numprocesses auto --maxprocesses 8 --dist loadgroup
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+		$(PYTEST) --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 bench: $(BUILT) $(VENV)/bench-group
 	$(VENV)/bin/python -m bench
@@ -56,7 +56,8 @@ sanitize-cpu: $(VENV)/test-group
 	for level in default avx2 avx512; do \
 		ATEN_CPU_CAPABILITY=$$level CUDA_VISIBLE_DEVICES= ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" \
-		$(PYTEST) --capture=sys -o "pythonpath=$(VENV)/sanitized/lib tests/support" $(KERNEL_TESTS) || exit; \
+		$(PYTEST) --capture=sys -o "pythonpath=$(VENV)/sanitized/lib tests/support" \
+		-m "kernels and not huge" tests/ops || exit; \
 		[[ $$best == avx* && $$best != $$level ]] || break; \
 	done
 

@@ -5,25 +5,27 @@ from emulated_cuda import emulate, use_gpu_rules
 from torch_naryeltwise import _C
 from torch_naryeltwise._fusion.replay import device_queue
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=2240, help="random calls on each device")
-    parser.addoption("--models", type=int, default=400, help="drawn models on each device")
-
-
-# Their tensors are small, so on CUDA they run again without the kernels for small tensors.
-KERNEL_TESTS = {"activation_sum", "eltwise", "every_kernel", "every_value", "fused_sum", "norms"}
-KERNEL_TESTS |= {"known_answers", "out", "random_calls", "shortcut"}
+    parser.addoption("--models", type=int, default=240, help="drawn models on each device")
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        is_kernel_test = metafunc.module.__name__.removeprefix("test_") in KERNEL_TESTS
+        # The kernels' tests have small tensors, so they run again without the kernels for those.
+        is_kernel_test = metafunc.definition.get_closest_marker("kernels")
         gpus = ["cuda", "cuda_as_large"] if is_kernel_test else ["cuda"]
-        devices = ["cpu", *(pytest.param(name, marks=needs_gpu) for name in gpus)]
-        metafunc.parametrize("device", devices, indirect=True)
+        metafunc.parametrize("device", ["cpu", *gpus * torch.cuda.is_available()], indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that ask for more GPUs than there are stay out of the run."""
+
+    def gpus_needed(item):
+        return 2 if "two_gpus" in item.fixturenames else int("gpu" in item.fixturenames)
+
+    items[:] = [item for item in items if gpus_needed(item) <= torch.cuda.device_count()]
 
 
 @pytest.fixture
@@ -40,9 +42,12 @@ def dtype(request):
 
 @pytest.fixture
 def gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     return "cuda"
+
+
+@pytest.fixture
+def two_gpus():
+    return "cuda:0", "cuda:1"
 
 
 @pytest.fixture

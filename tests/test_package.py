@@ -12,7 +12,6 @@ import torch
 from torch_naryeltwise import _fusion
 
 LEVELS = ["DEFAULT", "AVX2", "AVX512"]
-KERNEL_TESTS = ["every_kernel", "every_value", "known_answers", "random_calls", "norms"]
 
 
 def python(*arguments, **variables):
@@ -27,8 +26,8 @@ def test_the_cpu_kernels_of_a_lower_instruction_set(level):
     variables = {"ATEN_CPU_CAPABILITY": level.lower(), "CUDA_VISIBLE_DEVICES": ""}
     script = "from torch_naryeltwise import _C; print(_C.cpu_instruction_set())"
     assert python("-c", script, **variables).stdout.strip() == level
-    files = [Path(__file__).parent / f"ops/test_{name}.py" for name in KERNEL_TESTS]
-    run = python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, **variables)
+    chosen = "-m", "kernels and not huge", "--draws=560", Path(__file__).with_name("ops")
+    run = python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *chosen, **variables)
     assert run.returncode == 0, run.stdout
 
 

@@ -10,6 +10,8 @@ from views import LAYOUTS, randn
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 MODULES = [
     nn.Identity(),
     nn.ReLU(inplace=True),

@@ -67,8 +67,7 @@ def test_backward_allocates_no_full_size_temporary(name, layout, gpu):
     assert torch.cuda.max_memory_allocated() - before < 1.5 * result.nbytes
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @each_call
-def test_a_gpu_that_is_not_the_current_one(call):
-    inputs = [randn(shape, device="cuda:1") for shape in [(2, 8, 5)] * 2 + [(8,)]]
+def test_a_gpu_that_is_not_the_current_one(call, two_gpus):
+    inputs = [randn(shape, device=two_gpus[1]) for shape in [(2, 8, 5)] * 2 + [(8,)]]
     assert_matches(call(ne, *inputs), call(formulas, *inputs), torch.float32)

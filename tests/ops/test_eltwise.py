@@ -11,6 +11,8 @@ from views import LAYOUTS, randn
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 SHAPES = [
     [(2, 16, 4, 6)],
     [(2, 16, 4, 6), (2, 16, 4, 6)],

@@ -5,6 +5,8 @@ from torch import nn
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 ops = torch.ops.torch_naryeltwise
 
 

@@ -5,13 +5,17 @@ import re
 import subprocess
 
 import formulas
+import fusing
 import pytest
 import torch
 import torch.nn.functional as F
 from formulas import assert_matches, assert_same_gradients
+from torch import nn
 from views import LAYOUTS
 
 import torch_naryeltwise as ne
+
+pytestmark = pytest.mark.kernels
 
 
 def terms(count, activation=None):
@@ -182,6 +186,16 @@ def check_pooling(device, dtype):
 
 def test_case_of_pooling(device, dtype):
     check_pooling(device, dtype)
+
+
+@pytest.mark.parametrize("channels", [3, 8, 72])
+def test_case_of_derivation(channels, device, dtype, gpu_rules, exact_convolutions):
+    """It folds rows with and without whole vectors, and derives scales for over a block's width."""
+    layers = nn.Conv2d(channels, 264, 3), fusing.batch_norm(264), nn.ReLU(), fusing.batch_norm(264)
+    model = nn.Sequential(*layers).eval().to(device, dtype, memory_format=torch.channels_last)
+    x = torch.randn(2, channels, 5, 4).to(device, dtype, memory_format=torch.channels_last)
+    found, exact = ne.fuse(model, (x,))(x), model.double()(x.double())
+    assert (found - exact).norm() < 8 * torch.finfo(dtype).eps * exact.norm()
 
 
 def test_no_kernel_is_left_out(gpu):

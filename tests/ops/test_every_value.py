@@ -11,6 +11,8 @@ from formulas import ACTIVATIONS, assert_matches
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 each_activation = pytest.mark.parametrize("name", ACTIVATIONS)
 
 

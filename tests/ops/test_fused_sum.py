@@ -6,6 +6,8 @@ from views import LAYOUTS, randn
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 # Whole and broken vectors in either layout, rows shorter than a vector, and one sample.
 SHAPES = [(4, 16, 4, 6), (5, 24, 7, 7), (3, 3, 9, 5), (1, 38, 8, 8), (9, 5, 1, 2), (2, 1100, 1, 3)]
 

@@ -9,6 +9,8 @@ import torch
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 # Outputs of OpenCV 4.14's cv2.dnn on the CPU, with the parameters in OpenCV's words.
 OPENCV = json.loads((Path(__file__).parents[1] / "data" / "opencv.json").read_text())
 POWER = ne.Activation("power", scale=2, shift=1, exp=2)

@@ -10,6 +10,8 @@ from views import LAYOUTS, randn
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 
 def leaf(shape, dtype=torch.float32, device="cpu", layout="contiguous"):
     return randn(shape, dtype, device, layout).detach().requires_grad_()

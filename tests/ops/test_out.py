@@ -7,6 +7,8 @@ from views import LAYOUTS, assert_guards_intact, guarded_out, randn
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 
 @each_out_call
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -18,6 +18,8 @@ from views import assert_guards_intact
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 # Each family gives the inputs that decide the type, the exact result, the op and its arguments.
 
 

@@ -6,6 +6,8 @@ from views import LAYOUTS, randn
 
 import torch_naryeltwise as ne
 
+pytestmark = pytest.mark.kernels
+
 WIDTHS = [(16,), (16, 8), (8, 16), (38, 27), (5, 1), (1, 5), (4, 5, 3), (0, 3), (8, 0, 24, 16, 3)]
 
 
