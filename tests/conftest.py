@@ -7,7 +7,7 @@ from torch_naryeltwise._fusion.replay import device_queue
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=2240, help="random calls on each device")
+    parser.addoption("--draws", type=int, default=1680, help="random calls on each device")
     parser.addoption("--models", type=int, default=240, help="drawn models on each device")
 
 

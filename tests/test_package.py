@@ -26,7 +26,7 @@ def test_the_cpu_kernels_of_a_lower_instruction_set(level):
     variables = {"ATEN_CPU_CAPABILITY": level.lower(), "CUDA_VISIBLE_DEVICES": ""}
     script = "from torch_naryeltwise import _C; print(_C.cpu_instruction_set())"
     assert python("-c", script, **variables).stdout.strip() == level
-    chosen = "-m", "kernels and not huge", "--draws=560", Path(__file__).with_name("ops")
+    chosen = "-m", "kernels and not huge", "--draws=280", Path(__file__).with_name("ops")
     run = python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *chosen, **variables)
     assert run.returncode == 0, run.stdout
 

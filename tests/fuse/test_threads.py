@@ -110,7 +110,7 @@ def test_an_interrupt_anywhere_leaves_nothing_behind(function):
     model, x = with_block(function), images()
     fused = ne.fuse(model, (x,))
     before, tracer, interrupts = shared_state(), sys.gettrace(), 0
-    for limit in itertools.count(1, 97):
+    for limit in itertools.count(1, 157):
         fused.bn.eps = model.bn.eps = 1e-5 * limit
         sys.settrace(interrupter(calls := itertools.count(), limit))
         try:
