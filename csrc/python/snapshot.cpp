@@ -189,6 +189,20 @@ py::object call_isolated(const py::function& function) {
   return function();
 }
 
+// Calls the function without events for the thread's profile function, which stays in its place.
+// The events of the recorder's own code would take half of a trace's time.
+py::object call_unwatched(const py::function& function, const py::args& arguments) {
+  PyThreadState* const thread = PyThreadState_Get();
+#if PY_VERSION_HEX >= 0x030B0000
+  PyThreadState_EnterTracing(thread);
+  const auto resume = c10::make_scope_exit([&] { PyThreadState_LeaveTracing(thread); });
+#else
+  ++thread->tracing;
+  const auto resume = c10::make_scope_exit([&] { --thread->tracing; });
+#endif
+  return function(*arguments);
+}
+
 }  // namespace
 
 void define_snapshot(py::module_& module) {
@@ -198,6 +212,7 @@ void define_snapshot(py::module_& module) {
   module.def("hash_addresses", hash_addresses);
   module.def("sum_versions", sum_versions);
   module.def("call_isolated", call_isolated);
+  module.def("call_unwatched", call_unwatched);
 }
 
 }  // namespace ne::python

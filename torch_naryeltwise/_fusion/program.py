@@ -16,8 +16,7 @@ from torch import fx
 from .._extension import native
 from .graph.analysis import Target
 from .graph.codegen import Function
-from .graph.nodes import copy_of
-from .graph.notes import is_steady
+from .graph.nodes import recipe_of
 from .passes import rewrite
 from .report import Report
 
@@ -32,10 +31,8 @@ class Version:
     """One rewriting of a program's graph."""
 
     def __init__(self, graph: fx.Graph, target: Target, finish: Finish, doubted: frozenset[str]):
-        # Without steady weights there are no limits, and so there is no second version.
-        self.graph = copy_of(graph) if any(map(is_steady, graph.nodes)) else graph
-        self.report, self.derivation, self.may_write_inputs = rewrite(self.graph, target, doubted)
-        self.function, self.doubted = finish(self.graph, self.report), doubted
+        self.report, self.derivation, self.may_write_inputs = rewrite(graph, target, doubted)
+        self.graph, self.function, self.doubted = graph, finish(graph, self.report), doubted
 
     def derive(self, inputs: Sequence[Any]) -> Any:
         """What `function` takes after the inputs. None if the CPU finds a limit exceeded."""
@@ -45,8 +42,9 @@ class Version:
 
 class Program:
     def __init__(self, graph: fx.Graph, target: Target, finish: Finish) -> None:
-        self._rewrite = partial(Version, graph, target, finish)
-        self.version = self._rewrite(frozenset())
+        original = recipe_of(graph)
+        self._rewrite = lambda doubted: Version(original(), target, finish, doubted)
+        self.version = Version(graph, target, finish, frozenset())
         self._weights_seen, self._waits = -1, 0
 
     def __call__(self, *inputs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Questions about a graph's nodes, and the edits that several rules share."""
 
-import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -104,11 +104,17 @@ def drop_unused(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def copy_of(graph: fx.Graph) -> fx.Graph:
-    """Its nodes have the same names, and notes of their own."""
-    twin = fx.Graph()
-    twins: dict[fx.Node, fx.Node] = {}
-    for node in graph.nodes:
-        twins[node] = twin.node_copy(node, twins.__getitem__)
-        twins[node].meta["notes"] = copy.copy(notes(node))
-    return twin
+def recipe_of(graph: fx.Graph) -> Callable[[], fx.Graph]:
+    """Builds the graph again as it is now, with the same names. That is rarely needed, and a copy
+    would take a tenth of the time of `fuse`."""
+    steps = [(x, x.op, x.target, (x.args, x.kwargs), replace(notes(x))) for x in graph.nodes]
+
+    def build() -> fx.Graph:
+        twin, twins = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node, op, target, arguments, own in steps:
+            args, kwargs = fx.map_arg(arguments, twins.__getitem__)
+            twins[node] = twin.create_node(op, target, args, kwargs, node.name)
+            twins[node].meta["notes"] = replace(own)
+        return twin
+
+    return build

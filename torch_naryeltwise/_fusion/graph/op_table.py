@@ -218,7 +218,7 @@ _FUNCTIONS: dict[object, tuple[Reader, bool]] = {
 
 def read(node: object, *kinds: str) -> Op | None:
     """The node's operation, if it is known and, where kinds are given, one of those."""
-    if not isinstance(node, fx.Node):
+    if not isinstance(node, fx.Node) or node.op == "placeholder":
         return None
     # Each rule asks again. An edit gives a node new arguments, so those tell when to read anew.
     args, kwargs, op = notes(node).reading

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from ...._extension import native
 from ...graph.nodes import add_guard, add_value, pin_numbers
 from ...graph.notes import note_result, notes
 from ...graph.op_table import CONVERSIONS, name_of
@@ -87,7 +88,7 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         self.calls += 1
         try:
-            return self._record(func, args, kwargs or {})
+            return native.call_unwatched(self._record, func, args, kwargs or {})
         except Untraceable as refusal:
             self.failure = refusal
             raise
