@@ -352,3 +352,13 @@ def test_compiled_autograd(model, device):
     expected = step(copy.deepcopy(model).double(), x.double())
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         assert_same_step(step(twin, x), expected, 2e-5)
+
+
+def test_the_weights_can_be_swapped_after_a_call():
+    model = Parts(lambda m, x: m.bn(x).relu())
+    twin, x = compiled_copy(model), images()
+    with torch.no_grad():
+        twin(x)
+        for each in (twin, model):
+            torch.utils.swap_tensors(each.bn.running_mean, torch.ones_like(each.bn.running_mean))
+        torch.testing.assert_close(twin(x), model.double()(x.double()).float())

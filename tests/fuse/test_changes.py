@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 import logging
 import sys
 import types
@@ -181,6 +182,62 @@ def test_a_setting_that_is_read_out_of_sight(name):
     for change in (lambda cfg: cfg.act.append("tanh"), lambda cfg: setattr(cfg, "act", [])):
         change(fused.config), change(model.config)
         assert_alike(fused, model, x)
+
+
+class Shared(type):
+    gain = 2
+
+
+class Plain(metaclass=Shared):
+    factor = 2
+
+
+class Other:
+    factor = 3
+
+
+class Text(str):
+    pass
+
+
+def gain_of(*, gain=2):
+    return gain
+
+
+def match_gain(options):
+    match options:
+        case types.SimpleNamespace(gains=[gain]):
+            return gain
+
+
+def odd_settings():
+    """Functions that give 2, each with a change after which it gives 3."""
+    plain, record, text, get = Plain(), Other(), Text("a"), getattr
+    record.factor = text.gain = 2
+    holder = types.SimpleNamespace(gains=[2])
+    mode = enum.Enum("Mode", {"FAST": {"gain": 2}})
+    return [
+        (gain_of, lambda set: set(gain_of, "__code__", (lambda *, gain: 3).__code__)),
+        (gain_of, lambda set: set(gain_of, "__kwdefaults__", {"gain": 3})),
+        (lambda: plain.factor, lambda set: set(plain, "__class__", Other)),
+        (lambda: record.factor, lambda set: set(record, "__dict__", {})),
+        (lambda: Plain.gain, lambda set: set(Shared, "gain", 3)),
+        (lambda: text.gain, lambda set: set(text, "gain", 3)),
+        (lambda: mode.FAST.value["gain"], lambda _: mode.FAST.value.update(gain=3)),
+        (lambda: match_gain(holder), lambda _: holder.gains.__setitem__(0, 3)),
+        (lambda: get(holder, "GAINS".lower())[0], lambda _: holder.gains.__setitem__(0, 3)),
+    ]
+
+
+@pytest.mark.parametrize("index", range(len(odd_settings())))
+def test_a_setting_in_an_odd_place(index, monkeypatch):
+    read, change = odd_settings()[index]
+    model, x = Parts(lambda m, x: m.bn(x).relu() * read()), images()
+    fused = ne.fuse(model, (x,))
+    assert read() == 2
+    change(monkeypatch.setattr)
+    assert read() == 3
+    assert_alike(fused, model, x)
 
 
 def test_the_level_of_a_logger(monkeypatch):

@@ -60,6 +60,16 @@ def effects():
         record.calls += 1
         return m.block(x)
 
+    class Step:
+        def __init__(self, counted):
+            counted.calls += 1
+
+    class Tally:
+        def __init__(self, calls):
+            self.calls = calls
+
+    again = Tally(0)
+
     def rebind(m, x):
         nonlocal calls
         calls += 1
@@ -89,6 +99,8 @@ def effects():
         (count_in_a_counter, tally.total),
         (lambda m, x: (lists["new"].append(1), m.block(x))[1], lambda: len(lists.get("new", ()))),
         (assign, lambda: record.calls),
+        (lambda m, x: (m.block(x), Step(record))[0], lambda: record.calls),
+        (lambda m, x: (m.block(x), again.__init__(again.calls + 1))[0], lambda: again.calls),
         (rebind, lambda: calls),
         (fill, lambda: array[0]),
         (count_in_a_global, lambda: CALLS),

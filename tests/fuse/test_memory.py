@@ -73,6 +73,15 @@ def test_memory_is_freed_without_the_collector(name, cuda_graphs, device, launch
     assert not any(ref() for ref in memories)
 
 
+def test_a_submodules_graph_does_not_keep_replaced_weights(no_collector):
+    fused = ne.fuse(nn.Sequential(units(), units()).eval(), (images(),))
+    fused[0](images())
+    memories = memories_of(fused)
+    fused.load_state_dict(copy.deepcopy(fused.state_dict()), assign=True)
+    fused(images())
+    assert not any(ref() for ref in memories)
+
+
 def test_forward_outlives_the_name_of_its_model(no_collector):
     model, x = units(), images()
     fused = ne.fuse(model, (x,))

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from fusing import C, Parts, assert_alike, assert_same_answers, images, sums_in,
 from torch import nn
 from torch.autograd import forward_ad
 from torch.optim import swa_utils
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_naryeltwise as ne
 
@@ -92,6 +94,18 @@ def test_a_weight_that_requires_grad_gets_it(name):
     assert_close(ours.grad, theirs.grad)
     with torch.no_grad():
         assert sums_in(fused, x) >= 1 and "too often" not in ne.explain(fused)
+
+
+@pytest.mark.parametrize("through", ["fuse", "the back end"])
+def test_a_selective_checkpoint_keeps_the_convolutions_results(through, device):
+    model, x = units().to(device).requires_grad_(False), images(device)
+    frozen = (
+        ne.fuse(model, (x,)) if through == "fuse" else torch.compile(model, backend="naryeltwise")
+    )
+    keep = partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
+    gain = torch.ones((), device=device, requires_grad=True)
+    checkpoint(lambda x: frozen(x) * gain, x, use_reentrant=False, context_fn=keep).sum().backward()
+    assert_close(gain.grad, copy.deepcopy(model).double()(x.double()).sum())
 
 
 def test_forward_mode_gets_its_tangent():

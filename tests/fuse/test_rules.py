@@ -275,6 +275,7 @@ IN_PLACE = {
     "a slice": lambda m, x, y: add_in_place(m.bn(x)[:, :2], y[:, -2:]),
     "padding": lambda m, x, y: add_in_place(F.pad(x[:, :2], (0, 0, 0, 0, 0, C - 2)), y),
     "a part of a cat": lambda m, x, y: torch.cat([add_in_place(m.bn(x), y), x.tanh() + 1], 1),
+    "an RMS norm": lambda m, x, y: (y.pow(2).mean(-1, keepdim=True) + 1e-3).rsqrt().mul_(y),
     "a chain": lambda m, x, y: (x * x).mul_(y),
     "an unused result": lambda m, x, y: (add_in_place(m.bn(x), y), x)[1],
 }
@@ -290,8 +291,8 @@ class TwoInputs(Parts):
 def test_an_in_place_call_never_widens_its_target(name, layout, device, gpu_rules):
     model = TwoInputs(IN_PLACE[name]).to(device, memory_format=layout)
     narrow, wide = (torch.randn(4, C, 4, n).to(device, memory_format=layout) for n in (1, 2))
-    for example in (narrow, wide):
-        fused = ne.fuse(model, (example, example.clone()))
+    for x in (narrow, wide):
+        fused = ne.fuse(model, (x, narrow.clone() if name == "an RMS norm" else x.clone()))
         for _ in range(2):
             with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
                 fused(narrow, wide)
@@ -320,6 +321,7 @@ ACTIVATIONS += [
     lambda x: torch.clamp(x, max=0.5),
     lambda x: x.clamp_(-1, 0.5),
     lambda x: x.tanh_(),
+    lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 ]
 
 

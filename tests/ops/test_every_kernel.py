@@ -189,12 +189,14 @@ def test_case_of_pooling(device, dtype):
 
 
 @pytest.mark.parametrize("channels", [3, 8, 72])
-def test_case_of_derivation(channels, device, dtype, gpu_rules, exact_convolutions):
+def test_case_of_derivation(channels, device, dtype, gpu_rules):
     """It folds rows with and without whole vectors, and derives scales for over a block's width."""
     layers = nn.Conv2d(channels, 264, 3), fusing.batch_norm(264), nn.ReLU(), fusing.batch_norm(264)
     model = nn.Sequential(*layers).eval().to(device, dtype, memory_format=torch.channels_last)
     x = torch.randn(2, channels, 5, 4).to(device, dtype, memory_format=torch.channels_last)
-    found, exact = ne.fuse(model, (x,))(x), model.double()(x.double())
+    # This keeps cuDNN's fused call away, which reads uninitialised memory and multiplies it by 0.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        found, exact = ne.fuse(model, (x,))(x), model.double()(x.double())
     assert (found - exact).norm() < 8 * torch.finfo(dtype).eps * exact.norm()
 
 

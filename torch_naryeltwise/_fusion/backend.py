@@ -37,8 +37,9 @@ def naryeltwise(module: fx.GraphModule, example_inputs: Sequence[Any], **setting
 def _compile(module: fx.GraphModule, report: Report, weights: Sequence[bool] | None) -> Function:
     """For the body of a checkpoint, `weights` says which inputs are parameters or buffers."""
     graph = copy.deepcopy(module.graph)
-    # The wrappers give Dynamo their formulas, which only Inductor could fuse again.
     for node in graph.nodes:
+        node.meta.pop("grapharg", None)  # Its weak reference would make `swap_tensors` refuse.
+        # The wrappers give Dynamo their formulas, which only Inductor could fuse again.
         if own := _routing.op_behind_formula(node.target, node.kwargs):
             node.target, node.kwargs = own
     add_notes(graph, weights)

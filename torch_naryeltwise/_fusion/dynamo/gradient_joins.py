@@ -33,11 +33,12 @@ def fuse_gradient_joins(graph: fx.Graph, report: Report) -> None:
         # Autograd refuses a write into what a custom function has handed on.
         if x in forked or aliasing.is_written_after(x, node) or aliasing.is_returned(x):
             continue
+        is_rounded = dtype_of(x) == torch.float32 and dtype_of(node) in HALF_TYPES
         if averages_whole_maps(node) and dtype_of(node) == dtype_of(x):
             branch = _fork(node, x, later, mean_and_input, _averaging_of(node))
             node.replace_all_uses_with(branch)
             graph.erase_node(node)
-        elif _is_autocast(node, x) and any(map(records_gradients, later)):
+        elif is_rounded and read(node, "conv", "linear") and any(map(records_gradients, later)):
             node.update_arg(0, _fork(node, x, later, copy_and_input, dtype_of(node)))
         else:
             continue
@@ -52,11 +53,6 @@ def _averaging_of(node: fx.Node) -> str:
     if name_of(node) != "mean":
         return name_of(node)
     return "mean_keepdim" if len(shape_of(node)) > 2 else "mean"
-
-
-def _is_autocast(node: fx.Node, x: fx.Node) -> bool:
-    is_rounded = dtype_of(x) == torch.float32 and dtype_of(node) in HALF_TYPES
-    return is_rounded and read(node, "conv", "linear") is not None
 
 
 def _fork(node: fx.Node, x: fx.Node, later: list[fx.Node], function: Any, setting: Any) -> fx.Node:

@@ -31,7 +31,8 @@ def add_notes(graph: fx.Graph, weights: Sequence[bool] | None) -> None:
         if node.op == "call_function" and name_of(node) in _READ_FLOATS:
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _guarded_float)
     # After `x.unsqueeze_(0)`, the fake value no longer shows what earlier calls saw.
-    reshaped = {id(_value_of(x.args[0])) for x in graph.nodes if _changes_layout(x)}
+    calls = (x for x in graph.nodes if x.op.startswith("call") and x.args)
+    reshaped = {id(_value_of(x.args[0])) for x in calls if name_of(x) in CHANGES_LAYOUT}
     for node in graph.nodes:
         if id(_value_of(node)) not in reshaped:
             _note_value(node)
@@ -70,10 +71,6 @@ def _guarded_float(node: fx.Node) -> Any:
     """Reading the value makes Dynamo guard it."""
     value = _value_of(node)
     return float(value) if isinstance(value, torch.SymFloat) and value.node.has_hint() else node
-
-
-def _changes_layout(node: fx.Node) -> bool:
-    return node.op.startswith("call") and bool(node.args) and name_of(node) in CHANGES_LAYOUT
 
 
 def _is_weight(node: fx.Node) -> bool:

@@ -91,6 +91,9 @@ class FusedForward:
         return replaced(*args, **kwargs)
 
     def _build(self, call: Call) -> FusedGraph:
+        # The graphs of submodules may never be asked again, and must not keep replaced weights.
+        for forward in filter(None, map(forward_of, self.module.modules())):
+            forward.drop_stale_graphs()
         cuda_graphs = vars(self.module)[MODEL_RECORD].get("cuda_graphs", False)
         return build_graph(self.module, self.own(), call, self.is_root, cuda_graphs)
 

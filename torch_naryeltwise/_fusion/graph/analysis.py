@@ -47,19 +47,21 @@ class Analysis:
         return tuple(sorted(nodes, key=self.aliasing.place.__getitem__))
 
     def spellings(
-        self, pattern: Pattern, *endings: str
+        self, pattern: Pattern, *endings: str, may_write: bool = False
     ) -> Iterator[tuple[dict[str, Any], tuple[fx.Node, ...]]]:
         """The values and the calls of each match whose last call could replace all of them.
 
         That last call has one of the kinds or names given. Longer matches come first, and
-        arithmetic on weights alone is left out.
+        arithmetic on weights alone is left out. An in-place call fails where it would broadcast, so
+        only an idiom that rules that out `may_write`.
         """
         for node in reversed(self.graph.nodes):
             op, arguments = read(node), node.args
             is_known = node in self.aliasing.place and not is_steady(node)
             if is_known and (op.kind if op else node.target) in endings:
                 for values, calls in matches([pattern], [node], Match({})):
-                    if node.args is arguments and self._is_closed(calls, node):
+                    is_allowed = may_write or not any(map(writes, calls))
+                    if node.args is arguments and is_allowed and self._is_closed(calls, node):
                         yield values, self.in_order(calls)
 
     def _is_closed(self, calls: frozenset[fx.Node], last: fx.Node) -> bool:

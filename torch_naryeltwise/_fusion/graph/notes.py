@@ -8,7 +8,6 @@ from torch import Tensor, fx
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 HALF_TYPES = FLOATS[:2]
-_PLAIN_VALUES = (int, float, complex, torch.Size)
 
 
 class TensorFacts(NamedTuple):
@@ -54,7 +53,7 @@ def notes(node: fx.Node) -> Notes:
 def note_result(node: fx.Node, result: Any) -> None:
     if not isinstance(result, Tensor):
         is_strides = type(result) is tuple and all(type(x) is int for x in result)
-        if is_strides or isinstance(result, _PLAIN_VALUES):
+        if is_strides or isinstance(result, (int, float, complex, torch.Size)):
             notes(node).value = result
     elif not (result.is_floating_point() or result.is_complex()):
         notes(node).is_discrete = True

@@ -186,6 +186,7 @@ _FUNCTIONAL: dict[object, Reader] = {
         {**dict.fromkeys(_STATISTICS, (None,)), "use_input_stats": [True], "momentum": ...},
         **_STATISTICS, **_AFFINE, use_input_stats=True, momentum=0.1, eps=1e-5),
     F.dropout: _dropout,
+    torch.Tensor.__pow__: _READERS["pow"],
     F.normalize: _with_options("normalize", {"out": [None]}, p=2.0, dim=1, eps=1e-12, out=None),
     F.interpolate: lambda input, size=None, scale_factor=None, mode="nearest", **flags:
         Op("upsample", (input,), {"sizes": (size, scale_factor)})

@@ -55,14 +55,11 @@ class Readers:
         conv = read(user, "conv")
         if conv and conv.operands == (node,) and floats(weight := conv.options["weight"]):
             return is_like_channels_last(layout_of(weight)) or user in self._any_layout
-        if name_of(user) == "mean" or (name_of(user) == "flatten" and _is_pooled(node)):
+        is_pooled = name_of(node).startswith("adaptive_") and math.prod(shape_of(node)[2:]) == 1
+        if name_of(user) == "mean" or (name_of(user) == "flatten" and is_pooled):
             return math.prod(shape_of(user)[2:]) == 1
         is_known = read(user, "activation", "add", "mul", "div", "cat", "identity", *CHANNEL_NORMS)
         return bool(is_known or _ANY_LAYOUT.fullmatch(name_of(user))) and user in self._any_layout
-
-
-def _is_pooled(node: fx.Node) -> bool:
-    return name_of(node).startswith("adaptive_") and math.prod(shape_of(node)[2:]) == 1
 
 
 def tensor_users(node: fx.Node) -> list[fx.Node]:

@@ -38,7 +38,7 @@ _SPELLINGS: tuple[tuple[Any, dict[str, Any], Pattern], ...] = (
 
 def find_activations(analysis: Analysis) -> None:
     for function, keywords, pattern in _SPELLINGS:
-        for found, calls in analysis.spellings(pattern, "mul", "div"):
+        for found, calls in analysis.spellings(pattern, "mul", "div", may_write=True):
             x, last = found["x"], calls[-1]
             # Autocast may widen a step, which the single activation would not. And that
             # activation's backward pass needs `x`, where the steps' may not.

@@ -35,7 +35,7 @@ def find_shortcuts(analysis: Analysis) -> None:
         widths = tuple(shape_of(x)[1] for x in parts) if analysis.target.may_stop else None
         condense(calls, add_to_first_channels, *parts, widths)
 
-    for found, calls in analysis.spellings(_PADDED, "add"):
+    for found, calls in analysis.spellings(_PADDED, "add", may_write=True):
         padded, zeros = found["padded"], found.get("zeros")
         amounts = [] if zeros else op_of(padded).options["pad"]
         is_behind = isinstance(amounts, (list, tuple)) and not any(value_of(amounts)[:-1])

@@ -99,10 +99,8 @@ class CudnnSite:
         """None unless cuDNN's result would have the sizes and the strides of the model's."""
         (batch, channels, *sides), (width, group_width, *kernel) = x[0], weight[0]
         stride, padding, dilation, groups = self._geometry
-        places = [
-            (sides[d] + 2 * padding[d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1
-            for d in (0, 1)
-        ]
+        room = [sides[d] + 2 * padding[d] - dilation[d] * (kernel[d] - 1) - 1 for d in (0, 1)]
+        places = [room[d] // stride[d] + 1 for d in (0, 1)]
         result = dense(torch.Size((batch, width, *places)), True)
         is_plain = (
             channels == group_width * groups

@@ -43,7 +43,8 @@ class Site:
     def __call__(self, *operands: Any) -> Any:
         given = tuple([(x.shape, x.stride()) for x in operands[: self._map_count]])
         layout = self._layouts.get(given) or self.layout(given)
-        if self._overwrites and given[0] == layout:
+        # A dispatch mode, such as a selective checkpoint's, may have kept the first map.
+        if self._overwrites and given[0] == layout and not torch._C._len_torch_dispatch_stack():
             return self._compute(operands, operands[0])
         if self._place is not None:
             return operands[-1].fill(self._place, layout, self._compute, operands[:-1])

@@ -17,11 +17,11 @@ from .structures import ATOMS
 CONTAINERS = (dict, list, set, deque, OrderedDict, defaultdict)
 
 # fmt: off
-# These call a function that they are given. If that is written in C too, Python tells no one.
+# These call a function or read an attribute that they are given, and Python tells no one.
 HIDING_CALLERS = set(map(id, [
     map, filter, defaultdict, functools.partial, functools.reduce, operator.methodcaller,
     itertools.accumulate, itertools.dropwhile, itertools.filterfalse, itertools.groupby,
-    itertools.starmap, itertools.takewhile,
+    itertools.starmap, itertools.takewhile, operator.attrgetter, getattr,
 ]))
 _HARMLESS_BUILTINS = {
     "abs", "all", "any", "callable", "chr", "divmod", "format", "getattr", "hasattr", "isinstance",

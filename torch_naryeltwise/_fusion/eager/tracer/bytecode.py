@@ -10,7 +10,6 @@ _Instructions = list[dis.Instruction]
 
 _SUBSCRIPT_STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
-_CONSTRUCTORS = ("__init__", "__post_init__")
 _BACK_DOORS = {"__dict__", "__setattr__", "__delattr__", "__globals__"}
 _BACK_DOORS |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
 # On a list, a set or a builtin, these run with no event that the watcher could see.
@@ -55,7 +54,7 @@ def _stores_to_self(code: CodeType, instructions: _Instructions) -> _Instruction
             return ()
         return instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
 
-    first = code.co_varnames[:1] if code.co_argcount and code.co_name not in _CONSTRUCTORS else ()
+    first = code.co_varnames[: min(code.co_argcount, 1)]
     if not first or any(x.opname[:4] != "LOAD" and first[0] in variables(x) for x in instructions):
         return []
     on_self = (x for load, x in pairwise(instructions) if variables(load)[-1:] == first)
@@ -67,15 +66,14 @@ def _obstacle(code: CodeType, instructions: _Instructions, operations: list[str]
     for instruction in instructions:
         verb, _, place = instruction.opname.partition("_")
         is_free = place == "DEREF" and instruction.argval in code.co_freevars
-        is_attribute = place == "ATTR" and code.co_name not in _CONSTRUCTORS
-        if verb in ("STORE", "DELETE") and (place == "GLOBAL" or is_free or is_attribute):
+        if verb in ("STORE", "DELETE") and (place in ("GLOBAL", "ATTR") or is_free):
             return f"may assign {instruction.argval}"
     # From Python 3.11 on, `with` has a handler too.
     handlers = operations.count("PUSH_EXC_INFO") - operations.count("WITH_EXCEPT_START")
     if handlers > 0 or "SETUP_FINALLY" in operations:
         return "has a try statement"
-    if "IMPORT_NAME" in operations:
-        return "has an import statement"
+    if "IMPORT_NAME" in operations or "MATCH_CLASS" in operations:
+        return "has an import statement" if "IMPORT_NAME" in operations else "matches a class"
     return next((f"uses {name}" for name in code.co_names if name in _BACK_DOORS), None)
 
 

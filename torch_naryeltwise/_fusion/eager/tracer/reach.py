@@ -6,6 +6,7 @@ It may find more than the code really reads, but not less.
 """
 
 import builtins
+import enum
 import functools
 import logging
 import operator
@@ -51,8 +52,8 @@ class Reach:
         self.containers: list[Any] = []  # that the code can write into
         self._storages: set[int] = set()
         self._seen: dict[int, object] = {}
-        # `Activation` is read by the wrappers, whose code is not examined.
-        self._names = {"forward", OWN_FORWARD, "parameters"}
+        # An `Activation` and an enum are read by code that is not examined.
+        self._names = {"forward", OWN_FORWARD, "parameters", "_value_"}
         self._has_computed_names = False
         self._behind_name: dict[str, list[object]] = defaultdict(list)
         self._behind_code: dict[int, list[Any]] = defaultdict(list)
@@ -81,7 +82,7 @@ class Reach:
             self._pending.append((namespace.get(name, vars(builtins).get(name)), name))
         names = list(summary.names)
         is_generated = code.co_filename.startswith("<eval_with_key>")  # torch.fx spells names out.
-        if {"getattr", "attrgetter", "__getattribute__"} & {*code.co_names} and not is_generated:
+        if {"getattr", "__getattribute__"} & {*code.co_names} and not is_generated:
             self._has_computed_names = True
             names += filter(self._is_named, self._behind_name)
         for name in names:
@@ -95,8 +96,8 @@ class Reach:
     def _search(self) -> None:
         while self._pending:
             value, label = self._pending.pop()
-            if label and id(value) in HIDING_CALLERS:
-                raise Untraceable(f"it uses {value.__name__}, which can call a function unseen")
+            if label not in ("", "getattr") and id(value) in HIDING_CALLERS:
+                raise Untraceable(f"it uses {value.__name__}, which can act unseen")
             if id(value) not in self._seen and not _is_stateless(type(value)):
                 self._seen[id(value)] = value
                 self._open(value, label)
@@ -142,10 +143,11 @@ class Reach:
             self._pending += ((item, label) for item in items)
         if type(value).__flags__ & _HEAP_TYPE:
             self._pending.append((type(value), ""))
-            for slot in _slots_of(type(value)):
+            for slot in ("__class__", *_slots_of(type(value))):
                 self.snapshot.add_attribute(value, slot)
                 self._add_named(slot, getattr(value, slot, None))
         if type(value).__dictoffset__:
+            self.snapshot.add_attribute(value, "__dict__")
             self._open_attributes(vars(value))
         if isinstance(value, types.SimpleNamespace):  # Its repr and its == read these unnamed.
             nested = (x for x in vars(value).values() if isinstance(x, (*CONTAINERS, type(value))))
@@ -183,7 +185,7 @@ class Reach:
     def _open_class(self, kind: type) -> None:
         if kind.__flags__ & _HEAP_TYPE and kind not in (nn.Module, Tensor):
             self.snapshot.add_container(vars(kind).values(), f"an attribute of {kind.__name__}")
-            self._pending += ((base, "") for base in kind.__bases__)
+            self._pending += ((base, "") for base in (*kind.__bases__, type(kind)))
             for name, value in vars(kind).items():
                 # Python calls special methods without their names.
                 if isinstance(value, (FunctionType, staticmethod, classmethod, property)):
@@ -214,9 +216,10 @@ class Reach:
         if isinstance(function, MethodType):
             self._pending += [(function.__func__, ""), (function.__self__, "a method's object")]
             return
-        self.snapshot.add_attribute(function, "__defaults__")
-        for defaults in (function.__defaults__, function.__kwdefaults__):
-            self._pending.append((defaults, "a default"))
+        self.snapshot.add_attribute(function, "__code__")  # Notebooks reload code in place.
+        for name in ("__defaults__", "__kwdefaults__"):
+            self.snapshot.add_attribute(function, name)
+            self._pending.append((getattr(function, name), "a default"))
         cells = function.__closure__ or ()
         for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
             for value in contents_of(cell):
@@ -238,6 +241,8 @@ class Reach:
 @_for_each_class
 def _is_stateless(kind: type) -> bool:
     home = "" if issubclass(kind, nn.Module) else kind.__module__
+    if issubclass(kind, (str, int, float)) and kind.__dictoffset__:
+        return issubclass(kind, enum.Enum)
     is_annotation = home == "types" and kind.__name__ in ("GenericAlias", "UnionType")
     return issubclass(kind, _STATELESS) or is_annotation or f"{home}.".startswith(_IGNORED_HOMES)
 

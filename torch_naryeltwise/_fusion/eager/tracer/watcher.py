@@ -151,8 +151,9 @@ class Watcher:
         code = frame.f_code
         if name := summarize(code).assigned_to_self:
             owner = frame.f_locals[code.co_varnames[0]]
-            setter: object = type(owner).__setattr__
-            if setter is not nn.Module.__setattr__ or owner not in self.reach:
+            is_shown = getattr(type(owner), "__setattr__", None) is nn.Module.__setattr__
+            is_being_made = code.co_name in ("__init__", "__post_init__")
+            if not (is_shown if owner in self.reach else is_being_made):
                 raise Untraceable(f"{code.co_name} may assign {name}")
 
     def _enter_module(self, module: nn.Module) -> None:
