@@ -63,7 +63,7 @@ def main() -> None:
     eager.to(DEVICE, memory_format=torch.channels_last)
     compiled = copy.deepcopy(eager)
 
-    compiled.compile(backend="naryeltwise")
+    compiled.compile(backend="naryeltwise", mode="reduce-overhead" if DEVICE == "cuda" else None)
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()

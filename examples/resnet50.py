@@ -30,7 +30,7 @@ def main() -> None:
         model.to("cuda", torch.float16, memory_format=torch.channels_last)
         images = images.to("cuda", torch.float16, memory_format=torch.channels_last)
 
-    fused = ne.fuse(model, (images[:1],), cuda_graphs=True)
+    fused = ne.fuse(model, (images[:1],))
 
     print(ne.explain(fused), end="\n\n")
     labels = timm.data.ImageNetInfo()

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from emulated_cuda import emulate, use_gpu_rules
+from emulated_cuda import count_replays, use_gpu_rules
 
 from torch_naryeltwise import _C
-from torch_naryeltwise._fusion.replay import device_queue
 
 
 def pytest_addoption(parser):
@@ -64,12 +63,7 @@ def exact_convolutions():
 @pytest.fixture
 def launched(device, monkeypatch, exact_convolutions):
     """Gives a list, which grows by one with each replay."""
-    if device == "cpu":
-        emulate(monkeypatch)
-    graph, seen = device_queue.cuda.CUDAGraph, []
-    replay = graph.replay
-    monkeypatch.setattr(graph, "replay", lambda self: (seen.append(None), replay(self)))
-    return seen
+    return count_replays(monkeypatch, device)
 
 
 @pytest.fixture(autouse=True)

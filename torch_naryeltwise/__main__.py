@@ -99,7 +99,7 @@ def _fuse_a_model(device: str, dtype: torch.dtype) -> None:
     x = torch.randn(1, 56, 56, 24, device=device, dtype=dtype).permute(0, 3, 1, 2)
     exact = copy.deepcopy(model).double()(x.double())
     eager, start = _microseconds(model, [x]), time.perf_counter()
-    fused = ne.fuse(model, (x,), cuda_graphs=True)
+    fused = ne.fuse(model, (x,))
     seconds = time.perf_counter() - start
     tolerance = 50 * torch.finfo(dtype).eps
     torch.testing.assert_close(fused(x), exact.to(dtype), rtol=tolerance, atol=tolerance)

@@ -1,5 +1,6 @@
 """Gives each case a fresh process. Several may compile at once, but only one is timed at a time."""
 
+import math
 import multiprocessing
 import os
 import traceback
@@ -19,7 +20,7 @@ def measure_each(
     measure: Callable[[Case, Alone], Result], cases: Sequence[Case], jobs: int
 ) -> dict[Case, Result]:
     if jobs > 1:  # Each process would start a compiler for every core.
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max((os.cpu_count() or 1) // jobs, 1))
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(math.ceil((os.cpu_count() or 1) / jobs))
     context = multiprocessing.get_context("spawn")
     results: dict[Case, Result] = {}
     for first in range(0, len(cases), jobs):

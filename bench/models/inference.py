@@ -85,9 +85,9 @@ def measure(case: tuple[str, int], alone: Alone, options: argparse.Namespace) ->
         readiness[f"{who} ready, s"] = time.perf_counter() - start
 
     with alone():
-        get_ready("ours", partial(ne.fuse, uncalled, (inputs[1],), cuda_graphs=True))
-    if device != "cpu":
-        contenders["ours without graphs"] = ne.fuse(model, (inputs[1],))
+        get_ready("ours", partial(ne.fuse, uncalled, (inputs[1],)))
+    for setting in (True, False) if options.cuda_graphs else ():
+        contenders[f"cuda_graphs={setting}"] = ne.fuse(model, (inputs[1],), cuda_graphs=setting)
     if not options.no_inductor:
         get_ready("Inductor", partial(inductor, model, inputs[1]))
     if case[0] == DETECTOR:
@@ -135,6 +135,7 @@ def main() -> None:
         extras=[*MORE_PATTERNS, DETECTOR],
         has_jobs=True,
         no_inductor="skip its compile time",
+        cuda_graphs="also time `fuse` with both values of that option",
         folded="also time eager with folded batch norms, and count the calls that `fuse` leaves",
         growth="only time `fuse` itself, on models of growing depth",
     )

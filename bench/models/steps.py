@@ -1,16 +1,19 @@
-"""Checks and times a training step through the back end, against eager PyTorch and Inductor."""
+"""Checks and times a training step through the back end, against eager PyTorch and Inductor.
+
+On a GPU, both compilers have mode="reduce-overhead".
+"""
 
 import copy
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.profiler import ProfilerActivity, profile
 
 from ..harness.options import parse_options
 from ..harness.processes import Alone, measure_each
@@ -18,16 +21,16 @@ from ..harness.report import Figures, Report
 
 MODELS = ["resnet50", "efficientnet_b0", "cs3darknet_m", "mobilenetv3_large_100", "convnext_tiny"]
 BACKENDS = {"ours": "naryeltwise", "eager": None, "Inductor": "inductor"}
-GPU_BATCH, CPU_BATCH = 128, 8
-ROUNDS = 5
+WITHOUT_MODE = "ours without the mode"
+GPU_BATCHES, CPU_BATCHES = (32, 128), (8,)
+ROUNDS, STEPS_TO_A_REPLAY = 5, 3
 
 Step = Callable[[], Tensor]
 
 
-def make_steps(name: str, device: str, contenders: list[str]) -> dict[str, Step]:
+def make_steps(name: str, batch: int, device: str, contenders: list[str]) -> dict[str, Step]:
     """Forward and backward in channels_last, and on a GPU under bfloat16 autocast."""
     torch.manual_seed(0)
-    batch = CPU_BATCH if device == "cpu" else GPU_BATCH
     original = timm.create_model(name).to(device, memory_format=torch.channels_last)
     images = torch.randn(batch, 224, 224, 3, device=device).permute(0, 3, 1, 2)
     labels = torch.randint(1000, (batch,), device=device)
@@ -41,8 +44,9 @@ def make_steps(name: str, device: str, contenders: list[str]) -> dict[str, Step]
 
     models = {who: copy.deepcopy(original) for who in contenders}
     for who, model in models.items():
-        if BACKENDS[who]:
-            model.compile(backend=BACKENDS[who], dynamic=False)
+        if backend := BACKENDS["ours" if who == WITHOUT_MODE else who]:
+            mode = None if device == "cpu" or who == WITHOUT_MODE else "reduce-overhead"
+            model.compile(backend=backend, mode=mode, dynamic=False)
     return {who: partial(step, model) for who, model in models.items()}
 
 
@@ -52,56 +56,69 @@ def wall_seconds(step: Step, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def kernel_microseconds(step: Step) -> dict[str, float]:
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        wall_seconds(step, 2)
-    return {event.key: event.device_time_total / 2 for event in profiler.key_averages()}
-
-
-def peak_megabytes(step: Step) -> float:
-    """Above what is held between steps, which includes the other contenders' models."""
+def reserved_megabytes(step: Step, count: int) -> float:
+    """The most that these steps add to the memory that PyTorch holds, with that of CUDA graphs."""
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    # The allocator rounds its blocks up by amounts that depend on what ran before.
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    step()
-    return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
+    before = torch.cuda.memory_reserved()
+    wall_seconds(step, count)
+    return (torch.cuda.max_memory_reserved() - before) / 2**20
 
 
-def measure(name: str, alone: Alone, device: str, contenders: list[str]) -> dict[str, Figures]:
+def measure(
+    case: tuple[str, int], alone: Alone, device: str, contenders: list[str]
+) -> dict[str, Figures]:
     torch.compiler.config.force_disable_caches = True
-    steps = make_steps(name, device, contenders)
+    steps = make_steps(*case, device, contenders)
     expected = float(steps["eager"]())  # This also loads the convolutions' kernels.
+    torch.cuda.empty_cache()
+    ready: Figures = {}
+    peaks: Figures = {}
+
+    def get_ready(who: str) -> None:
+        start = time.perf_counter()
+        if device == "cpu":
+            steps[who]()
+        else:
+            peaks[f"{who}, MiB"] = reserved_megabytes(steps[who], STEPS_TO_A_REPLAY)
+        ready[f"{who}, s"] = time.perf_counter() - start
+
     with alone():
-        first = {"ours, s": wall_seconds(steps["ours"], 1)}
+        get_ready("ours")
     if "Inductor" in steps:
-        first["Inductor, s"] = wall_seconds(steps["Inductor"], 1)
+        get_ready("Inductor")
     with alone():
-        return {"first step": first, **compare(steps, device, expected)}
+        for who in (x for x in steps if x not in ("ours", "Inductor")):
+            get_ready(who)
+        tables = {"wall time": compare(steps, device, expected), "ready": ready, "peak": peaks}
+        steps.clear()
+        torch.compiler.reset()
+        torch.cuda.empty_cache()  # The other processes need the room.
+    return {title: figures for title, figures in tables.items() if figures}
 
 
-def compare(steps: dict[str, Step], device: str, expected: float) -> dict[str, Figures]:
+def compare(steps: dict[str, Step], device: str, expected: float) -> Figures:
     for who, step in steps.items():
         if not abs(float(step()) - expected) < 0.01 * expected:
             raise AssertionError(f"the loss of {who} is not eager's")
     count = 1 if device == "cpu" else 4
     rounds = [[wall_seconds(step, count) for step in steps.values()] for _ in range(ROUNDS)]
     wall = [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
-    tables = {"wall time": dict(zip(steps, wall, strict=True))}
-    if device != "cpu":
-        tables["GPU time"] = {w: sum(kernel_microseconds(s).values()) for w, s in steps.items()}
-        tables["peak"] = {f"{who}, MiB": peak_megabytes(step) for who, step in steps.items()}
-    return tables
+    return dict(zip(steps, wall, strict=True))
 
 
 def main() -> None:
     options = parse_options(__doc__, MODELS, has_jobs=True, no_inductor="skip its compile time")
     contenders = [who for who in BACKENDS if not (options.no_inductor and who == "Inductor")]
+    contenders += [WITHOUT_MODE] * (options.device != "cpu")
+    batches = CPU_BATCHES if options.device == "cpu" else GPU_BATCHES
+    cases = [(name, batch) for batch in batches for name in options.cases]
     report = Report(options, "steps")
     tables = partial(measure, device=options.device, contenders=contenders)
-    results = measure_each(tables, options.cases, options.jobs)
-    for title in results[options.cases[0]]:
-        rows = {name: result[title] for name, result in results.items()}
-        report.add_table(title, options.cases, rows.__getitem__)
+    results = measure_each(tables, cases, options.jobs)
+    for title, batch in product(results[cases[0]], batches):
+        rows = {name: results[name, batch][title] for name in options.cases}
+        report.add_table(f"batch {batch}: {title}", options.cases, rows.__getitem__)
 
 
 if __name__ == "__main__":

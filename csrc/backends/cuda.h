@@ -27,6 +27,15 @@ void run(const DerivationPlan& plan, at::Device device);
 // thousands, the same bytes are handed out again.
 uint8_t* next_host_flag(at::Device device);
 
+// A CUDA graph. All three functions work on the device's current stream.
+struct Graph {
+  std::shared_ptr<void> executable;
+  at::Device device;
+};
+void begin_capture(at::Device device);
+Graph end_capture(at::Device device);
+void replay(const Graph& graph);
+
 // These compute nothing and return false where another way is faster. The first does both forward
 // passes in one launch.
 bool try_to_run(const ChannelNormPlan& plan, at::Device device);

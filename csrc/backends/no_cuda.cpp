@@ -22,6 +22,9 @@ at::Tensor run(const RowNormPlan&, at::Device) { refuse(); }
 void run(const WindowPoolPlan&, at::Device) { refuse(); }
 void run(const DerivationPlan&, at::Device) { refuse(); }
 uint8_t* next_host_flag(at::Device) { refuse(); }
+void begin_capture(at::Device) { refuse(); }
+Graph end_capture(at::Device) { refuse(); }
+void replay(const Graph&) { refuse(); }
 bool try_to_run(const ChannelNormPlan&, at::Device) { refuse(); }
 bool try_to_run(const MapMeanPlan&, at::Device) { refuse(); }
 std::optional<PartialSums> run(const ElementwiseGradientPlan&, const at::Tensor&) { refuse(); }

@@ -6,6 +6,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "backends/cpu.h"
+#include "backends/cuda.h"
 #include "cuda/common/direct.h"
 #include "dispatch/layout.h"
 #include "expression/eltwise_table.h"
@@ -276,6 +277,10 @@ PYBIND11_MODULE(_C, m) {
   m.def("dense_layout", standard_layout);
   m.def("is_like_channels_last", is_like_channels_last);
   m.def("prefer_direct_kernels", [](bool wanted) { cuda::prefers_direct_kernels = wanted; });
+  py::class_<cuda::Graph>(m, "CudaGraph", py::module_local())
+      .def("replay", torch::wrap_pybind_function_no_gil(cuda::replay));
+  m.def("begin_capture", torch::wrap_pybind_function(cuda::begin_capture));
+  m.def("end_capture", torch::wrap_pybind_function_no_gil(cuda::end_capture));
   define_derivation(m);
   define_snapshot(m);
 }

@@ -43,6 +43,33 @@ bool holds_mapping(PyObject* record) {
   return true;
 }
 
+// A model has a thousand dicts, so they are compared only when their stamp has changed. That
+// happens at any change to one of them, and may happen at other times.
+#if PY_VERSION_HEX >= 0x030C0000
+uint64_t changes_to_watched_dicts = 0;
+
+int count_change(PyDict_WatchEvent, PyObject*, PyObject*, PyObject*) {
+  ++changes_to_watched_dicts;
+  return 0;
+}
+
+void watch_dict(const py::dict& dict) {
+  static const int watcher = PyDict_AddWatcher(count_change);
+  if (watcher < 0 || PyDict_Watch(watcher, dict.ptr()) != 0) throw py::error_already_set();
+}
+
+uint64_t stamp_of(const py::list&) { return changes_to_watched_dicts; }
+#else
+void watch_dict(const py::dict&) {}
+
+uint64_t stamp_of(const py::list& mappings) {
+  uint64_t sum = 0;
+  for (const py::handle record : mappings)
+    sum += reinterpret_cast<PyDictObject*>(field(record.ptr(), 0))->ma_version_tag;
+  return sum;
+}
+#endif
+
 // The record is (iterable, its items).
 bool holds_sequence(PyObject* record) {
   const py::tuple found(py::reinterpret_borrow<py::object>(field(record, 0)));
@@ -100,8 +127,8 @@ py::capsule tensor_state(py::handle tensor) {
 
 // The record is (weak reference, the class of its object).
 bool holds_class(PyObject* record) {
-  const py::object found = py::handle(field(record, 0))();
-  return py::type::handle_of(found).ptr() == field(record, 1);
+  PyObject* const found = reinterpret_cast<PyWeakReference*>(field(record, 0))->wr_object;
+  return reinterpret_cast<PyObject*>(Py_TYPE(found)) == field(record, 1);
 }
 
 // The record is (tensor, its tensor_state).
@@ -117,11 +144,18 @@ bool any_requires_grad(const py::tuple& tensors) {
                      [](py::handle tensor) { return unpack_tensor(tensor.ptr()).requires_grad(); });
 }
 
-uint64_t hash_addresses(const py::tuple& tensors) {
+// It changes with anything but their values.
+uint64_t fingerprint(const py::tuple& tensors) {
   uint64_t hash = 0;
-  for (const py::handle tensor : tensors) {
-    const void* const address = unpack_tensor(tensor.ptr()).const_data_ptr();
-    hash = c10::twang_mix64(hash ^ reinterpret_cast<uintptr_t>(address));
+  for (const py::handle item : tensors) {
+    const at::Tensor& tensor = unpack_tensor(item.ptr());
+    uint64_t own = tensor.key_set().raw_repr();
+    const auto mix = [&](uint64_t part) { own = own * 0x9E3779B97F4A7C15 + part; };
+    mix(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()));
+    mix(static_cast<uint64_t>(tensor.scalar_type()) * 2 + tensor.requires_grad());
+    for (const int64_t size : tensor.sizes()) mix(size);
+    for (const int64_t stride : tensor.strides()) mix(stride);
+    hash = c10::twang_mix64(hash ^ own);
   }
   return hash;
 }
@@ -207,9 +241,11 @@ py::object call_unwatched(const py::function& function, const py::args& argument
 
 void define_snapshot(py::module_& module) {
   module.def("tensor_state", tensor_state);
+  module.def("watch_dict", watch_dict);
+  module.def("stamp_of", stamp_of);
   module.def("first_change", first_change);
   module.def("any_requires_grad", any_requires_grad);
-  module.def("hash_addresses", hash_addresses);
+  module.def("fingerprint", fingerprint);
   module.def("sum_versions", sum_versions);
   module.def("call_isolated", call_isolated);
   module.def("call_unwatched", call_unwatched);

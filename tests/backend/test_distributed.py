@@ -1,10 +1,12 @@
 """Two local gloo processes."""
 
 import formulas
+import pytest
 import torch
 import torch.distributed as dist
 from calls import CALLS
 from compiling import assert_same_step, logged_tables, sites_in, step
+from emulated_cuda import count_replays
 from fusing import Parts, images
 from networks import twins
 from torch.distributed.fsdp import fully_shard
@@ -104,17 +106,19 @@ def back_end(rank):
             fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
         return model
 
+    launched = count_replays(pytest.MonkeyPatch(), "cpu")
     for wrap in (replicated, sharded):
         eager, twin = wrap(blocks()), wrap(blocks())
         torch.manual_seed(rank)
         with logged_tables() as tables:
-            twin.compile(backend="naryeltwise")
-            for x in images(batch=6).chunk(2):
+            twin.compile(backend="naryeltwise", mode="reduce-overhead")
+            for x in images(batch=9).chunk(3):
                 found, expected = (
                     tree_map_only(DTensor, DTensor.full_tensor, step(m, x)) for m in (twin, eager)
                 )
                 assert_same_step(found, expected, 1e-4)
         assert len(tables) > 1 and sites_in(tables)["batch_norm"] >= 2
+        assert len(launched) >= 4 or wrap is sharded, tables
 
 
 def network_of_maps(m, x):

@@ -112,6 +112,17 @@ def test_frozen_layers(model, device):
     assert check_training(model, images(device))["batch_norm"] == 2
 
 
+def test_a_frozen_model_that_is_thawed(model, device):
+    twin, x = compiled_copy(model.eval().requires_grad_(False)), images(device)
+    twin(x), twin(x)
+    for contender in (twin, model.double()):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            contender.requires_grad_(True)(x.to(contender.gamma)).square().sum().backward()
+    torch.testing.assert_close(
+        twin.bn.weight.grad, model.bn.weight.grad.float(), rtol=1e-3, atol=1e-3
+    )
+
+
 def test_a_cumulative_average(model, device):
     model.bn.momentum = None
     assert check_training(model, *(images(device) + i for i in range(3)))["batch_norm"] == 1

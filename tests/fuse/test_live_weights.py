@@ -19,7 +19,7 @@ from torch.optim import swa_utils
 import torch_naryeltwise as ne
 from bench.models.zoo import randomize
 from torch_naryeltwise._fusion.eager import graph
-from torch_naryeltwise._fusion.replay import device_queue
+from torch_naryeltwise._fusion.replay.gpu import Gpu
 
 pytestmark = pytest.mark.usefixtures("gpu_rules")
 NHWC = torch.channels_last
@@ -29,11 +29,9 @@ NHWC = torch.channels_last
 def counts(launched, monkeypatch):
     """Gives a function that tells the numbers of traces, captures and replays so far."""
     traces, captures = [], []
-    trace, capture = graph.trace, device_queue.DeviceQueue.capture
+    trace, capture = graph.trace, Gpu.capture
     monkeypatch.setattr(graph, "trace", lambda *call: (traces.append(1), trace(*call))[1])
-    monkeypatch.setattr(
-        device_queue.DeviceQueue, "capture", lambda *call: (captures.append(1), capture(*call))[1]
-    )
+    monkeypatch.setattr(Gpu, "capture", lambda *call: (captures.append(1), capture(*call))[1])
     return lambda: (len(traces), len(captures), len(launched))
 
 
@@ -94,7 +92,7 @@ def test_a_write_costs_no_trace_and_no_capture(write, cuda_graphs, device, count
         write(fused), write(model)
         assert not torch.allclose(fused(x), before)
         assert_same_answers(fused, model, x, 1e-4)
-    assert counts() == ((1, 1, 7) if cuda_graphs else (1, 0, 0))
+    assert counts() == ((1, 1, 6) if cuda_graphs else (1, 0, 0))
     assert "fell back" not in ne.explain(fused)
 
 
@@ -109,7 +107,7 @@ def test_weights_that_are_given_other_memory(cuda_graphs, device, counts):
         for _ in range(3):
             vector_to_parameters(vector.mul_(0.9).clone(), model.parameters())
             assert_same_answers(fused, model, x)
-    assert counts() == ((1, 3, 5) if cuda_graphs else (1, 0, 0))
+    assert counts() == ((1, 3, 2) if cuda_graphs else (1, 0, 0))
 
 
 def test_weights_that_move_before_each_call_are_not_captured_each_time(device, counts):

@@ -1,4 +1,4 @@
-"""`fuse(cuda_graphs=True)`. The CPU's cases run on an emulation of CUDA graphs."""
+"""The replays of `fuse`. The CPU's cases run on an emulation of CUDA graphs."""
 
 import copy
 import gc
@@ -20,7 +20,8 @@ import torch_naryeltwise as ne
 from bench.models.zoo import MODELS, randomize
 from fuse.test_drawn import check as check_drawn_model
 from torch_naryeltwise._fusion.eager.tracer import host_work
-from torch_naryeltwise._fusion.replay import device_queue, replays
+from torch_naryeltwise._fusion.replay import catalog
+from torch_naryeltwise._fusion.replay import gpu as gpus
 
 
 class Function(nn.Module):
@@ -57,7 +58,7 @@ def test_later_calls_leave_a_result_alone(device, launched):
     a, b = f(full(1, device)), f(full(5, device))
     c = f(a)
     assert [y.tolist() for y in (a, b, c)] == [[3] * 4, [11] * 4, [7] * 4]
-    assert len(launched) == 4 and "replayed in" in ne.explain(f)
+    assert len(launched) == 3 and "replayed in" in ne.explain(f)
 
 
 def test_the_number_of_graphs_and_their_memory_level_off(device, launched):
@@ -67,8 +68,8 @@ def test_the_number_of_graphs_and_their_memory_level_off(device, launched):
             for _ in range(repeats):
                 assert f(full(width, device, width)).tolist() == [2 * width + 1] * width
         reserved.append(torch.cuda.memory_reserved() if device == "cuda" else 0)
-        count = len(device_queue.queue_of(full(0, device).device)._graphs_in_pool)
-        assert device == "cuda" or count == (1 if repeats == 1 else replays.MOST_REPLAYS)
+        count = len(gpus.gpu_of(full(0, device).device).pools.requested.graphs)
+        assert device == "cuda" or count == (1 if repeats == 1 else catalog.MOST_REPLAYS)
     assert reserved[1] <= reserved[0] and reserved[3] <= reserved[2]
     assert "further sizes are not replayed" in ne.explain(f)
 
@@ -84,7 +85,7 @@ def test_threads_with_streams_of_their_own(device, launched):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [[1], [3], [5], [7]]
-    assert len(launched) >= 200
+    assert len(launched) >= 190
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -92,8 +93,9 @@ def test_new_weights(assign, device, launched):
     model, other, x = Parts(network).to(device), Parts(network).to(device), images(device)
     fused = ne.fuse(model, (x,), cuda_graphs=True)
     fused.load_state_dict(other.state_dict(), assign=assign)
-    assert_same_answers(fused, other, x)
-    assert len(launched) == 2
+    for _ in range(2):
+        assert_same_answers(fused, other, x)
+    assert len(launched) == (1 if assign else 2)
 
 
 def test_copies_pickles_and_conversions_go_on_replaying(device, launched):
@@ -104,18 +106,20 @@ def test_copies_pickles_and_conversions_go_on_replaying(device, launched):
     file.seek(0)
     for twin in (torch.load(file, weights_only=False), copy.deepcopy(fused)):
         launched.clear()
-        assert_same_answers(twin, model.to(device), images(device))
+        for _ in range(2):
+            assert_same_answers(twin, model.to(device), images(device))
         assert launched
-    assert_same_answers(fused.double(), model, images(device).double(), 1e-12)
+    for _ in range(2):
+        assert_same_answers(fused.double(), model, images(device).double(), 1e-12)
     assert len(launched) == 2
 
 
 def test_a_model_frees_its_graphs(device, launched):
     gc.collect()
-    queue = device_queue.queue_of(images(device).device)
-    before = set(map(id, queue._graphs_in_pool))
+    pool = gpus.gpu_of(images(device).device).pools.requested
+    before = set(map(id, pool.graphs))
     fused = ne.fuse(Parts(network).to(device), (images(device),), cuda_graphs=True)
-    (graph,) = (weakref.ref(x) for x in queue._graphs_in_pool if id(x) not in before)
+    (graph,) = (weakref.ref(x) for x in pool.graphs if id(x) not in before)
     del fused
     gc.collect()
     assert graph() is None
@@ -129,7 +133,7 @@ def test_inputs_are_changed_as_the_model_changes_them(device, launched):
     x, y = full(1, device), full(10, device)
     result, same = f(x, y)
     assert (result.tolist(), x.tolist(), y._version) == ([15] * 4, [2] * 4, 0)
-    assert same is x and len(launched) == 2
+    assert same is x and len(launched) == 1
     both = full(1, device, 5)  # The write into one half shows in the other.
     assert f(both[:4], both[1:])[0].tolist() == [7, 7, 7, 6]
 
@@ -142,7 +146,7 @@ def test_results_share_memory_as_the_models_do(device, launched):
     f = replayed(function, full(0, device, 6))
     x = torch.arange(8.0, device=device)[2:]
     first, _ = f(x), f(x * 0)
-    assert len(launched) == 3 and first["width"] == 6
+    assert len(launched) == 2 and first["width"] == 6
     assert first["column"].tolist() == [7, 13] and first["column"].stride() == (3,)
     first["y"].zero_(), first["tail"].zero_()
     assert first["column"].tolist() == [0, 0] and x.tolist() == [2, 3, 0, 0, 0, 0]
@@ -165,13 +169,13 @@ def test_views_as_inputs(lay_out, device, launched):
         expected = copy.deepcopy(model).double()(x.double()).float()
         torch.testing.assert_close(fused(x), expected, rtol=2e-5, atol=2e-5)
         assert fused(x).stride() == model(x).stride()
-    assert len(launched) == 6
+    assert len(launched) == 4
 
 
 def test_numbers_are_not_frozen(device, launched):
     f = replayed(lambda m, x, k: 1 / (x * k), full(1, device), 2.0)
-    found = [f(full(1, device), k)[0].item() for k in (2.0, 4.0, 4.0, 0.0, 0.0, -0.0, -0.0, 2.0)]
-    assert found == [0.5, 0.25, 0.25, torch.inf, torch.inf, -torch.inf, -torch.inf, 0.5]
+    found = [f(full(1, device), k)[0].item() for k in [*[2.0, 4.0, 0.0, -0.0] * 3]]
+    assert found == [0.5, 0.25, torch.inf, -torch.inf] * 3 and len(launched) == 6
 
 
 def test_autocast_and_inference_mode(device, launched):
@@ -185,7 +189,7 @@ def test_autocast_and_inference_mode(device, launched):
             assert torch.is_autocast_cache_enabled()
         assert (found.dtype, found.is_inference()) == (expected.dtype, expected.is_inference())
         assert (found - expected).norm() < 0.02 * expected.norm()
-    assert len(launched) == 4
+    assert len(launched) == 2
 
 
 def test_other_settings_and_tensor_modes_get_no_old_replay(device, launched):
@@ -193,7 +197,7 @@ def test_other_settings_and_tensor_modes_get_no_old_replay(device, launched):
     fused = ne.fuse(Parts(network).to(device), (x,), cuda_graphs=True)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         fused(x)
-    assert sums_in(fused, x) == 2 and len(launched) == 1
+    assert sums_in(fused, x) == 2 and not launched
 
 
 def deep():
@@ -234,7 +238,7 @@ def test_the_parts_around_a_hook_are_replayed(device, launched):
     launched.clear()
     for _ in range(3):
         assert_same_answers(fused, model, images(device))
-    assert len(calls) == len(launched) == 3
+    assert (len(calls), len(launched)) == (3, 2)
 
 
 def test_a_failed_capture_leaves_all_else_working(device, launched, monkeypatch):
@@ -253,7 +257,7 @@ def test_models(name, device, launched):
     x = x.to(device, memory_format=torch.channels_last)
     fused = ne.fuse(model, (torch.zeros_like(x),), cuda_graphs=True)
     assert_same_answers(fused, model, x, 1e-3)
-    assert len(launched) == 2
+    assert len(launched) == 1
 
 
 def test_attention(device, launched):
@@ -261,21 +265,21 @@ def test_attention(device, launched):
     model = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=2).to(device).eval()
     fused = ne.fuse(model, (torch.zeros_like(x),), cuda_graphs=True)
     assert_same_answers(fused, model, x)
-    assert len(launched) == 2
+    assert len(launched) == 1
 
 
 def test_drawn_models(device, launched, monkeypatch):
     monkeypatch.setattr(ne, "fuse", partial(ne.fuse, cuda_graphs=True))
     for seed in range(60):
         check_drawn_model(seed, device)
-    assert len(launched) > 60
+    assert len(launched) > 40
 
 
 def test_torch_compile_gets_the_models_own_code(device, launched):
     model = Parts(network).to(device)
     fused = ne.fuse(model, (images(device),), cuda_graphs=True)
     assert_same_answers(torch.compile(fused, backend="aot_eager"), model, images(device))
-    assert len(launched) == 1
+    assert not launched
 
 
 def test_the_callers_own_capture(gpu):
@@ -296,17 +300,12 @@ def test_it_has_no_effect_on_the_cpu():
     model = Parts(network)
     fused = ne.fuse(model, (images(),), cuda_graphs=True)
     assert ne.explain(fused) == ne.explain(ne.fuse(model, (images(),)))
-    with pytest.raises(TypeError, match="cuda_graphs must be True or False, but got str"):
+    with pytest.raises(TypeError, match="cuda_graphs must be None, True or False, but got str"):
         ne.fuse(model, (images(),), cuda_graphs="no")
 
 
-def test_explain_gives_advice(device, launched):
-    def advice(model, x, **options):
-        text = ne.explain(ne.fuse(model, (x,), **options))
-        return "torch.channels_last" in text, "cuda_graphs=True" in text
-
+def test_explain_gives_advice(device):
     model, x = Parts(network).to(device), images(device)
-    assert advice(model, x) == (True, True)
+    assert "torch.channels_last" in ne.explain(ne.fuse(model, (x,)))
     model, x = (part.to(memory_format=torch.channels_last) for part in (model, x))
-    assert advice(model, x, cuda_graphs=True) == (False, False)
-    assert advice(Function(affine), full(1, device, 2**23)) == (False, False)
+    assert "torch.channels_last" not in ne.explain(ne.fuse(model, (x,)))

@@ -26,7 +26,7 @@ def logged_tables():
 def sites_in(tables):
     """How often each of this package's ops was put into the graphs."""
     counts = Counter()
-    for table in tables:
+    for table in (x for x in tables if "skipped" in x):
         for count, name in re.findall(r"[(,] ?(\d+) (?!skipped)(\w+)", table.splitlines()[-1]):
             counts[name] += int(count)
     return dict(counts)

@@ -4,23 +4,26 @@ Like the real ones, a graph runs no Python of the model again, and writes to fix
 """
 
 import threading
+import weakref
+from collections import defaultdict
 from contextlib import nullcontext
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
+    _disable_current_modes,
     _get_current_dispatch_mode,
     _pop_mode,
     _push_mode,
 )
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_naryeltwise import _C
 from torch_naryeltwise._fusion.graph.analysis import Target
-from torch_naryeltwise._fusion.replay import device_queue, replays
+from torch_naryeltwise._fusion.replay import gpu
+from torch_naryeltwise._fusion.replay.memory import borrowed
 
 
 def use_gpu_rules(monkeypatch, device):
@@ -37,61 +40,139 @@ def use_gpu_rules(monkeypatch, device):
 
 
 class Graph(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.is_cancelled = [], False
+    """A capture runs the calls, to get their results' sizes, and then undoes their effects."""
 
-    def capture_begin(self, pool=None, capture_error_mode="global"):
-        assert capture_error_mode == "thread_local"
+    def __init__(self, may_draw=True):
+        super().__init__()
+        self.calls, self.memory, self.backups = [], {}, {}
+        self.may_draw, self.is_cancelled = may_draw, False
+
+    def capture_begin(self, pool=None, capture_error_mode=None):
+        self.random_state = torch.get_rng_state()
+        _GRAPHS[pool].add(self)
         _push_mode(self)
 
     def capture_end(self):
         _pop_mode()
+        torch.set_rng_state(self.random_state)
+        for memory, backup in self.backups.values():
+            memory.copy_(backup)
+        self.backups = {}
         if self.is_cancelled:
             raise RuntimeError("operation failed due to a previous error during capture")
+        return self
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.is_cancelled |= func.overloadpacket.__name__ in ("nonzero", "_local_scalar_dense")
+        name = func.overloadpacket.__name__
+        self.is_cancelled |= name in ("nonzero", "_local_scalar_dense")
+        is_draw = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name
+        if is_draw and not self.may_draw:
+            raise RuntimeError("the generator is not in capture mode")
+        for memory in _memories_of((args, kwargs)):
+            if memory.data_ptr() not in (*self.memory, *self.backups):
+                self.backups[memory.data_ptr()] = _unowned(memory), memory.clone()
         result = func(*args, **kwargs or {})
-        if not (func.is_view or torch.Tag.inplace_view in func.tags):
-            self.calls.append((func, args, kwargs or {}, result))
+        for memory in _memories_of(result):
+            if memory.data_ptr() not in self.backups:
+                self.memory[memory.data_ptr()] = memory
+        if not (func.is_view or torch.Tag.inplace_view in func.tags or "empty" in name):
+            self.add(func, args, kwargs or {}, result)
         return result
+
+    def add(self, *call):
+        """A real graph has only addresses, and keeps neither weights nor autograd's nodes alive."""
+        self.calls.append(tree_map_only(torch.Tensor, _address_of, call))
+        self.memory |= {x.data_ptr(): x for x in _memories_of(call[1:]) if x.nbytes() <= 8}
 
     def replay(self):
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             for func, args, kwargs, result in self.calls:
                 pairs = zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True)
                 for fixed, found in pairs:
-                    if isinstance(fixed, torch.Tensor) and fixed is not found:
+                    if isinstance(fixed, torch.Tensor) and fixed.data_ptr() != found.data_ptr():
                         fixed.copy_(found)
+
+
+_GRAPHS = defaultdict(weakref.WeakSet)  # by their pool
+
+
+def _memories_of(values):
+    tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and not x.is_meta)
+    return [x.untyped_storage() for x in tensors]
+
+
+def _unowned(memory):
+    place = memory.data_ptr(), memory.device, memory.nbytes()
+    return torch._C._construct_storage_from_data_pointer(*place)
+
+
+def _address_of(x):
+    with _disable_current_modes():
+        return x if x.is_meta else borrowed(x)
 
 
 def _derive(kernel, *weights, run=_C.Derivation.run):
     """No dispatch mode sees this launch, but a capture does."""
     results = run(kernel, *weights)
     if isinstance(graph := _get_current_dispatch_mode(), Graph):
-        graph.calls.append((run, (kernel, *weights), {}, results))
+        graph.memory |= {x.data_ptr(): x for x in _memories_of(results)}
+        graph.add(run, (kernel, *weights), {}, results)
     return results
 
 
 def emulate(monkeypatch):
-    threads = threading.local()
+    threads, stream = threading.local(), SimpleNamespace(cuda_stream=0)
+    stream.wait_stream = stream.wait_event = stream.record = lambda other: None
+
+    def begin_capture(device):
+        Graph(may_draw=False).capture_begin(threads.pool)
+
+    def memory_snapshot(pool, include_traces):
+        sizes = [sum(x.nbytes() for x in graph.memory.values()) for graph in _GRAPHS[pool]]
+        return [{"total_size": max(sizes, default=0)}]
+
     cuda = SimpleNamespace(
         CUDAGraph=Graph,
-        Stream=Mock(),
-        Event=Mock(),
-        current_stream=lambda device: vars(threads).setdefault("stream", Mock()),
+        Event=lambda: stream,
+        current_stream=lambda device: stream,
         device=nullcontext,
         stream=nullcontext,
         graph_pool_handle=object,
-        MemPool=object,
-        use_mem_pool=nullcontext,
-        empty_cache=Mock(),
+        memory_snapshot=memory_snapshot,
+        empty_cache=lambda: None,
+        get_allocator_backend=lambda: "native",
+        get_device_properties=lambda device: SimpleNamespace(total_memory=80 * 2**30),
+        is_current_stream_capturing=lambda: False,
+    )
+    allocator = SimpleNamespace(
+        _cuda_getCurrentRawStream=lambda device: threading.get_ident(),
+        _cuda_beginAllocateCurrentStreamToPool=lambda device, pool: setattr(threads, "pool", pool),
+        _cuda_endAllocateToPool=lambda device, pool: None,
+        _cuda_releasePool=lambda device, pool: None,
+    )
+    native = SimpleNamespace(
+        begin_capture=begin_capture,
+        end_capture=lambda device: _get_current_dispatch_mode().capture_end(),
     )
     monkeypatch.setattr(_C.Derivation, "run", _derive)
-    monkeypatch.setattr(device_queue, "cuda", cuda)
-    monkeypatch.setattr(device_queue, "_QUEUES", {})
-    monkeypatch.setattr(device_queue.DeviceQueue, "_retire", lambda queue, graph: None)
-    monkeypatch.setattr(replays, "REPLAY_DEVICES", ("cpu",))
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", Mock(), raising=False)
+    stand_ins = {"cuda": cuda, "_allocator": allocator, "native": native, "_GPUS": {}}
+    stand_ins |= {"private_stream": lambda device: stream, "captures_privately": lambda x: True}
+    for name, value in (stand_ins | {"REPLAY_DEVICES": ("cpu",)}).items():
+        monkeypatch.setattr(gpu, name, value)
+    # A graph may outlive its test, and so this emulation.
+    monkeypatch.setattr(gpu.Gpu, "_retire", lambda *arguments: None)
+
+
+def count_replays(monkeypatch, device):
+    if device == "cpu":
+        emulate(monkeypatch)
+    capture, seen = gpu.Gpu.capture, []
+
+    def capture_and_count(*arguments):
+        graph, result = capture(*arguments)
+        replay = graph.replay
+        graph.replay = lambda: (seen.append(None), replay())
+        return graph, result
+
+    monkeypatch.setattr(gpu.Gpu, "capture", capture_and_count)
+    return seen

@@ -39,6 +39,10 @@ class Version:
         derivation = self.derivation
         return derivation.kernel.run(*derivation.gather(*inputs)) if derivation else ()
 
+    def run(self, *inputs: Any) -> Any:
+        """For a GPU, whose check of the limits does not stop the call."""
+        return self.function(*inputs, *self.derive(inputs))
+
 
 class Program:
     def __init__(self, graph: fx.Graph, target: Target, finish: Finish) -> None:
@@ -52,6 +56,10 @@ class Program:
         while (derived := version.derive(inputs)) is None:
             version = self._review(inputs)
         return version.function(*inputs, *derived)
+
+    def as_function(self) -> Function:
+        """Without anything to derive, a call need not pass through here."""
+        return self if self.version.derivation else self.version.function
 
     def current(self, inputs: Sequence[Any]) -> Version:
         """The version that suits the weights, as far as the GPU has told."""

@@ -34,7 +34,7 @@ def batch_counters(graph: fx.Graph) -> None:
 
 def batch_weight_casts(graph: fx.Graph, target: Target) -> None:
     batches: dict[Any, list[tuple[fx.Node, fx.Node]]] = defaultdict(list)
-    number, elements, fed = 0, 0, _outputs_fed_by(graph)
+    number, elements, fed = 0, 0, outputs_fed_by(graph)
     for node in graph.nodes:
         op = read(node, "conv", "linear") if floats(node) else None
         if notes(node).switches_mode:
@@ -56,7 +56,7 @@ def batch_weight_casts(graph: fx.Graph, target: Target) -> None:
                 layer.replace_input_with(weight, graph.call_function(operator.getitem, (copies, i)))
 
 
-def _outputs_fed_by(graph: fx.Graph) -> dict[fx.Node, int]:
+def outputs_fed_by(graph: fx.Graph) -> dict[fx.Node, int]:
     """One bit for each output whose gradient reaches the node.
 
     A loss that uses any weight of a batch must use them all. Otherwise autograd would call the

@@ -13,6 +13,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from ..graph.notes import notes
+from ..replay.gpu import is_capturing_privately
 
 Rewrite = Callable[[fx.GraphModule, Sequence[bool]], Callable[..., Any]]
 
@@ -43,6 +44,9 @@ def _checkpoint(function: Any, weights: list[bool], options: dict[str, Any], *in
     bypassing = {
         i: x for i, x in enumerate(inputs) if weights[i] and not (is_reentrant and x.requires_grad)
     }
+
+    if is_capturing_privately():  # The generator's state can be neither used nor read there.
+        options = options | {"preserve_rng_state": False}
 
     def run(*others: Any) -> Any:
         rest = iter(others)

@@ -19,7 +19,7 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _SYMBOLIC = object()  # the value of a number that varies; it equals no other
 _KNOWN_MODULES = re.compile(r"(torch|_?operator|builtins|math)(\.|$)")
 # These have no result, as the calls that switch a mode do, but change nothing.
-_LOGGING_OR_CHECKING = re.compile(r"_(log_api_usage|check|assert)")
+LOGGING_OR_CHECKING = re.compile(r"_(log_api_usage|check|assert)")
 # These give their input back where it needs no change. Any other call that does so has written it.
 _MAY_RETURN_INPUT = {*CONVERSIONS, "cpu", "cuda", "contiguous", "flatten"}
 # `dynamic=True` makes inputs of these calls' floats, though it guards their values all the same.
@@ -32,9 +32,9 @@ def add_notes(graph: fx.Graph, weights: Sequence[bool] | None) -> None:
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _guarded_float)
     # After `x.unsqueeze_(0)`, the fake value no longer shows what earlier calls saw.
     calls = (x for x in graph.nodes if x.op.startswith("call") and x.args)
-    reshaped = {id(_value_of(x.args[0])) for x in calls if name_of(x) in CHANGES_LAYOUT}
+    reshaped = {id(value_of(x.args[0])) for x in calls if name_of(x) in CHANGES_LAYOUT}
     for node in graph.nodes:
-        if id(_value_of(node)) not in reshaped:
+        if id(value_of(node)) not in reshaped:
             _note_value(node)
         _note_scope(node)
         if node.op.startswith("call"):
@@ -63,19 +63,19 @@ def note_inference(graph: fx.Graph) -> None:
         notes(node).is_steady = are_steady and notes(node).is_weight
 
 
-def _value_of(node: Any) -> Any:
+def value_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
 def _guarded_float(node: fx.Node) -> Any:
     """Reading the value makes Dynamo guard it."""
-    value = _value_of(node)
+    value = value_of(node)
     return float(value) if isinstance(value, torch.SymFloat) and value.node.has_hint() else node
 
 
 def _is_weight(node: fx.Node) -> bool:
     is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
-    return is_static or isinstance(_value_of(node), nn.Parameter)
+    return is_static or isinstance(value_of(node), nn.Parameter)
 
 
 def _fixed(number: Any) -> Any:
@@ -86,7 +86,7 @@ def _fixed(number: Any) -> Any:
 
 
 def _note_value(node: fx.Node) -> None:
-    value, own = _value_of(node), notes(node)
+    value, own = value_of(node), notes(node)
     if isinstance(value, _NUMBERS):
         own.value = _fixed(value)
     elif isinstance(value, tuple) and value and all(isinstance(x, _NUMBERS) for x in value):
@@ -129,17 +129,17 @@ def _note_scope(node: fx.Node) -> None:
 def _note_effects(node: fx.Node) -> None:
     if node.target is operator.imatmul:  # It is not in place, but its code would rebind a name.
         node.target = operator.matmul
-    name, value = name_of(node), _value_of(node)
-    if read(node) or is_plain_value(node) or _LOGGING_OR_CHECKING.match(name):
+    name, value = name_of(node), value_of(node)
+    if read(node) or is_plain_value(node) or LOGGING_OR_CHECKING.match(name):
         return
-    inputs = [x for x in map(_value_of, node.all_input_nodes) if isinstance(x, Tensor)]
+    inputs = [x for x in map(value_of, node.all_input_nodes) if isinstance(x, Tensor)]
     returns_input = any(x is value for x in inputs) and name not in _MAY_RETURN_INPUT
     declares_write = any(written_arguments(node.target, name, node.args, node.kwargs))  # type: ignore[arg-type]
-    notes(node).writes = returns_input or declares_write or _is_opaque(node)
+    notes(node).writes = returns_input or declares_write or is_opaque(node)
     notes(node).switches_mode = value is None and not inputs
 
 
-def _is_opaque(node: fx.Node) -> bool:
+def is_opaque(node: fx.Node) -> bool:
     """Whether it runs code that may do anything to its arguments."""
     if node.op != "call_function":
         return node.op == "call_module"
@@ -180,6 +180,6 @@ def _hoist_size_queries(graph: fx.Graph) -> None:
 
 
 def _source_of_same_size(node: fx.Node) -> fx.Node | None:
-    op, sizes = read(node), str(_value_of(node).shape)
+    op, sizes = read(node), str(value_of(node).shape)
     operands = op.operands if op and op.kind not in ("getitem", "setitem") else ()
-    return next((x for x in operands if floats(x) and str(_value_of(x).shape) == sizes), None)
+    return next((x for x in operands if floats(x) and str(value_of(x).shape) == sizes), None)

@@ -6,22 +6,16 @@ from torch import fx
 
 from ..graph.aliasing import launches
 from ..graph.layouts import is_like_channels_last
-from ..graph.notes import device_of, dtype_of, floats, layout_of, shape_of
+from ..graph.notes import dtype_of, floats, layout_of, shape_of
 from ..graph.op_table import name_of
-from ..replay import replays
-
-# A GPU writes about this much, with its reading, while Python prepares one call.
-_BYTES_IN_A_LAUNCH = 2**24
 
 
-def work_in(graph: fx.Graph, uses_cuda_graphs: bool) -> Counter[str]:
+def work_in(graph: fx.Graph) -> Counter[str]:
     work: Counter[str] = Counter()
     for node in filter(floats, filter(launches, graph.nodes)):
         size = shape_of(node).numel() * dtype_of(node).itemsize
         if name_of(node) in ("conv2d", "cudnn_epilogue") and len(shape_of(node)) == 4:
             work["channels_last" if is_like_channels_last(layout_of(node)) else "NCHW"] += size
-        if device_of(node).type in replays.REPLAY_DEVICES and not uses_cuda_graphs:
-            work.update(launches=1, written=size)
     return work
 
 
@@ -31,10 +25,5 @@ def advice_for(work: Counter[str]) -> list[str]:
         advice.append(
             "Its convolutions run in NCHW. They are usually faster after "
             ".to(memory_format=torch.channels_last) on the model and its input."
-        )
-    if work["written"] < work["launches"] * _BYTES_IN_A_LAUNCH:
-        advice.append(
-            f"At the example's size its {work['launches']} kernels are short, so launching them "
-            "sets its time. fuse(..., cuda_graphs=True) launches them at once."
         )
     return advice

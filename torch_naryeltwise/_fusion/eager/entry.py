@@ -25,7 +25,7 @@ def fuse(
     example_inputs: tuple[Any, ...] = (),
     example_kwargs: Mapping[str, Any] | None = None,
     *,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool | None = None,
 ) -> Model:
     """A faster copy of `model` for inference, with its elementwise chains in this package's ops.
 
@@ -34,7 +34,8 @@ def fuse(
     not require gradients. `model` is in eval mode and stays as it is.
     `model(*example_inputs, **example_kwargs)` is a typical call, for which the copy is made ready.
 
-    With `cuda_graphs`, calls on CUDA are replayed from CUDA graphs, which saves their launches.
+    Calls on CUDA are replayed from CUDA graphs where that is faster, holds little memory, and
+    cannot disturb another thread. `cuda_graphs=True` replays wherever it can, and `False` never.
     """
     if not isinstance(model, nn.Module):
         raise _arguments.wrong_type("fuse", "model", "an nn.Module", model)
@@ -43,8 +44,8 @@ def fuse(
     args = tuple(_arguments.sequence("fuse", "example_inputs", example_inputs))
     if not (example_kwargs is None or isinstance(example_kwargs, Mapping)):
         raise _arguments.wrong_type("fuse", "example_kwargs", "a dict", example_kwargs)
-    if not isinstance(cuda_graphs, bool):
-        raise _arguments.wrong_type("fuse", "cuda_graphs", "True or False", cuda_graphs)
+    if not (cuda_graphs is None or isinstance(cuda_graphs, bool)):
+        raise _arguments.wrong_type("fuse", "cuda_graphs", "None, True or False", cuda_graphs)
     _check_state(model)
 
     # Inference tensors have no version counters, by which writes are found. This guard also puts
@@ -106,7 +107,7 @@ def _run_example(copied: ModelCopy, args: tuple[Any, ...], kwargs: dict[str, Any
 def explain(fused: nn.Module) -> str:
     """Tables of what `fuse` fused, what it skipped and why, and what has since fallen back.
 
-    It also lists what is replayed, and says if channels_last or `cuda_graphs` would gain more.
+    It also lists what is replayed, and says if channels_last would gain more.
     """
     forward = forward_of(fused) if isinstance(fused, nn.Module) else None
     if forward is None:

@@ -94,7 +94,7 @@ class FusedForward:
         # The graphs of submodules may never be asked again, and must not keep replaced weights.
         for forward in filter(None, map(forward_of, self.module.modules())):
             forward.drop_stale_graphs()
-        cuda_graphs = vars(self.module)[MODEL_RECORD].get("cuda_graphs", False)
+        cuda_graphs = vars(self.module)[MODEL_RECORD].get("cuda_graphs")
         return build_graph(self.module, self.own(), call, self.is_root, cuda_graphs)
 
     def try_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

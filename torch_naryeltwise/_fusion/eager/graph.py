@@ -14,12 +14,14 @@ from ..graph.analysis import Target
 from ..graph.codegen import compile_graph
 from ..graph.guards import UncoveredCallError, raise_if_interruption
 from ..program import Program
-from ..replay.captured_call import CapturedCall
-from ..replay.memory import back_up, memory_of, put_back
-from ..replay.replays import Replays, replay_device, saves_launches
+from ..replay import gpu as gpus
+from ..replay.conditions import must_launch_singly
+from ..replay.inference import InferenceReplays, Request, key_of
+from ..replay.memory import back_up, memory_of, put_back, share_memory
+from ..replay.workload import Workload
 from ..report import Report
 from .advice import work_in
-from .tracer.call import Call, is_being_captured
+from .tracer.call import Call
 from .tracer.structures import unflatten
 from .tracer.tracing import Trace, find_host_work, trace
 
@@ -36,81 +38,118 @@ NEEDS_GRADIENTS = Miss("a weight requires grad", may_pass=True)
 
 
 class FusedGraph:
-    """With a `gpu`, its calls are replayed there from CUDA graphs, unless it has `host_work`."""
-
-    def __init__(
-        self, traced: Trace, call: Call, is_root: bool, gpu: torch.device | None, host_work: str
-    ) -> None:
+    def __init__(self, traced: Trace, call: Call, is_root: bool) -> None:
         self.sizes = call.sizes  # of the call that was traced
         self.snapshot, self._grad_mode = traced.snapshot, traced.grad_mode
         self._weights, self._result = traced.weights, traced.result
         # A layer that is called as a whole has weights that are no inputs of the graph.
         self._tensors = traced.snapshot.tensors()
-        self._host_work, self._is_asked_to_replay = host_work, gpu is not None
         target = Target.of(traced.graph, False, may_stop=True, has_unseen_readers=not is_root)
         self._program = Program(traced.graph, target, lambda graph, _: compile_graph(graph))
-        version = self._program.version
-        self._may_write_inputs = version.may_write_inputs
-        self._replays: Replays | None = None
-        if gpu and not host_work and saves_launches(version.graph, is_root):
-            self._replays = Replays(call, self._weights, gpu, self._may_write_inputs)
+        self._may_write_inputs = self._program.version.may_write_inputs
+        self._is_root = is_root
+        self._replays: InferenceReplays | None = None
+        self.not_replayed = ""  # the reason, if it could have been
+
+    def replay_on(self, gpu: gpus.Gpu, is_requested: bool) -> None:
+        workload = Workload(self._program.version.graph)
+        # On request the whole model is replayed in any case.
+        if workload.saves_launches() or (is_requested and self._is_root and workload.launches):
+            self._replays, self._device = (
+                InferenceReplays(gpu, workload, is_requested, 1),
+                gpu.device,
+            )
+            # Kernels get these as numbers, which a capture fixes.
+            self._host_weights = [x for x in self._weights if x.device != gpu.device]
 
     def suits(self, call: Call) -> bool:
         return self._grad_mode in (None, call.grad_mode)
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: Call, may_repeat: bool = True) -> Any:
         """Any error is a miss. The model's own code then raises it, handles it, or has none."""
         if call.grad_mode and native.any_requires_grad(self._tensors):
             return NEEDS_GRADIENTS
         if self._may_write_inputs and self._is_given_a_weight(call):
             return Miss("it may write an input that is one of its weights", may_pass=True)
-        inputs, backups = (*call.leaves, *self._weights), []
+        inputs, backups, replays = (*call.leaves, *self._weights), [], self._replays
         try:
-            if replay := self._replay_for(call, inputs):
-                leaves = replay(call.leaves)
-            else:
+            request = self._request(call, inputs) if replays else None
+            leaves = replays.replay(request) if replays and request else None
+            if leaves is None:
                 backups = back_up(call.leaves) if self._may_write_inputs else []
                 leaves = self._program(*inputs)
+                if replays and request:
+                    replays.consider(request)
         except Exception as error:
             raise_if_interruption(error)
             put_back([(x, values) for x, values in backups if not torch.equal(x, values)])
-            return Miss(str(error).partition("\n")[0], not isinstance(error, UncoveredCallError))
-        return unflatten(self._result, leaves)
+            is_short = isinstance(error, torch.OutOfMemoryError)
+            miss = Miss(str(error).partition("\n")[0], not isinstance(error, UncoveredCallError))
+        else:
+            return unflatten(self._result, leaves)
+        return self.run(call, False) if is_short and may_repeat and gpus.free_memory() else miss
 
     def _is_given_a_weight(self, call: Call) -> bool:
         given = {memory_of(x) for x in call.leaves if isinstance(x, Tensor)}
         return not given.isdisjoint(map(memory_of, self._tensors))
 
-    def _replay_for(self, call: Call, inputs: tuple[Any, ...]) -> CapturedCall | None:
-        if self._replays is None or is_being_captured(call):
+    def _request(self, call: Call, inputs: tuple[Any, ...]) -> Request | None:
+        """None if this call cannot be replayed."""
+        # Copies of the inputs would share no memory, so a write into one would miss the other.
+        if must_launch_singly(self._device) or (
+            self._may_write_inputs and share_memory(call.leaves)
+        ):
             return None
-        version = self._program.current(inputs)
-        return self._replays.find(call, version, native.hash_addresses(self._tensors))
+        version, weights = self._program.current(inputs), self._weights
+        numbers: list[Any] = [x for x in call.leaves if type(x) is float]
+        numbers += [x.tolist() for x in self._host_weights]
+        addresses = self.snapshot.fingerprint, version
+        key = key_of(call.sizes, numbers)
+        return Request(
+            lambda _, *leaves: version.run(*leaves, *weights),
+            call.leaves,
+            self._tensors,
+            addresses,
+            key,
+        )
 
     def describe_rewrites(self) -> Report:
         version, report = self._program.version, Report()
         report.extend(version.report, "")
-        report.work = work_in(version.graph, self._is_asked_to_replay)
+        report.work = work_in(version.graph)
         return report
 
     def describe_replays(self) -> list[tuple[str, str, str]]:
         if self._replays:
-            return [("", *self._replays.describe())]
-        return [("", "0", self._host_work)] if self._host_work else []
+            catalog = self._replays.catalog
+            return [("", str(catalog.count()), catalog.remarks() or "-")]
+        return [("", "0", self.not_replayed)] if self.not_replayed else []
 
 
 def build_graph(
-    module: nn.Module, forward: Callable[..., Any], call: Call, is_root: bool, cuda_graphs: bool
+    module: nn.Module,
+    forward: Callable[..., Any],
+    call: Call,
+    is_root: bool,
+    cuda_graphs: bool | None,
 ) -> FusedGraph:
     """Raises `Untraceable`."""
-    gpu = replay_device(call.leaves) if cuda_graphs else None
+    devices = (x.device for x in call.leaves if isinstance(x, Tensor))
+    place = next((x for x in devices if x.type in gpus.REPLAY_DEVICES), None)
 
     def build(device: torch.device) -> FusedGraph:
+        gpu = gpus.gpu_of(place) if place and cuda_graphs is not False else None
+        obstacle = gpu.lasting_obstacle(bool(cuda_graphs)) if gpu else ""
         # The trace finds writes by version counters, which inference tensors lack.
         with torch.inference_mode(False), torch.set_grad_enabled(call.grad_mode):
             with nullcontext() if device.type == "cpu" else device:
                 traced = trace(module, forward, call)
-                host_work = find_host_work(module, forward, call, gpu) if gpu else ""
-            return FusedGraph(traced, call, is_root, gpu, host_work)
+                if gpu and not obstacle:
+                    obstacle = find_host_work(module, forward, call, gpu.device)
+            graph = FusedGraph(traced, call, is_root)
+        if gpu and not obstacle:
+            graph.replay_on(gpu, bool(cuda_graphs))
+        graph.not_replayed = "cuda_graphs=False forbids it" if place and not gpu else obstacle
+        return graph
 
     return native.call_isolated(partial(build, torch.get_default_device()))  # type: ignore[no-any-return]

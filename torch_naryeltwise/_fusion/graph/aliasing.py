@@ -60,13 +60,13 @@ def _may_share_outside(node: fx.Node) -> bool:
     return node.op in ("placeholder", "get_attr") and not is_apart
 
 
-def _is_written_through_views(node: fx.Node) -> bool:
+def is_written_through_views(node: fx.Node) -> bool:
     for user in readers(node):
         op = read(user)
         is_target = op is None or op.operands[0] is node
         if (op and node in op.updates) or (writes(user) and is_target):
             return True
-        if not (allocates(user) or writes(user)) and _is_written_through_views(user):
+        if not (allocates(user) or writes(user)) and is_written_through_views(user):
             return True
     return False
 
@@ -125,7 +125,7 @@ class Aliasing:
             root = root.all_input_nodes[0]
         # All inputs are one group, which is too coarse for weights: some are written in each step.
         if notes(root).is_weight:
-            return _is_written_through_views(root)
+            return is_written_through_views(root)
         return self.is_written_after(node, start) or self.is_returned(node)
 
     def is_returned(self, node: fx.Node) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..graph.guards import raise_if_interruption
 from ..graph.layouts import Layout, dense, is_like_channels_last
 
+_flags: Any = torch._C  # The properties of `torch.backends` take several times as long.
 _MOST_VERDICTS = 256
 # cuDNN chooses its engine by the operands' alignment too, up to this many bytes.
 _ALIGNMENT = 32
@@ -73,27 +74,27 @@ class CudnnSite:
         return torch.cudnn_convolution_add_relu(x, weight, residual, alpha, bias, *self._geometry)
 
     def _suits(self, *operands: Tensor) -> bool:
-        cudnn: Any = torch.backends.cudnn
         # The fused calls ignore the wish for determinism, and counters of operations miss them.
         if (
-            not cudnn.enabled
-            or cudnn.deterministic
-            or torch.are_deterministic_algorithms_enabled()
-            or torch._C._len_torch_dispatch_stack()
+            not _flags._get_cudnn_enabled()
+            or _flags._get_cudnn_deterministic()
+            or _flags._get_deterministic_algorithms()
+            or _flags._len_torch_dispatch_stack()
             or any([x.data_ptr() % _ALIGNMENT for x in operands])
         ):
             return False
         layouts = tuple([(x.shape, x.stride()) for x in operands[:-1]])
-        problem = layouts, cudnn.benchmark, cudnn.conv.fp32_precision, _shortages_of_memory
+        precision = _flags._get_fp32_precision_getter("cuda", "conv")
+        problem = layouts, _flags._get_cudnn_benchmark(), precision, _shortages_of_memory
         verdicts = self._verdicts.by_problem
-        if problem not in verdicts:
+        if (verdict := verdicts.get(problem)) is None:
             if operands[0].is_cuda and torch.cuda.is_current_stream_capturing():
                 return False  # The trial waits for the GPU, which a capture does not allow.
             if len(verdicts) >= _MOST_VERDICTS:
                 verdicts.clear()
             result = self._result_layout(*layouts)
-            verdicts[problem] = bool(result and self._passes_trial(result, *operands))
-        return verdicts[problem]
+            verdict = verdicts[problem] = bool(result and self._passes_trial(result, *operands))
+        return verdict
 
     def _result_layout(self, x: Layout, weight: Layout, *residual: Layout) -> Layout | None:
         """None unless cuDNN's result would have the sizes and the strides of the model's."""

@@ -1,1 +1,1 @@
-"""`fuse(cuda_graphs=True)`: fused graphs that are captured once, and then launched as a whole."""
+"""Graphs that are captured once as CUDA graphs, and then launched as a whole."""

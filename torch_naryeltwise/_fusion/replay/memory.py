@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Backup = tuple[Tensor, Tensor]
@@ -46,3 +47,25 @@ def empty_in_same_order(x: Tensor) -> Tensor:
             if stride and size > 1:
                 old_span, new_span = stride * size, strides[dim] * size
     return x.new_empty_strided(x.shape, strides)
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether it fills its memory, with each element once."""
+    has_no_gaps = torch.empty_like(x, device="meta").stride() == x.stride()
+    return has_no_gaps and x.nbytes == x.untyped_storage().nbytes()
+
+
+def borrowed(x: Tensor) -> Tensor:
+    """The same elements, through a tensor that does not keep their memory allocated."""
+    memory = x.untyped_storage()
+    unowned = torch._C._construct_storage_from_data_pointer(
+        memory.data_ptr(), memory.device, memory.nbytes()
+    )
+    twin = torch.empty(0, dtype=x.dtype, device=x.device)
+    return twin.set_(unowned, x.storage_offset(), x.shape, x.stride())
+
+
+def share_memory(tensors: Iterable[Any], others: Iterable[Tensor] = ()) -> bool:
+    """Whether one of the tensors does so with another of them, or with one of the others."""
+    memories = [memory_of(x) for x in tensors if isinstance(x, Tensor)]
+    return len(set(memories).difference(map(memory_of, others))) < len(memories)

@@ -23,6 +23,10 @@ class Snapshot:
         self._tensors: list[tuple[Any, ...]] = []
         self._keys: dict[tuple[int, ...], tuple[Any, ...]] = {}
         self._labels: dict[int, str] = {}
+        self._weights: tuple[Tensor, ...] | None = None
+        # These are of the mappings and of the tensors, when they were last found unchanged.
+        self._stamp: int | None = None
+        self.fingerprint: int | None = None
 
     def add_container(self, container: Any, label: str) -> None:
         self._labels[id(container)] = label
@@ -31,6 +35,8 @@ class Snapshot:
             # Modules of one class share one tuple, which then stays in the cache.
             keys = self._keys.setdefault((*map(id, keys),), keys)
             self._mappings.append((container, keys, values))
+            native.watch_dict(container)
+            self._stamp = None
             # An OrderedDict keeps its order apart from the dict beneath it.
             if len(keys) < 2 or not isinstance(container, OrderedDict):
                 return
@@ -52,9 +58,12 @@ class Snapshot:
         """Its type, device and layout. Its values and its memory may change."""
         self._labels[id(tensor)] = label
         self._tensors.append((tensor, native.tensor_state(tensor)))
+        self._weights = None
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(record[0] for record in self._tensors)
+        if self._weights is None:
+            self._weights = tuple(record[0] for record in self._tensors)
+        return self._weights
 
     def holds(self) -> bool:
         return self._first_change() is None
@@ -95,5 +104,11 @@ class Snapshot:
         return changed
 
     def _first_change(self) -> tuple[Any, ...] | None:
-        containers = self._mappings, self._sequences, self._entries
-        return native.first_change(*containers, self._attributes, self._classes, self._tensors)
+        stamp, fingerprint = native.stamp_of(self._mappings), native.fingerprint(self.tensors())
+        mappings = [] if stamp == self._stamp else self._mappings
+        tensors = [] if fingerprint == self.fingerprint else self._tensors
+        others = self._sequences, self._entries, self._attributes, self._classes
+        record = native.first_change(mappings, *others, tensors)
+        if record is None:
+            self._stamp, self.fingerprint = stamp, fingerprint
+        return record

@@ -1,0 +1,221 @@
+"""A forward pass and its backward passes as CUDA graphs, which autograd sees as one node."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from ..._extension import native
+from ..graph.guards import raise_if_interruption
+from .activations import SECOND_TIME, Activations
+from .captured_call import CapturedCall
+from .conditions import kernel_settings, must_launch_singly
+from .gpu import Gpu
+from .inference import Request
+from .memory import is_dense, memory_of, share_memory
+from .pools import Loan, Pool
+
+Gradients = Sequence[Tensor | None]
+
+_MOST_BACKWARD_GRAPHS = 8
+
+
+class CapturedStep:
+    """The backward pass is captured when it first comes, on autograd's own thread."""
+
+    def __init__(self, request: Request, gpu: Gpu, pool: Pool, draws: bool) -> None:
+        self.gpu, self.pool, self.failure = gpu, pool, ""
+        self.activations = Activations(request.weights, gpu.device)
+        # Gradients are taken for these stand-ins, so that no hook of a parameter runs too early.
+        self._weights = tuple(map(_stand_in, request.weights))
+        self._addresses = native.fingerprint(self._weights)
+        self._backward: dict[Hashable, tuple[CapturedCall, set[int], bool]] = {}
+        run = partial(self._run_forward, request)
+        self.forward = CapturedCall(run, request.leaves, request.weights, gpu, pool, draws)
+        pool.tenants.add(self)
+
+    def _run_forward(self, request: Request, *leaves: Any) -> Any:
+        pairs = zip(leaves, request.leaves, strict=True)
+        own = [x.detach().requires_grad_() if needs_gradient(real) else x for x, real in pairs]
+        hooks = saved_tensors_hooks(self.activations.pack, Activations.unpack)
+        with torch.enable_grad(), hooks:
+            results = request.function(self._weights, *own)
+            self.edges = [get_gradient_edge(y) if needs_gradient(y) else None for y in results]
+        self.sources = list(filter(needs_gradient, (*own, *self._weights)))
+        # Autograd could not follow a write through one result into another tensor.
+        if share_memory(results, filter(torch.is_tensor, (*own, *self._weights))):
+            raise ValueError("a result shares its memory with an input or with another result")
+        if any(needs_gradient(x) and x._version for x in own):
+            raise ValueError("it writes an input that requires grad")
+        return [y.detach() if isinstance(y, Tensor) else y for y in results]
+
+    def drop(self) -> None:
+        self._backward, self.edges, self.sources, self._weights = {}, [], [], ()
+        self.activations = Activations((), self.gpu.device)
+
+    def is_dropped(self) -> bool:
+        return self.forward.is_dropped() or bool(self.failure)
+
+    def replay_backward(
+        self, grads: Gradients, invalid: dict[int, str], keeps: bool
+    ) -> tuple[Gradients, set[int]] | None:
+        """Also says which activations it has read. None if no CUDA graph can do it."""
+        # FSDP gathers a weight again for the backward pass, perhaps to another place.
+        has_moved = native.fingerprint(self._weights) != self._addresses
+        if has_moved or must_launch_singly(self.gpu.device) or not all(map(_is_plain, grads)):
+            return None
+        layouts = [None if x is None else (x.shape, x.stride()) for x in grads]
+        key = *layouts, kernel_settings(), torch._C._is_any_autocast_enabled()
+        has_room = self.activations.are_allocated and len(self._backward) < _MOST_BACKWARD_GRAPHS
+        if key not in self._backward and has_room and not invalid:
+            self._capture_backward(key, grads, frees=not keeps)
+        graph, read, frees = self._backward.get(key, (None, set(), False))
+        if graph is None or (keeps and frees) or not read.isdisjoint(invalid):
+            return None
+        found = graph(grads)
+        return None if found is None else (found, read)
+
+    def _capture_backward(self, key: Hashable, grads: Gradients, frees: bool) -> None:
+        def run(*own: Tensor | None) -> Gradients:
+            found = _differentiate(self.edges, self.sources, own, create_graph=False)
+            # Autograd may keep a gradient as `.grad`, so each needs memory of its own.
+            taken = {memory_of(x) for x in own if x is not None}
+            return [None if x is None else _apart(x, taken) for x in found]
+
+        try:
+            with self.activations.reading({}, frees) as read:
+                self._backward[key] = CapturedCall(run, grads, (), self.gpu, self.pool), read, frees
+        except Exception as error:
+            raise_if_interruption(error)
+            self.failure = f"a capture of its backward pass failed: {error}".partition("\n")[0]
+
+
+class Pass(Loan):
+    """One replayed forward pass. The pool is lent to it until its activations are used up."""
+
+    def __init__(self, has_common_trunk: bool) -> None:
+        self._has_common_trunk = has_common_trunk  # Then any backward pass uses them up.
+        self._freed: dict[int, str] = {}
+        self._is_differentiated_again = False
+
+    def run(self, step: CapturedStep, request: Request) -> tuple[Any, ...] | None:
+        results = step.forward(request.leaves, request.weights)
+        if results is None:
+            return None
+        self._step, self._versions = step, step.activations.versions()
+        self._waiting = {i for i, edge in enumerate(step.edges) if edge is not None}
+        inputs = list(filter(needs_gradient, (*request.leaves, *request.weights)))
+        self._inputs, self._input_versions = inputs, native.sum_versions(tuple(inputs))
+        return _attach(self._backward, results, self._waiting, inputs)
+
+    def _backward(self, grads: Gradients) -> Gradients:
+        step, keeps = self._step, torch._C._autograd._get_current_graph_task_keep_graph()
+        with step.gpu.lock:
+            if step.pool.last_loan() is not self:
+                raise RuntimeError(SECOND_TIME)
+            invalid = self._freed | step.activations.overwritten_since(self._versions)
+            is_plain = not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
+            must_last = keeps or self._is_differentiated_again
+            found, read = (
+                is_plain and step.replay_backward(grads, invalid, must_last)
+            ) or self._run_singly(step.edges, step.sources, self._inputs, grads)
+            self._waiting -= {i for i, x in enumerate(grads) if x is not None and not keeps}
+            if not must_last:
+                self._freed |= dict.fromkeys(read, SECOND_TIME)
+                self.has_ended = self._has_common_trunk or not self._waiting
+                self._inputs = [] if self.has_ended else self._inputs
+        return found
+
+    def _run_singly(
+        self, edges: list[Any], sources: list[Tensor], inputs: list[Tensor], grads: Gradients
+    ) -> tuple[Gradients, set[int]]:
+        """Through the capture's autograd graph, whose `sources` stand for the `inputs`."""
+        step, create_graph = self._step, torch.is_grad_enabled()
+        if create_graph and native.sum_versions(tuple(self._inputs)) != self._input_versions:
+            raise RuntimeError("create_graph=True needs a replayed call's inputs as they were")
+        own = [_stand_in(x) if create_graph and x is not None else x for x in grads]
+        invalid = self._freed | step.activations.overwritten_since(self._versions)
+
+        def run() -> tuple[Gradients, Gradients, set[int]]:
+            # The captured nodes run on the stream of their capture.
+            with step.gpu.own_stream(), step.activations.reading(invalid, frees=False) as read:
+                found = _differentiate(edges, sources, own, create_graph)
+            return found, [None if x is None else x.detach().clone() for x in found], read
+
+        found, copies, read = step.gpu.take_turn(run)
+        if not create_graph:
+            return copies, read
+        self._is_differentiated_again = True
+        edges = [get_gradient_edge(x) if needs_gradient(x) else None for x in found]
+        sources = [*sources, *filter(needs_gradient, own)]
+        inputs = [*inputs, *filter(needs_gradient, grads)]
+        backward = partial(self._backward_again, edges, sources, inputs)
+        return _attach(backward, copies, {i for i, x in enumerate(edges) if x}, inputs), read
+
+    def _backward_again(self, *graph_and_grads: Any) -> Gradients:
+        return self._run_singly(*graph_and_grads)[0]
+
+
+def _attach(
+    backward: Callable[[Gradients], Gradients],
+    results: Sequence[Any],
+    differentiable: set[int],
+    inputs: Sequence[Tensor],
+) -> tuple[Any, ...]:
+    """The results, as functions of the inputs with that backward pass."""
+    chosen, count = sorted(differentiable), len(results)
+    # Autograd refuses writes into a view that a custom function gives.
+    tensors = [results[i].detach() for i in chosen]
+
+    def backward_of_chosen(grads: Gradients) -> Gradients:
+        by_place = dict(zip(chosen, grads, strict=True))
+        return backward([by_place.get(i) for i in range(count)])
+
+    attached = Replay.apply((backward_of_chosen, tensors), *inputs) if chosen else ()
+    by_place = dict(zip(chosen, attached, strict=True))
+    return tuple([by_place.get(i, y) for i, y in enumerate(results)])
+
+
+class Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, work: tuple[Any, list[Tensor]], *inputs: Tensor) -> Any:
+        context.differentiate, results = work
+        context.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *grads: Any) -> Any:
+        return None, *context.differentiate(grads)
+
+
+def needs_gradient(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_(x.requires_grad)
+
+
+def _is_plain(grad: Tensor | None) -> bool:
+    """A batched or sparse gradient has no memory that a copy could stand for."""
+    return grad is None or (type(grad) is Tensor and torch._C._has_storage(grad))
+
+
+def _differentiate(
+    edges: Sequence[Any], sources: Sequence[Tensor], grads: Gradients, create_graph: bool
+) -> Gradients:
+    given = [(edge, x) for edge, x in zip(edges, grads, strict=True) if x is not None]
+    if not given:
+        return [None] * len(sources)
+    roots, seeds = zip(*given, strict=True)
+    options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
+    return torch.autograd.grad(roots, sources, seeds, **options)
+
+
+def _apart(x: Tensor, taken: set[int]) -> Tensor:
+    own = x if is_dense(x) and memory_of(x) not in taken else x.clone()
+    taken.add(memory_of(own))
+    return own

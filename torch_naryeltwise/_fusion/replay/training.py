@@ -1,0 +1,116 @@
+"""Decides which calls that record gradients are replayed, and keeps their memory near eager's."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from .captured_step import CapturedStep, Pass, needs_gradient
+from .catalog import MOST_REPLAYS, Catalog
+from .gpu import Gpu
+from .inference import Request
+from .pools import Pool
+
+# Each of these costs the graphs that there are, and so as much credit as several captures.
+_CREDIT_FOR_A_NEW_SIZE, _CREDIT_FOR_A_FAILURE = 4, 16
+
+
+class Room:
+    """An ordinary call cannot use the memory of idle graphs. So that the two do not add up, those
+    graphs go before the first call of a size. Later calls of it are captured into the same pool."""
+
+    def __init__(self, gpu: Gpu, catalog: Catalog) -> None:
+        self._gpu, self._catalog = gpu, catalog
+        self._known: deque[Hashable] = deque(maxlen=MOST_REPLAYS)
+
+    def make_for(self, key: Hashable) -> None:
+        if key in self._known:
+            return
+        self._known.append(key)
+        if self._catalog.credit < 1:  # Its sizes keep changing.
+            self._catalog.clear()
+        else:
+            self._catalog.credit -= _CREDIT_FOR_A_NEW_SIZE
+            self._gpu.drop(self._gpu.pools.for_training)
+
+
+class TrainingReplays:
+    """A size is captured at its second call, since the first sets cuDNN up for both passes."""
+
+    def __init__(
+        self, gpu: Gpu, most_models: int, draws: bool, inner: Sequence[int], has_common_trunk: bool
+    ) -> None:
+        """The `inner` results are those that other results depend on."""
+        self.catalog = Catalog(most_models)
+        self._gpu, self._draws, self._room = gpu, draws, Room(gpu, self.catalog)
+        self._inner, self._has_common_trunk = inner, has_common_trunk
+        self._is_watched = False
+
+    def call(self, request: Request) -> Sequence[Any]:
+        results = None if self._is_watched else self._replay(request)
+        is_replayed = results is not None
+        if results is None:
+            results = request.function(request.weights, *request.leaves)
+        inner = () if self._is_watched else (results[i] for i in self._inner)
+        for y in filter(needs_gradient, inner):
+            _when_watched(y, partial(self._note_watching, is_replayed), not is_replayed)
+        return results
+
+    def _replay(self, request: Request) -> Sequence[Any] | None:
+        gpu, catalog, loan = self._gpu, self.catalog, Pass(self._has_common_trunk)
+        with gpu.lock:
+            pool = gpu.pools.lend(loan)
+            found = catalog.find(request.addresses, (request.key, pool))
+            step = found or self._capture_if_due(request, pool)
+            if type(step) is CapturedStep:
+                return loan.run(step, request)
+            loan.has_ended = True
+            if not found:
+                self._room.make_for(request.key)
+        return None
+
+    def _capture_if_due(self, request: Request, pool: Pool) -> Any:
+        catalog, addresses, key = self.catalog, request.addresses, (request.key, pool)
+        if failure := getattr(catalog.entry(addresses, key), "failure", ""):
+            catalog.credit -= _CREDIT_FOR_A_FAILURE
+            catalog.note(failure)
+            catalog.discard(addresses, key)
+        if not catalog.is_due(addresses, key, request.key):
+            return None
+        if not pool.tenants:  # The ordinary calls have left as much in PyTorch's cache.
+            self._gpu.empty_cache()
+        capture = partial(CapturedStep, request, self._gpu, pool, self._draws)
+        for weight in request.weights[:1]:
+            catalog.end_with(weight, addresses)
+        return catalog.add(addresses, key, capture)
+
+    def _note_watching(self, is_replayed: bool) -> None:
+        self._is_watched = True
+        self.catalog.clear()
+        self.catalog.note("the gradient of a result is read, and other results add to it")
+        if is_replayed:
+            raise RuntimeError(
+                'With mode="reduce-overhead", this call was replayed, so the gradient of a result '
+                "lacks what comes through its other results. Later calls are not replayed: repeat "
+                "the step, or register the hook or retain_grad() from the first step on."
+            )
+
+
+def _when_watched(y: Tensor, report: Callable[[], None], is_strict: bool) -> None:
+    """Reports in the backward pass if the caller reads the gradient of `y`, as Grad-CAM does.
+    If it `is_strict`, any `autograd.grad` counts, since nothing tells which gradients it gives."""
+    result = weakref.ref(y)
+
+    def look(_: object) -> None:
+        own = result()
+        is_asked_for = is_strict and not torch.autograd._is_checkpoint_valid()
+        if len(hooks() or ()) > 1 or (own is not None and own.retains_grad) or is_asked_for:
+            report()
+
+    y.register_hook(unserializable_hook(look))
+    hooks = weakref.ref(y._backward_hooks)
