@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_naryeltwise._fusion.replay.gpu import free_memory
+
 from ..harness.options import parse_options
 from ..harness.processes import Alone, measure_each
 from ..harness.report import Figures, Report
@@ -71,7 +73,6 @@ def measure(
     torch.compiler.config.force_disable_caches = True
     steps = make_steps(*case, device, contenders)
     expected = float(steps["eager"]())  # This also loads the convolutions' kernels.
-    torch.cuda.empty_cache()
     ready: Figures = {}
     peaks: Figures = {}
 
@@ -83,17 +84,17 @@ def measure(
             peaks[f"{who}, MiB"] = reserved_megabytes(steps[who], STEPS_TO_A_REPLAY)
         ready[f"{who}, s"] = time.perf_counter() - start
 
+    # The processes get each contender ready together, and the GPU has room for few at a time.
+    for who in sorted(steps, key=lambda who: (who == "Inductor", who != "ours")):
+        with alone():
+            torch.cuda.empty_cache()
+        get_ready(who)
+        free_memory()  # Our next step is captured again.
     with alone():
-        get_ready("ours")
-    if "Inductor" in steps:
-        get_ready("Inductor")
-    with alone():
-        for who in (x for x in steps if x not in ("ours", "Inductor")):
-            get_ready(who)
         tables = {"wall time": compare(steps, device, expected), "ready": ready, "peak": peaks}
         steps.clear()
-        torch.compiler.reset()
-        torch.cuda.empty_cache()  # The other processes need the room.
+        free_memory()
+        torch.cuda.empty_cache()
     return {title: figures for title, figures in tables.items() if figures}
 
 

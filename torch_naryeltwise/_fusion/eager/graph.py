@@ -48,6 +48,7 @@ class FusedGraph:
         self._program = Program(traced.graph, target, lambda graph, _: compile_graph(graph))
         self._may_write_inputs = self._program.version.may_write_inputs
         self._is_root = is_root
+        self._frozen_at: int | None = -1  # the weights' fingerprint when none required grad
         self._replays: InferenceReplays | None = None
         self.not_replayed = ""  # the reason, if it could have been
 
@@ -67,8 +68,10 @@ class FusedGraph:
 
     def run(self, call: Call, may_repeat: bool = True) -> Any:
         """Any error is a miss. The model's own code then raises it, handles it, or has none."""
-        if call.grad_mode and native.any_requires_grad(self._tensors):
-            return NEEDS_GRADIENTS
+        if call.grad_mode and (fingerprint := self.snapshot.fingerprint) != self._frozen_at:
+            if native.any_requires_grad(self._tensors):
+                return NEEDS_GRADIENTS
+            self._frozen_at = fingerprint
         if self._may_write_inputs and self._is_given_a_weight(call):
             return Miss("it may write an input that is one of its weights", may_pass=True)
         inputs, backups, replays = (*call.leaves, *self._weights), [], self._replays

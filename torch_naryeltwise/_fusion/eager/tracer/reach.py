@@ -8,6 +8,7 @@ It may find more than the code really reads, but not less.
 import builtins
 import enum
 import functools
+import gc
 import logging
 import operator
 import re
@@ -184,7 +185,8 @@ class Reach:
 
     def _open_class(self, kind: type) -> None:
         if kind.__flags__ & _HEAP_TYPE and kind not in (nn.Module, Tensor):
-            self.snapshot.add_container(vars(kind).values(), f"an attribute of {kind.__name__}")
+            (attributes,) = gc.get_referents(vars(kind))  # the dict behind the read-only view
+            self.snapshot.add_container(attributes, f"an attribute of {kind.__name__}")
             self._pending += ((base, "") for base in (*kind.__bases__, type(kind)))
             for name, value in vars(kind).items():
                 # Python calls special methods without their names.
