@@ -12,7 +12,7 @@ import torch_naryeltwise as ne
 
 from ..harness.options import parse_options
 from ..harness.report import Figures, Report
-from .inference import MODELS, make
+from .inference import MODELS, Case, make
 
 
 def host_microseconds(call: Callable[[], object], count: int) -> float:
@@ -36,7 +36,7 @@ def count_kernels(call: Callable[[], object]) -> int:
 
 @torch.no_grad()
 def measure(name: str) -> tuple[Figures, Callable[[], object]]:
-    model, (x, _) = make(name, 1, "cuda")
+    model, ((x,), _) = make(Case(name, 1), "cuda")
     replayed, launched = (partial(ne.fuse(model, (x,), cuda_graphs=on), x) for on in (None, False))
     return {
         "torch.add, us": host_microseconds(partial(torch.add, x, x), 100),

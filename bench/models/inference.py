@@ -4,9 +4,10 @@ import argparse
 import copy
 import time
 import timeit
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -20,7 +21,7 @@ from ..harness.options import parse_options
 from ..harness.processes import Alone, measure_each
 from ..harness.report import Figures, Report
 from ..harness.timing import median_microseconds
-from . import zoo
+from . import libraries, zoo
 from .call_count import count_calls
 from .folding import fold_batch_norms
 from .zoo import assert_same_outputs, image_side, randomize
@@ -31,75 +32,80 @@ MODELS = [
     "resnet50_gn", "vit_small_patch16_224",
 ]
 # fmt: on
-DECODER, DETECTOR = "vae_decoder", "yolo11n"
 MORE_PATTERNS = [name for name in zoo.MODELS if name not in MODELS]
-LARGE_BATCH = 64
 
 
-def deployed(x: Any, device: str) -> Any:
-    dtype = torch.float32 if device == "cpu" else torch.float16
-    return x.to(device, dtype, memory_format=torch.channels_last)
+class Case(NamedTuple):
+    name: str
+    batch: int
+    is_as_loaded: bool = False  # in float32 and NCHW
 
 
-def make(name: str, batch: int, device: str) -> tuple[nn.Module, list[Tensor]]:
-    """The model, and two inputs."""
+def deployed(x: Any, device: str, is_as_loaded: bool) -> Any:
+    if is_as_loaded or (isinstance(x, Tensor) and not x.is_floating_point()):
+        return x.to(device)
+    x = x.to(device, torch.float32 if device == "cpu" else torch.float16)
+    return x.to(memory_format=torch.channels_last) if getattr(x, "ndim", 4) == 4 else x
+
+
+def make(case: Case, device: str) -> tuple[nn.Module, list[tuple[Tensor, ...]]]:
+    """The model, and two sets of inputs."""
     torch.manual_seed(0)
-    if name == DECODER:
-        from diffusers.models.autoencoders.vae import Decoder  # It is slow to import.
-
-        blocks, widths = ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512)  # Stable Diffusion's
-        model: nn.Module = Decoder(4, 3, blocks, widths).eval()
-        shape = (4, 16, 16) if device == "cpu" else (4, 64, 64)
-    elif name == DETECTOR:
-        from ultralytics.nn.tasks import DetectionModel  # Its licence keeps it out of our groups.
-
-        shape = (3, 640, 640)
-        model = randomize(DetectionModel("yolo11n.yaml", verbose=False), torch.randn(1, 3, 96, 96))
+    name, batch, is_as_loaded = case
+    if name in libraries.MAKERS:
+        model, inputs = libraries.MAKERS[name](batch, device)
     else:
-        shape = (3, image_side(name), image_side(name))
+        inputs = (torch.randn(batch, 3, image_side(name), image_side(name)),)
         model = timm.create_model(name) if name in MODELS else zoo.MODELS[name]()
-        model = randomize(model, torch.randn(1, *shape))
-    return deployed(model, device), [deployed(torch.randn(batch, *shape), device) for _ in range(2)]
+        model = randomize(model, inputs[0][:1])
+    first = tuple(deployed(x, device, is_as_loaded) for x in inputs)
+    second = tuple(torch.randn_like(x) if x.is_floating_point() else x for x in first)
+    return deployed(model, device, is_as_loaded), [first, second]
 
 
-def inductor(model: nn.Module, example: Tensor) -> Any:
+def inductor(model: nn.Module, device: str) -> Any:
     torch._inductor.config.freezing = True
     torch.compiler.config.force_disable_caches = True
-    mode = "reduce-overhead" if example.is_cuda else None
+    mode = None if device == "cpu" else "reduce-overhead"
     return torch.compile(copy.deepcopy(model), mode=mode, dynamic=False)
 
 
 @torch.no_grad()
-def measure(case: tuple[str, int], alone: Alone, options: argparse.Namespace) -> Figures:
+def measure(case: Case, alone: Alone, options: argparse.Namespace) -> Figures:
     device = options.device
-    model, inputs = make(*case, device)
+    model, inputs = make(case, device)
     uncalled = copy.deepcopy(model)
-    expected = model(inputs[0])  # This also loads the convolutions' kernels.
+    expected = model(*inputs[0])  # This also loads the convolutions' kernels.
     contenders, readiness = {}, {}
 
     def get_ready(who: str, maker: Callable[[], Any]) -> None:
         start = time.perf_counter()
         contenders[who] = maker()
         for _ in range(3):
-            assert_same_outputs(who, contenders[who](inputs[0]), expected)
+            assert_same_outputs(who, contenders[who](*inputs[0]), expected)
         readiness[f"{who} ready, s"] = time.perf_counter() - start
 
-    with alone():
-        get_ready("ours", partial(ne.fuse, uncalled, (inputs[1],)))
+    with alone():  # The other processes have started by now.
+        if not options.together:
+            get_ready("ours", partial(ne.fuse, uncalled, inputs[1]))
+    if options.together:
+        get_ready("ours", partial(ne.fuse, uncalled, inputs[1]))
     for setting in (True, False) if options.cuda_graphs else ():
-        contenders[f"cuda_graphs={setting}"] = ne.fuse(model, (inputs[1],), cuda_graphs=setting)
+        contenders[f"cuda_graphs={setting}"] = ne.fuse(model, inputs[1], cuda_graphs=setting)
     if not options.no_inductor:
-        get_ready("Inductor", partial(inductor, model, inputs[1]))
-    if case[0] == DETECTOR:
+        get_ready("Inductor", partial(inductor, model, device))
+    if case.name == libraries.DETECTOR:
         contenders["Ultralytics"] = copy.deepcopy(model).fuse(verbose=False)  # type: ignore[operator]
         contenders["Ultralytics"].to(memory_format=torch.channels_last)
     counts = {}
     if options.folded:
-        contenders["folded"] = deployed(fold_batch_norms(model, inputs[1]), device)
+        contenders["folded"] = deployed(
+            fold_batch_norms(model, *inputs[1]), device, case.is_as_loaded
+        )
         for title, who in (("eager, calls", model), ("left, calls", contenders["ours"])):
-            counts[title] = count_calls(who, inputs[0])
+            counts[title] = count_calls(who, *inputs[0])
     contenders["eager"] = model
-    runs = {who: lambda i, run=run: run(inputs[i]) for who, run in contenders.items()}
+    runs = {who: lambda i, run=run: run(*inputs[i]) for who, run in contenders.items()}
     with alone():
         figures = median_microseconds(runs, device, graphs=False)
         for who, run in runs.items():
@@ -131,10 +137,13 @@ def growth(blocks: str, device: str) -> Figures:
 def main() -> None:
     options = parse_options(
         __doc__,
-        [*MODELS, DECODER],
-        extras=[*MORE_PATTERNS, DETECTOR],
+        [*MODELS, *(name for name in libraries.MAKERS if name != libraries.DETECTOR)],
+        extras=[*MORE_PATTERNS, libraries.DETECTOR],
         has_jobs=True,
         no_inductor="skip its compile time",
+        tuned="of the classifiers, only the form in channels_last, and on a GPU in float16",
+        as_loaded="of the classifiers, only the form in NCHW and float32",
+        together="with --jobs, run all calls of `fuse` at once, which is quicker but slows each",
         cuda_graphs="also time `fuse` with both values of that option",
         folded="also time eager with folded batch norms, and count the calls that `fuse` leaves",
         growth="only time `fuse` itself, on models of growing depth",
@@ -143,17 +152,29 @@ def main() -> None:
     if options.growth:
         report.add_table("blocks", ["50", "500", "2000"], partial(growth, device=options.device))
         return
-    classifiers = [name for name in options.cases if name not in (DECODER, DETECTOR)]
-    batches = (1,) if options.device == "cpu" else (1, LARGE_BATCH)
-    tables = {f"batch {batch}": (classifiers, batch) for batch in batches}
-    for title, name in (("decoder", DECODER), ("detector", DETECTOR)):
-        tables[title] = [name] * (name in options.cases), 1
-    cases = [(name, batch) for names, batch in tables.values() for name in names]
+    tables = tables_of(options)
+    cases = [case for table in tables.values() for case in table]
     results = measure_each(partial(measure, options=options), cases, options.jobs)
-    for title, (names, batch) in tables.items():
-        report.add_table(title, names, {name: results[name, batch] for name in names}.__getitem__)
-    if classifiers:
+    for title, table in tables.items():
+        rows = {case.name: results[case] for case in table}
+        report.add_table(title, rows, rows.__getitem__)
+    if "batch 1" in tables:
         draw_models(report.path)
+
+
+def tables_of(options: argparse.Namespace) -> dict[str, list[Case]]:
+    tables = defaultdict[str, list[Case]](list)
+    for is_large in (False, True)[: 1 if options.device == "cpu" else 2]:
+        tuned, other = (64, 32) if is_large else (1, 1)
+        for name in options.cases:
+            if name not in libraries.MAKERS:
+                tables[f"batch {tuned}"] += [Case(name, tuned)] * (not options.as_loaded)
+                tables[f"as loaded, batch {other}"] += [Case(name, other, True)] * (
+                    not options.tuned
+                )
+            elif name in libraries.BATCHED or not is_large:
+                tables[f"libraries, batch {other}"].append(Case(name, other))
+    return {title: table for title, table in tables.items() if table}
 
 
 if __name__ == "__main__":

@@ -257,6 +257,7 @@ constexpr int kMostStepsOfFewBlocks = 16, kMostSteps = 256;
 namespace derivation {
 
 constexpr int kThreads = 256, kLoads = 4;  // A thread of a fold has this many loads in flight.
+constexpr int kTapLoads = 9;  // and this many where it turns a row, which suits a 3x3 window
 // The weights that a block folds, which hide the time of its steps. On an H100, ResNet-50's 47 MB
 // in float16 take 44 us this way, and EfficientNet-B0's vectors 5 us. No other sizes were tried.
 constexpr int kFoldedBytes = 32 << 10, kMostRowsOfAWarp = 8;

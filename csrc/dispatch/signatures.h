@@ -43,7 +43,7 @@ using ActivationSumHandles =
     OpHandles<const at::Tensor&, const at::Tensor&, std::string_view, Numbers>;
 using InPlaceActivationSum = void(const at::Tensor&, const at::Tensor&, std::string_view, Numbers);
 using LpNormHandles = OpHandles<const at::Tensor&, const OptionalTensor&, double, double, int64_t,
-                                std::optional<int64_t>, double, bool>;
+                                std::optional<int64_t>, double, std::string_view>;
 
 using BatchNorm = at::Tensor(const at::Tensor&, const OptionalTensor&, const OptionalTensor&,
                              const OptionalTensor&, const OptionalTensor&, bool, double, double,

@@ -142,12 +142,17 @@ class Backward {
   std::optional<size_t> sum_arg_;
 };
 
+// Only inference uses it, so its gradients are left to the formula.
+bool is_gated_unit(const Expression& e) {
+  return e.fold == Fold::kProd && !e.terms[0].activation.is_identity();
+}
+
 }  // namespace
 
 bool Expression::saves_result() const { return activation.kind == ActivationKind::kRelu; }
 
 ArgFlags Expression::needed_for(const ArgFlags& wanted) const {
-  const bool needs_sum = !activation.is_identity() && !saves_result();
+  const bool needs_sum = (!activation.is_identity() && !saves_result()) || is_gated_unit(*this);
   ArgFlags needed(wanted.size(), needs_sum || fold != Fold::kSum);
   const size_t wanted_count = std::count(wanted.begin(), wanted.end(), true);
   for (size_t t = 0, first = 0; !needs_sum && t < terms.size(); ++t, first += kArgsPerTerm) {
@@ -164,7 +169,7 @@ ArgFlags Expression::needed_for(const ArgFlags& wanted) const {
 }
 
 std::optional<ArgTensors> Expression::run_backward(const BackwardRequest& request) const {
-  if (!is_nary(fold)) return std::nullopt;
+  if (!is_nary(fold) || is_gated_unit(*this)) return std::nullopt;
   return Backward(*this, request).run();
 }
 

@@ -38,16 +38,22 @@ std::optional<ArgTensors> LpNorm::run_backward(const BackwardRequest& request) c
 
   // As in inverse_norm (math/lp_norm.h), double keeps the root accurate, and the clamp keeps zeros
   // from becoming NaN.
-  const at::Tensor base =
-      clamps ? total.to(at::kDouble).clamp_min(eps) : total.to(at::kDouble).add_(eps);
-  at::Tensor inverse = base.pow(-1 / p).to(real);
+  at::Tensor base = total.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true), inverse;
+  if (eps_form == EpsForm::kOutside) {
+    const at::Tensor root = base.pow(1 / p), divisor = root.add(eps);
+    inverse = divisor.reciprocal().to(real);
+    base = base.mul_(divisor).div_(root).masked_fill_(root.eq(0), 1);
+  } else {
+    eps_form == EpsForm::kFloor ? base.clamp_min_(eps) : base.add_(eps);
+    inverse = base.pow(-1 / p).to(real);
+  }
   if (eps > 0) inverse.clamp_max_(arithmetic() == at::kFloat ? FLT_MAX : DBL_MAX);
   ArgTensors gradients(2);
   Pass last(request, arithmetic());
   add_inputs(last);
   last.plan.inverse = last.operands.add(inverse);
   if (wants_x) {
-    if (clamps) pull.masked_fill_(total.lt(eps), 0);
+    if (eps_form == EpsForm::kFloor) pull.masked_fill_(total.lt(eps), 0);
     last.plan.pull = last.operands.add(pull.div_(base));
     gradients[0] = at::empty_strided(request.layout.sizes, request.layout.strides, x.options());
     last.plan.dx = last.add_grad_output(gradients[0], 0);

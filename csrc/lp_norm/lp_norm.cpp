@@ -40,9 +40,11 @@ at::Tensor magnitude_to_the(double p, const at::Tensor& x) {
 }
 
 at::Tensor divide_by_root(const at::Tensor& x, const at::Tensor& sum, double p, double eps,
-                          bool clamps) {
+                          EpsForm form) {
+  if (form == EpsForm::kOutside)
+    return divide_by_root(x, magnitude_to_the(1 / p, sum), 1, eps, EpsForm::kInside);
   const auto with_eps = [&](const at::Tensor& total) {
-    return clamps ? total.clamp_min(eps) : total.add(eps);
+    return form == EpsForm::kFloor ? total.clamp_min(eps) : total.add(eps);
   };
   const bool is_float = x.scalar_type() == at::kFloat;
   if (eps == 0 || std::min(eps, std::pow(eps, 1 / p)) >= (is_float ? FLT_MIN : DBL_MIN)) {
@@ -83,8 +85,12 @@ template Layout<int64_t> LpNorm::layout() const;
 template Layout<c10::SymInt> LpNorm::layout() const;
 
 void LpNorm::run(const at::Tensor& out) const {
-  LpNormPlan plan{
-      geometry_of(*this, out, false), geometry_of(*this, out, true), weight_number, p, eps, clamps};
+  LpNormPlan plan{geometry_of(*this, out, false),
+                  geometry_of(*this, out, true),
+                  weight_number,
+                  p,
+                  eps,
+                  eps_form};
   at::Tensor dense_weight;
   if (weight.defined() && is_host_number(weight, out.device())) {
     plan.weight_number = weight.item<double>();
@@ -103,7 +109,7 @@ at::Tensor LpNorm::reference(const Result<c10::SymInt>&) const {
   Dims<int64_t> dims(end_dim + 1 - start_dim);
   std::iota(dims.begin(), dims.end(), start_dim);
   const at::Tensor sum = magnitude_to_the(p, wide).sum(at::IntArrayRef(dims), /*keepdim=*/true);
-  const at::Tensor normalized = divide_by_root(wide, sum, p, eps, clamps);
+  const at::Tensor normalized = divide_by_root(wide, sum, p, eps, eps_form);
   if (!weight.defined()) {
     return (weight_number == 1 ? normalized : normalized.mul(weight_number)).to(dtype);
   }

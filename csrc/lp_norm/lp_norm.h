@@ -11,6 +11,7 @@
 
 #include "autograd/backward_request.h"
 #include "dispatch/checks.h"
+#include "plan/lp_norm_plan.h"
 
 namespace ne {
 
@@ -21,7 +22,7 @@ struct LpNorm {
   double weight_number, p, eps;
   int64_t start_dim, end_dim;  // counted from 0; an empty range for a 0-D x
   at::ScalarType dtype;
-  bool clamps;  // The root is then that of max(sum, eps), as in F.normalize.
+  EpsForm eps_form;
 
   at::ScalarType arithmetic() const { return dtype == at::kDouble ? at::kDouble : at::kFloat; }
   bool has_kernel() const { return true; }

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "math/lanes.h"
+#include "plan/lp_norm_plan.h"
 
 namespace ne {
 
@@ -38,12 +39,17 @@ NE_INLINE void visit_power_slope(Real p, Visitor&& visitor) {
   }
 }
 
-// Returns (sum + eps)^(-1/p), or max(sum, eps)^(-1/p) if it clamps. A p other than 1 or 2 needs
-// double, since the root magnifies the rounding error of 1/p.
+// Returns the inverse of the divisor. A p other than 1 or 2 needs double, since the root magnifies
+// the rounding error of 1/p.
 template <class Real, bool kAnyP = true>
 NE_INLINE Real inverse_norm(std::conditional_t<kAnyP, double, Real> sum, decltype(sum) p,
-                            decltype(sum) eps, bool clamps) {
-  const auto total = !clamps ? sum + eps : sum < eps ? eps : sum;
+                            decltype(sum) eps, EpsForm form) {
+  if (form == EpsForm::kOutside) {
+    const bool is_any = kAnyP && p != 1 && p != 2;
+    sum = is_any ? std::pow(sum, 1 / p) : p == 2 ? std::sqrt(sum) : sum;
+    p = 1;
+  }
+  const auto total = form != EpsForm::kFloor ? sum + eps : sum < eps ? eps : sum;
   if constexpr (!kAnyP) {
     if (p == 2) return Lanes<Real>::rsqrt(total);
   }

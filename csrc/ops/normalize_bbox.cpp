@@ -7,9 +7,17 @@
 namespace ne {
 namespace {
 
+EpsForm parse_eps_form(std::string_view name) {
+  if (name == "inside") return EpsForm::kInside;
+  if (name == "floor") return EpsForm::kFloor;
+  TORCH_CHECK_VALUE(name == "outside", LpNorm::op, ": unknown eps_form '", name,
+                    "'; known are inside, floor, outside");
+  return EpsForm::kOutside;
+}
+
 LpNorm describe_normalize_bbox(const at::Tensor& x, const OptionalTensor& weight, double p,
                                double eps, int64_t start_dim, std::optional<int64_t> end_dim,
-                               double weight_number, bool clamps) {
+                               double weight_number, std::string_view eps_form) {
   const char* op = LpNorm::op;
   TORCH_CHECK_TYPE(x.defined() && x.is_floating_point(), op,
                    ": x must be a floating-point tensor, but has type ", x.scalar_type());
@@ -22,8 +30,15 @@ LpNorm describe_normalize_bbox(const at::Tensor& x, const OptionalTensor& weight
   const int64_t last = end_dim ? checked_dim(op, "end_dim", *end_dim, rank) : first;
   TORCH_CHECK_VALUE(first <= last, op, ": start_dim=", start_dim, " comes after end_dim=", *end_dim,
                     " in shape ", x.sym_sizes());
-  return {x,     weight.value_or(at::Tensor()), weight_number,   p,     eps,
-          first, std::min(last, x.dim() - 1),   x.scalar_type(), clamps};
+  return {x,
+          weight.value_or(at::Tensor()),
+          weight_number,
+          p,
+          eps,
+          first,
+          std::min(last, x.dim() - 1),
+          x.scalar_type(),
+          parse_eps_form(eps_form)};
 }
 
 }  // namespace
@@ -32,7 +47,7 @@ TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
   Family<describe_normalize_bbox>::define(
       m, "normalize_bbox",
       "Tensor x, Tensor? weight=None, float p=2, float eps=1e-10, "
-      "int start_dim=1, int? end_dim=None, *, float weight_number=1, bool clamps=False");
+      "int start_dim=1, int? end_dim=None, *, float weight_number=1, str eps_form='inside'");
 }
 
 }  // namespace ne

@@ -2,7 +2,8 @@
 //
 // A job runs a short list of steps, in double, for each index of some vectors. For a batch norm it
 // loads four vectors, and stores weight / sqrt(variance + eps) and bias - mean * that. A job may
-// also fold: it then multiplies each row of a convolution's weight by one of its results.
+// also fold: it then multiplies each row of a convolution's weight by one of its results,
+// and may turn it into channels_last.
 #pragma once
 
 #include <cstdint>
@@ -48,6 +49,9 @@ struct DerivationJob {
   int32_t length;
   // In a fold, the first two operands are the weight and the result, whose rows are this long.
   int32_t columns;
+  // If this is above 1, a row holds as many taps for each channel in turn. The result's row then
+  // holds all channels for each tap, as in channels_last.
+  int16_t taps;
   uint8_t steps, operands;
   // The steps that give a row's factor, and the least root mean square at which a float16 row
   // keeps enough digits. Step 0 never gives the latter, so 0 says that there is no such check.

@@ -7,6 +7,13 @@
 
 namespace ne {
 
+// How eps keeps the divisor from zero.
+enum class EpsForm : uint8_t {
+  kInside,   // (sum + eps)^(1/p), as in OpenCV and Caffe
+  kFloor,    // max(sum, eps)^(1/p), as in F.normalize
+  kOutside,  // sum^(1/p) + eps, as in PyTorch's ports of SSD
+};
+
 struct LpNormPlan {
   static constexpr int kX = 0, kOut = 1, kWeight = 2;
 
@@ -15,7 +22,7 @@ struct LpNormPlan {
   double weight_number = 1;
   double p = 2;
   double eps = 0;
-  bool clamps = false;  // The root is then that of max(sum, eps).
+  EpsForm eps_form = EpsForm::kInside;
 
   DType dtype() const { return kept.operands[kX].dtype; }
   bool has_weight_tensor() const { return summed.operands.size() > kWeight; }

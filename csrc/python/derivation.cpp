@@ -65,8 +65,9 @@ class JobCompiler {
 class Derivation {
  public:
   using SizesAndStrides = std::pair<std::vector<int64_t>, std::vector<int64_t>>;
-  // The weight's node, and the formulas of a row's factor and of its least root mean square.
-  using Fold = std::tuple<py::object, py::tuple, std::optional<py::tuple>>;
+  // The weight's node, the formulas of a row's factor and of its least root mean square, and the
+  // job's taps.
+  using Fold = std::tuple<py::object, py::tuple, std::optional<py::tuple>, int16_t>;
 
   explicit Derivation(at::Device device) : device_(device) {}
 
@@ -89,9 +90,9 @@ class Derivation {
     const int64_t elements = c10::multiply_integers(layouts.at(0).first);
     job.length = fold ? layouts[0].first.at(0) : elements;
     if (fold) {
-      const auto& [weight, factor, faintest] = *fold;
+      const auto& [weight, factor, faintest, taps] = *fold;
       compiler.add_source(weight), add_result();
-      job.columns = elements / job.length, job.factor = compiler.compute(factor);
+      job.columns = elements / job.length, job.taps = taps, job.factor = compiler.compute(factor);
       job.faintest = faintest ? compiler.compute(*faintest) : 0;
     }
     for (const py::tuple& formula : vectors)
@@ -212,7 +213,8 @@ class Derivation {
   static int64_t row_step(const at::Tensor& weight, const at::Tensor& folded,
                           const DerivationJob& job) {
     bool lies_alike = weight.sizes() == folded.sizes();
-    for (int64_t d = 0; lies_alike && d < weight.dim(); ++d)
+    if (job.taps > 1) lies_alike &= weight.is_same(folded) || weight.is_contiguous();
+    for (int64_t d = 0; lies_alike && job.taps == 1 && d < weight.dim(); ++d)
       lies_alike = weight.size(d) == 1 || weight.stride(d) == folded.stride(d);
     TORCH_CHECK(lies_alike, "a derivation got a weight in another layout");
     return job.columns;

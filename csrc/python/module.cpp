@@ -98,7 +98,7 @@ py::object normalize_bbox(handle x, handle weight, handle p, handle eps, handle 
               is_number ? OptionalTensor() : unpack.optional_tensor(weight), unpack.number(p),
               unpack.number(eps), unpack.integer(start_dim),
               end_dim.is_none() ? std::nullopt : std::optional(unpack.integer(end_dim)),
-              is_number ? unpack.number(weight) : 1.0, /*clamps=*/false);
+              is_number ? unpack.number(weight) : 1.0, /*eps_form=*/std::string_view("inside"));
 }
 
 template <class Signature, class... Args>

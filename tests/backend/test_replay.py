@@ -261,7 +261,7 @@ def overwrites_input(m, x):
 
 HAZARDS = {
     "": overwrites_input,
-    "a capture failed": lambda m, x: trunk(m, x) + x.nonzero_static(size=1).sum().item() * 0,
+    "waits for the device in item": lambda m, x: trunk(m, x) + x.argmax().item() * 0,
     "effect of as_strided": lambda m, x: trunk(m, x) + x.as_strided((1,), (1,), 3),
     "shares its memory": lambda m, x: (lambda y: (y, y[:2]))(trunk(m, x)),
 }

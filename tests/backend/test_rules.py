@@ -5,7 +5,15 @@ import torch
 import torch.nn.functional as F
 from compiling import check_autocast, check_training, compiled_copy
 from fuse.test_rules import RULES as INFERENCE_RULES
-from fuse.test_rules import block, frozen, gate, pad_with_cat, rejoin
+from fuse.test_rules import (
+    block,
+    frozen,
+    gate,
+    layer_norm_of_channels,
+    pad_with_cat,
+    rejoin,
+    ssd_norm,
+)
 from fusing import C, Parts, batch_norm, fuse_and_check, images, kernels_of
 from timm.layers import drop_path
 from torch import nn
@@ -84,6 +92,9 @@ NORM_RULES = {
 BN, SUM = {"batch_norm": 1}, {"fused_sum": 1}
 RULES = NORM_RULES | {
     "lone norm": (lambda m, x: m.bn(m.a(x)), BN),
+    "ssd's norm": (lambda m, x: ssd_norm(m, m.a(x)), {"normalize_bbox": 1}),
+    "sam's layer norm": (lambda m, x: layer_norm_of_channels(m, m.a(x)), {"layer_norm": 1}),
+    "even padding": (lambda m, x: m.bn(m.a(F.pad(m.b(x), (1, 1)))), BN),
     "residual block": (block, BN),
     "activation, then add": (lambda m, x: x + F.silu(m.bn(m.a(x)), True), BN),
     "two norms meet": (lambda m, x: F.relu(m.bn(m.a(x)) + m.bn2(m.b(x))), {"batch_norm": 2}),

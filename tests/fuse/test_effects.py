@@ -342,4 +342,4 @@ def test_an_assignment_to_an_object_that_is_no_module_always_counts():
     fused = ne.fuse(Parts(lambda m, x: (m.tally.note(x), x * 2 + 1)[1], tally=Tally()), (images(),))
     fused(images(batch=3))
     assert fused.tally.large == 1
-    assert "note may assign large" in ne.explain(fused)
+    assert "traced by Dynamo" in ne.explain(fused)

@@ -222,7 +222,7 @@ def test_the_parts_around_host_work_are_replayed(reason, device, launched):
     assert_same_answers(fused, model, images(device))
     text = ne.explain(fused)
     assert len(launched) == 2 and reason in text
-    assert re.findall(r"^(.+?) +1 +-$", text, re.MULTILINE) == ["0 to 5", "7"]
+    assert re.findall(r"^(.+?) +1 +-$", text, re.MULTILINE) == ["0 to 5 and 1 more"]
 
 
 def test_a_module_with_host_work_and_no_parts_stays_fused(device, launched):

@@ -1,6 +1,7 @@
 """Each rule of `fuse`: the same answers, from the expected kernels."""
 
 import math
+import operator
 
 import pytest
 import torch
@@ -109,6 +110,22 @@ def stacked(xs, w):
     return torch.sum(torch.stack(terms, dim=-1), dim=-1)
 
 
+def gated_halves(x):
+    value, gate = x.chunk(2, 1)
+    return value, F.gelu(gate)
+
+
+def ssd_norm(m, x):
+    x = torch.div(x, x.pow(2).sum(dim=1, keepdim=True).sqrt() + 0.5)
+    return m.gamma.unsqueeze(0).unsqueeze(2).unsqueeze(3).expand_as(x) * x
+
+
+def layer_norm_of_channels(m, x):
+    mean = x.mean(1, keepdim=True)
+    x = (x - mean) / torch.sqrt((x - mean).pow(2).mean(1, keepdim=True) + 0.1)
+    return m.gamma[:, None, None] * x + m.bn.bias[:, None, None]
+
+
 ONE_SUM, TWO_SUMS, SHORTCUT = {"fused_sum": 1}, {"fused_sum": 2}, {"shortcut": 1}
 # Arithmetic on weights that is no formula of vectors runs as the model spells it.
 RULES = {
@@ -146,7 +163,31 @@ RULES = {
     "gelu of GPT-2": (lambda m, x: gelu_of_gpt2(m.bn(x)), ONE_SUM),
     "factored gelu": (lambda m, x: factored_gelu(m.biased(x)) + x, ONE_SUM),
     "gelu by erf": (lambda m, x: gelu_by_erf(m.bn(x)), ONE_SUM),
-    "a slope for each channel": (lambda m, x: F.prelu(m.a(x), m.gamma), {"_prelu_kernel": 1}),
+    "a slope for each channel": (lambda m, x: F.prelu(m.a(x), m.gamma), {"shortcut": 1}),
+    "norm, then slopes": (lambda m, x: m.c(F.prelu(m.bn(m.biased(x)), m.gamma)), {"shortcut": 1}),
+    "one slope": (lambda m, x: F.prelu(m.bn(x), m.gamma[:1]), {"shortcut": 1}),
+    "geglu": (lambda m, x: operator.mul(*gated_halves(m.a(x))), {"_gated_unit": 1}),
+    "ssd's norm": (ssd_norm, {"normalize_bbox": 1}),
+    "ssd's norm, weight first": (
+        lambda m, x: m.shift * x / (x.pow(2).sum(1, keepdim=True).sqrt() + 0.5),
+        {"normalize_bbox": 1},
+    ),
+    "eps inside the root": (
+        lambda m, x: x / ((x * x).sum(-1, keepdim=True) + 0.5).sqrt(),
+        {"normalize_bbox": 1},
+    ),
+    "by Tensor.norm": (lambda m, x: x / (x.norm(dim=1, keepdim=True) + 0.5), {"normalize_bbox": 1}),
+    "sam's layer norm": (layer_norm_of_channels, {"layer_norm": 1}),
+    "even padding": (lambda m, x: m.bn(m.a(F.pad(x, (2, 2, 1, 1)))), ONE_SUM),
+    "uneven padding": (
+        lambda m, x: m.narrow(F.pad(F.silu(m.bn(x)), (0, x.shape[2] % 2, 1, 2), value=3.0)),
+        {"fused_sum": 1, "fill": 1},
+    ),
+    "a factor of 1": (lambda m, x: F.dropout(m.a(x) / 1.0, 0.5, False), {}),
+    "our own activation": (
+        lambda m, x: ne.fused_sum([x], activation=ne.Activation("leaky_relu", slope=0.1)) * 2 + 1,
+        {"fused_sum": 2},
+    ),
     "lone mish": (lambda m, x: F.mish(m.a(x)), ONE_SUM),
     "weights divided first": (
         weighted(lambda xs, w: sum(w[i] / w.sum() * x for i, x in enumerate(xs))),

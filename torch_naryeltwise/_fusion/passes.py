@@ -14,27 +14,40 @@ from .graph.vectors import note_steady_calls
 from .idioms.activations import find_activations
 from .idioms.biases import split_biases
 from .idioms.gates import merge_gates
+from .idioms.neutral import drop_neutral_calls
 from .idioms.norms import find_norms
+from .idioms.padding import merge_padding
 from .idioms.shortcuts import find_shortcuts
 from .idioms.stacks import expand_stacks
 from .ops.cats import assign_cat_buffers
 from .ops.chains import fuse_chains
+from .ops.channels_last import choose_channels_last
 from .ops.convolutions import attach_convolutions
+from .ops.gated_units import fuse_gated_units
 from .ops.lowering import assign_overwrites, lower
 from .ops.lp_norm import fuse_lp_norms
 from .ops.norms import fuse_norms
+from .ops.padding import assign_padded_buffers
 from .ops.plan import Plan
 from .ops.pooling import fuse_pooling
 from .ops.sums import fuse_sums
 from .ops.upsampling import fuse_upsamplings
 from .report import Report
 
-# An idiom says if it has added nodes, of which the analysis would know nothing.
-_IDIOMS = (merge_gates, expand_stacks, find_activations, find_norms, find_shortcuts)
+# An idiom says if it has added or merged tensors, of which the analysis would know nothing.
+_IDIOMS = (
+    drop_neutral_calls,
+    merge_gates,
+    expand_stacks,
+    find_activations,
+    find_norms,
+    find_shortcuts,
+    merge_padding,
+)
 # A producer with an epilogue of its own comes before the sums, which take all that is left.
-_PRODUCERS = (fuse_norms, fuse_lp_norms, fuse_pooling, fuse_chains, fuse_sums)
+_PRODUCERS = (fuse_norms, fuse_lp_norms, fuse_pooling, fuse_gated_units, fuse_chains, fuse_sums)
 _ATTACHMENTS = (fuse_upsamplings, attach_convolutions)
-_DESTINATIONS = (assign_cat_buffers, assign_overwrites)
+_DESTINATIONS = (assign_cat_buffers, assign_padded_buffers, assign_overwrites)
 
 
 def rewrite(
@@ -46,6 +59,7 @@ def rewrite(
     """
     note_steady_calls(graph, Aliasing(graph))
     drop_unused(graph)
+    choose_channels_last(graph, target)
     split_biases(graph, target)
     analysis = Analysis(graph, target)
     for idiom in _IDIOMS:

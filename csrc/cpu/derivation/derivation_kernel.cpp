@@ -24,12 +24,14 @@ NE_INLINE void visit_derived(const DerivationOperand& operand, int64_t index, Vi
 }
 
 // Returns the folded row's sum of squares.
-float fold_row(const DerivationOperand* operands, int row, int columns, float factor) {
+float fold_row(const DerivationOperand* operands, const DerivationJob& job, int row, float factor) {
+  const int channels = job.columns / job.taps;
   float squares = 0;
   visit_derived(operands[0], row, [&](const auto* weights) {
     visit_derived(operands[1], row, [&](auto* folded) {
-      for (int c = 0; c < columns; ++c) {
-        const float product = static_cast<float>(weights[c]) * factor;
+      for (int c = 0; c < job.columns; ++c) {
+        const float product =
+            static_cast<float>(weights[c % channels * job.taps + c / channels]) * factor;
         folded[c] = product, squares += product * product;
       }
     });
@@ -60,7 +62,7 @@ bool job_fails(const DerivationPlan& plan, const DerivationJob& job) {
     has_failed |=
         run_steps(&plan.steps[job.first_step], job.steps, lanes, results, load, store, round);
     for (int i = 0; job.columns > 0 && i < lanes; ++i) {
-      const float squares = fold_row(operands, first + i, job.columns, results[job.factor][i]);
+      const float squares = fold_row(operands, job, first + i, results[job.factor][i]);
       has_failed |=
           job.faintest > 0 && misfits_float16(squares, job.columns, results[job.faintest][i]);
     }

@@ -34,7 +34,7 @@ class LpNormWorker {
 
   void scale(int64_t first, int64_t end, const double* sums) {
     for (int64_t c = 0; c < kept_.columns(); ++c) {
-      per_column_.data[c] = inverse_norm<Real>(sums[c], plan_.p, plan_.eps, plan_.clamps);
+      per_column_.data[c] = inverse_norm<Real>(sums[c], plan_.p, plan_.eps, plan_.eps_form);
     }
     const auto with_weight = [&](Real weight, Run<Real> factors) {
       scale_block([weight = V(weight)](V x, V factor) { return x * factor * weight; }, factors);
@@ -139,7 +139,7 @@ void normalize_short_rows(const LpNormPlan& plan) {
       });
       for (Real* row = factors.data; row < factors.data + count; row += length) {
         fill(row, length,
-             inverse_norm<Real>(sum_of_row(row, length), plan.p, plan.eps, plan.clamps));
+             inverse_norm<Real>(sum_of_row(row, length), plan.p, plan.eps, plan.eps_form));
       }
       const Block out = rows_of(kOut);
       const std::optional<Target> own = in_place<Real, Half>(out);

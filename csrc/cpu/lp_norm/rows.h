@@ -82,7 +82,7 @@ void normalize_rows(const LpNormPlan& plan) {
         for (int64_t r = 0; r < x.columns; ++r) factors[r] = norm.sum(row(x, r), add);
       });
       for (int64_t r = 0; r < x.columns; ++r)
-        factors[r] = inverse_norm<float>(factors[r], plan.p, plan.eps, plan.clamps);
+        factors[r] = inverse_norm<float>(factors[r], plan.p, plan.eps, plan.eps_form);
       for (int64_t r = 0; r < x.columns; ++r) norm.scale(row(x, r), row(out, r), factors[r]);
     }
   });

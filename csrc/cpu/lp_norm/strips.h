@@ -38,7 +38,7 @@ class Strip {
       for (int64_t i = 0; i < padded_width_; ++i) totals[i] += factors_[i];
     }
     for (int64_t i = 0; i < padded_width_; ++i) {
-      factors_[i] = inverse_norm<float>(totals[i], plan_.p, plan_.eps, plan_.clamps);
+      factors_[i] = inverse_norm<float>(totals[i], plan_.p, plan_.eps, plan_.eps_form);
     }
   }
 

@@ -42,6 +42,31 @@ NE_INLINE float fold_row(const char* weights, char* folded, int columns, float f
   return squares;
 }
 
+// The same for a row that becomes channels_last. A thread takes all taps of a channel, so the
+// warp's stores are adjacent, and its loads share their cache lines.
+template <class From, class To>
+NE_INLINE float fold_and_turn_row(const char* weights, char* folded, int columns, int taps,
+                                  float factor) {
+  constexpr int kLoads = tuning::derivation::kTapLoads;
+  const int channels = columns / taps;
+  float squares = 0;
+  for (int channel = threadIdx.x % kWarp; channel < channels; channel += kWarp) {
+    const From* const own = reinterpret_cast<const From*>(weights) + channel * taps;
+    for (int first = 0; first < taps; first += kLoads) {
+      float values[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        values[i] = first + i < taps ? widen(__ldg(own + first + i)) * factor : 0;
+#pragma unroll
+      for (int i = 0; i < kLoads && first + i < taps; ++i) {
+        squares = fmaf(values[i], values[i], squares);
+        reinterpret_cast<To*>(folded)[(first + i) * channels + channel] = round_to<To>(values[i]);
+      }
+    }
+  }
+  return squares;
+}
+
 // Says whether one of the block's rows does not fit float16.
 template <class From, class To>
 NE_INLINE bool fold_rows(const DerivationJob& job, const DerivationOperand* operands, int first,
@@ -54,8 +79,10 @@ NE_INLINE bool fold_rows(const DerivationJob& job, const DerivationOperand* oper
     const auto [factor, faintest] = factors_and_floors[row];
     const char* const weights = address_at(operands[0], first + row);
     char* const folded = address_at(operands[1], first + row);
-    float squares = has_vectors ? fold_row<From, To, kWidth>(weights, folded, job.columns, factor)
-                                : fold_row<From, To, 1>(weights, folded, job.columns, factor);
+    float squares =
+        job.taps > 1  ? fold_and_turn_row<From, To>(weights, folded, job.columns, job.taps, factor)
+        : has_vectors ? fold_row<From, To, kWidth>(weights, folded, job.columns, factor)
+                      : fold_row<From, To, 1>(weights, folded, job.columns, factor);
     if (std::is_same_v<To, __half> && job.faintest > 0) {
       squares = sum_in_warp(squares, kWarp);
       has_failed |= misfits_float16(squares, job.columns, faintest);

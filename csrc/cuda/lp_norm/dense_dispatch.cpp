@@ -30,7 +30,7 @@ std::optional<DenseLpNorm> as_dense(const LpNormPlan& plan) {
     norm.weight_step = weight.strides[0];
   }
   norm.weight_number = plan.weight_number, norm.p = plan.p, norm.eps = plan.eps;
-  norm.clamps = plan.clamps;
+  norm.eps_form = plan.eps_form;
   norm.samples = kept.numel() / pixels, norm.channels = channels, norm.pixels = pixels;
   return norm;
 }

@@ -20,7 +20,8 @@ struct DenseLpNorm {
   void* out;
   const void* weight;  // of x's type or float; null if it is a number
   DType dtype;
-  bool weight_has_x_type, clamps;
+  bool weight_has_x_type;
+  EpsForm eps_form;
   int32_t weight_step;  // 1 if each channel has its own weight, else 0
   float weight_number, p, eps;
   int64_t samples;

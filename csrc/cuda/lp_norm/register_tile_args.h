@@ -32,7 +32,7 @@ struct RegisterTileArgs {
   const void* weight;  // of x's type or the arithmetic's; null if it is a number
   void* sums;
   double weight_number, p, eps;
-  bool clamps;
+  EpsForm eps_form;
 
   LpNormPass pass;
   bool rows;

@@ -91,7 +91,7 @@ class RegisterTileThread {
   }
 
   NE_INLINE Real inverse(Real sum) const {
-    return inverse_norm<Real, kAnyP>(sum, args_.p, args_.eps, args_.clamps);
+    return inverse_norm<Real, kAnyP>(sum, args_.p, args_.eps, args_.eps_form);
   }
 
   // Calls body(item) for each item. It stops only at multiples of four, so body must mask the rest.

@@ -40,7 +40,7 @@ cudaError_t launch_register_tile(const LpNormPlan& plan, const RegisterTiling& t
   args.sums = sums;
   args.weight_number = plan.weight_number;
   args.p = plan.p;
-  args.eps = plan.eps, args.clamps = plan.clamps;
+  args.eps = plan.eps, args.eps_form = plan.eps_form;
   args.pass = pass;
   args.rows = tiling.rows;
   args.spans_warps = tiling.splits > 1 || tiling.lanes > (tiling.rows ? kWarp : 1);

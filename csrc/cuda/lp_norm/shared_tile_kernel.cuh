@@ -67,7 +67,7 @@ class SharedTileThread {
   NE_INLINE T* tile() const { return reinterpret_cast<T*>(shared_floats(0)) + shift_; }
   NE_INLINE int first_channel() const { return split_ * args_.tile_channels; }
   NE_INLINE float inverse(float sum) const {
-    return inverse_norm<float, false>(sum, norm_.p, norm_.eps, norm_.clamps);
+    return inverse_norm<float, false>(sum, norm_.p, norm_.eps, norm_.eps_form);
   }
 
   // Moves each contiguous run of the tile in aligned vectors, and its two ends in single elements.

@@ -121,7 +121,7 @@ class UnalignedNchwThread {
 #pragma unroll 1
     for (int pixel = threadIdx.x; pixel < pixels_; pixel += blockDim.x) {
       const float total = args_.splits > 1 ? cluster.total(pixel) : block_total(pixel);
-      const float factor = inverse_norm<float, false>(total, norm_.p, norm_.eps, norm_.clamps);
+      const float factor = inverse_norm<float, false>(total, norm_.p, norm_.eps, norm_.eps_form);
 #pragma unroll 8
       for (int row = 0; row < args_.rows; ++row) sums()[start_of(row) + pixel] = factor;
     }

@@ -1,14 +1,11 @@
-"""Finds what in a Dynamo graph a replay would leave out, or would fix for good.
-
-A call that waits for the GPU needs no rule here, since it only makes the capture fail.
-"""
+"""Finds what in a Dynamo graph a replay would leave out, or would fix for good."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
@@ -28,25 +25,34 @@ _SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 _MAY_DRAW = re.compile(r"dropout|gumbel|rrelu|fractional")
 
 
-def host_work_in(module: fx.GraphModule, device: torch.device) -> str:
-    """Why no CUDA graph can stand for it, if none can."""
-    results, graph = module.graph.output_node().args[0], module.graph
+class HostWork(NamedTuple):
+    reason: str
+    stack: str = ""  # the model's frames, as text
+
+
+def find_host_work(
+    module: fx.GraphModule, graph: fx.Graph, device: torch.device
+) -> HostWork | None:
+    """Why no CUDA graph can stand for this copy of the module's graph, if none can."""
+    results = graph.output_node().args[0]
     if not isinstance(results, (tuple, list)) or any(
         isinstance(value_of(x), (tuple, list, dict)) for x in results
     ):
-        return "its results are nested"
+        return HostWork("its results are nested")
     modes = [x.args[0] for x in graph.nodes if name_of(x) == "_set_grad_enabled"]
     regions = [sum(name_of(x) == name for x in graph.nodes) for name in _SWITCHES[1:]]
     if modes[-1:] not in ([], [torch.is_grad_enabled()]) or regions[0] != regions[1]:
-        return "it leaves a mode switched"
+        return HostWork("it leaves a mode switched")
     may_draw = draws(module)
-    reasons = (_host_work_of(node, device, may_draw) for node in _nodes_of(module))
-    return next(filter(None, reasons), "")
+    for node in (*graph.nodes, *(x for body in module.children() for x in _nodes_of(body))):
+        if reason := _host_work_of(node, device, may_draw):
+            return HostWork(reason, node.meta.get("stack_trace") or "")
+    return None
 
 
 def draws(module: fx.GraphModule) -> bool:
     """Whether it draws random numbers. A draw that this misses makes the capture fail."""
-    return any(map(_draws, _nodes_of(module)))
+    return any(map(draws_at, _nodes_of(module)))
 
 
 def is_host_number(node: fx.Node) -> bool:
@@ -60,7 +66,7 @@ def is_host_number(node: fx.Node) -> bool:
     )
 
 
-def _nodes_of(module: fx.GraphModule) -> Iterator[fx.Node]:
+def _nodes_of(module: nn.Module) -> Iterator[fx.Node]:
     parts = (x for x in module.modules() if isinstance(x, fx.GraphModule))
     return (node for part in parts for node in part.graph.nodes)
 
@@ -78,6 +84,8 @@ def _host_work_of(node: fx.Node, device: torch.device, graph_draws: bool) -> str
         if node.kwargs.get("use_reentrant") is not False:
             return "it has a reentrant checkpoint"
         return "it has a checkpoint, and draws random numbers" if graph_draws else ""
+    if _waits(node, device):
+        return f"it waits for the device in {name}, which a CUDA graph cannot"
     if _drops_attention(node):  # Its backward pass would have to be captured in every case.
         return "it has dropout inside attention"
     reshapes_input = name in CHANGES_LAYOUT and getattr(node.args[0], "op", "") == "placeholder"
@@ -87,6 +95,12 @@ def _host_work_of(node: fx.Node, device: torch.device, graph_draws: bool) -> str
     if reshapes_input or switches or is_unknown or _REACHING_AROUND.fullmatch(name):
         return f"a replay could miss an effect of {name}"
     return ""
+
+
+def _waits(node: fx.Node, device: torch.device) -> bool:
+    """For a number or a size. Other waits only make the capture fail."""
+    reads_device = any(getattr(value_of(x), "device", None) == device for x in node.all_input_nodes)
+    return reads_device and bool(node.meta.get("unbacked_bindings") or name_of(node) == "item")
 
 
 def _is_known_op(node: fx.Node) -> bool:
@@ -105,7 +119,7 @@ def _drops_attention(node: fx.Node) -> bool:
     return is_attention and bool(argument_of(node.args, node.kwargs, "dropout_p", 4))
 
 
-def _draws(node: fx.Node) -> bool:
+def draws_at(node: fx.Node) -> bool:
     name = name_of(node)
     if not node.op.startswith("call") or read(node) or "attention" in name:
         return False

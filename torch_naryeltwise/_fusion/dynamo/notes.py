@@ -120,7 +120,9 @@ def _example_sizes(sizes: Sequence[Any]) -> tuple[Any, ...]:
 def _note_scope(node: fx.Node) -> None:
     path, kind = [("", object), *node.meta.get("nn_module_stack", {}).values()][-1]
     # Dynamo's paths are expressions, such as L['self'].layer1[0].
-    names = re.findall(r"\w+", re.sub(r"^.*?L\['\w+'\]|_modules|__dict__", "", path))
+    names = re.findall(
+        r"\w+", re.sub(r"^.*?L\['\w+'\]|_modules|__dict__|forward.__self__", "", path)
+    )
     notes(node).scope = ".".join(names)
     if isinstance(kind, type) and issubclass(kind, nn.SyncBatchNorm):
         notes(node).stays = "SyncBatchNorm stays PyTorch's"

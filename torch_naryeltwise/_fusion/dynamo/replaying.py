@@ -44,10 +44,6 @@ class Signature:
         self.host_numbers = [i for i, x in enumerate(inputs) if on_host[i] and is_host_number(x)]
         self.weights = [i for i, x in enumerate(inputs) if _stays_in_place(x) and not on_host[i]]
         self.leaves = sorted({*range(len(inputs))} - {*self.weights, *self.host_numbers})
-        aliasing = Aliasing(graph)
-        self.has_effects = aliasing.may_write_inputs() or any(
-            is_written_through_views(inputs[i]) for i in self.weights
-        )
         self.may_write_leaves = any(is_written_through_views(inputs[i]) for i in self.leaves)
         results: Any = graph.output_node().args[0]
         fed = outputs_fed_by(graph)
@@ -60,6 +56,11 @@ class Signature:
             allocates(x) and records_gradients(x) and fed[x] & everything == everything
             for x in graph.nodes
         )
+
+
+def has_effects(graph: fx.Graph) -> bool:
+    weights = (x for x in graph.find_nodes(op="placeholder") if notes(x).is_weight)
+    return Aliasing(graph).may_write_inputs() or any(map(is_written_through_views, weights))
 
 
 def _stays_in_place(node: fx.Node) -> bool:
@@ -77,13 +78,13 @@ class Replayed:
         program: Program,
         signature: Signature,
         device: torch.device,
-        *,
         is_training: bool,
         is_requested: bool,
         draws: bool,
+        has_effects: bool,
     ) -> None:
         self._program, self._signature, self._gpu = program, signature, gpus.gpu_of(device)
-        self._is_requested, self._can_repeat = is_requested, not (signature.has_effects or draws)
+        self._is_requested, self._can_repeat = is_requested, not (has_effects or draws)
         self._replays: TrainingReplays | InferenceReplays
         if is_training:
             facts = signature.inner, signature.has_common_trunk
@@ -91,7 +92,8 @@ class Replayed:
         else:
             workload = Workload(program.version.graph)
             self._replays = InferenceReplays(self._gpu, workload, is_requested, _MOST_MODELS, draws)
-        self._room, self._logged = Room(self._gpu, self._replays.catalog), (0, "")
+        self.catalog = self._replays.catalog
+        self._room, self._logged = Room(self._gpu, self.catalog), self.catalog.describe()
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         signature, replays = self._signature, self._replays
@@ -151,10 +153,9 @@ class Replayed:
         return self._program(*inputs)
 
     def _log(self) -> None:
-        catalog = self._replays.catalog
-        if (state := (catalog.count(), catalog.remarks())) != self._logged:
-            self._logged = state
-            LOGGER.info("%d replayed from CUDA graphs%s", state[0], state[1] and f"; {state[1]}")
+        if (row := self.catalog.describe()) != self._logged:
+            self._logged = row
+            LOGGER.info("%s replayed from CUDA graphs (%s)", *row[1:])
 
 
 def _is_ordinary_training() -> bool:

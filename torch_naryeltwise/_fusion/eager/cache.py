@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from ..report import Report
-from .graph import NEEDS_GRADIENTS, FusedGraph, Miss
+from .dynamo_graphs import DynamoGraphs
+from .graph import NEEDS_GRADIENTS, TOO_SMALL, FusedGraph, Miss
 from .tracer.call import Call, is_being_captured
 from .tracer.errors import Failed, Untraceable
 from .tracer.watcher import can_watch, has_hooks
@@ -24,6 +25,8 @@ _MOST_KINDS, _MOST_GRAPHS_OF_A_KIND, _MOST_SIZES = 32, 6, 256
 # A module that has filled a cache in an attribute is traced again once a call has left that alone.
 # Each further time it must wait this many times as long, since its sizes may keep changing.
 _PATIENCE_FACTOR = 8
+# An attribute that changes this often is no such cache, and Dynamo gets the module.
+_MOST_CHANGES = 3
 
 _OWN_CODE, _NEW_GRAPH = "its own code", "a new graph"
 
@@ -37,7 +40,8 @@ class Refusal:
     """Why calls of some kind run the module's own code. Its submodules are fused one by one."""
 
     def __init__(self, module: nn.Module, error: Untraceable) -> None:
-        self.reason = f"in {error.where}, {error}" if error.where else str(error)
+        self.reason = f"{f'in {error.where}, ' * bool(error.where)}{error}{error.place}"
+        self._is_about_code, self._changes = error.is_about_code, 0
         self._module, self._culprit, self.child = map(_weakly, (module, error.culprit, error.child))
         self._path = error.where.split(".") if error.where else []
         self._state = self._culprits_state()
@@ -54,8 +58,15 @@ class Refusal:
         attribute alone, since it got a new value."""
         value, last = self._assigned_value(), self._last_value
         is_quiet = value is last and value is not self._first_value
+        self._changes += value is not last
         self._last_value, self._quiet_calls = value, self._quiet_calls + 1 if is_quiet else 0
         return self._quiet_calls
+
+    def suits_dynamo(self) -> bool:
+        return self._is_about_code or self._changes >= _MOST_CHANGES
+
+    def is_lasting(self) -> bool:
+        return self._is_about_code
 
     def _culprits_state(self) -> tuple[bool, ...]:
         found: Any = self._module()
@@ -76,7 +87,8 @@ class _Kind:
 
 
 class GraphCache:
-    def __init__(self) -> None:
+    def __init__(self, is_root: bool) -> None:
+        self._is_root, self.dynamo = is_root, DynamoGraphs(is_root)
         self._kinds: dict[Hashable, _Kind] = {}
         self._by_sizes: dict[Hashable, FusedGraph | Miss] = {}
         self._credit = _MOST_CREDIT
@@ -84,6 +96,7 @@ class GraphCache:
         self._lock = threading.RLock()
         self._fallbacks: dict[tuple[str, str], None] = {}
         self.unfit_arguments = ""  # why no graph could take the arguments of some call
+        self.has_unfit_objects = False  # which are likely to come with the next call too
         _CACHES.add(self)
 
     def answer(self, call: Call, module: nn.Module, build: Build) -> Any:
@@ -113,7 +126,11 @@ class GraphCache:
                 graph = self._next_graph(call, tried) or self._trace(call, module, build, miss)
             if not isinstance(graph, FusedGraph):
                 return graph
+            if not (self._is_root or graph.is_worthwhile(call)):
+                self._remember(call.key, TOO_SMALL)
+                return TOO_SMALL
             tried.add(graph)
+            graph.has_answered = True
             result = self._run(graph, call)
             if not isinstance(result, Miss):
                 self._remember(call.key, graph)
@@ -179,6 +196,7 @@ class GraphCache:
 
     def drop_stale_graphs(self) -> None:
         with self._lock:
+            self.dynamo.drop_if_stale()
             for kind in self._kinds.values():
                 changes = {graph: graph.snapshot.change() for graph in kind.graphs}
                 kind.graphs = [graph for graph, change in changes.items() if change is None]
@@ -191,28 +209,39 @@ class GraphCache:
         if (outcome, reason) not in self._fallbacks:
             self._fallbacks = dict.fromkeys([*self._fallbacks, (outcome, reason)][-4:])
 
+    def has_served(self) -> bool:
+        """Whether any graph stands for the module."""
+        graphs = (graph for kind in list(self._kinds.values()) for graph in kind.graphs)
+        return any(graph.has_answered for graph in graphs) or self.dynamo.has_graphs()
+
     def is_untried(self) -> bool:
         return not (self._kinds or self._fallbacks or self.unfit_arguments)
 
     def describe(self, module: nn.Module) -> tuple[Report, bool]:
         """Also says whether a graph stands for the whole module."""
         with self._lock:
-            graphs = [graph for kind in self._kinds.values() for graph in kind.graphs]
+            traced = [graph for kind in self._kinds.values() for graph in kind.graphs]
+            graphs = [graph for graph in traced if graph.has_answered]
             refusals = [kind.refusal for kind in self._kinds.values() if kind.refusal]
-        report, name = Report(), type(module).__name__
-        if graphs:
+        (report, dynamos_reasons), name = self.dynamo.describe(), type(module).__name__
+        if report.graphs:
+            refusals = [refusal for refusal in refusals if not refusal.suits_dynamo()]
+        elif graphs:
             report.extend(graphs[0].describe_rewrites(), "")
         report.replayed += [row for graph in graphs for row in graph.describe_replays()]
         report.fallen_back += [("", *fallback) for fallback in self._fallbacks]
         for change in dict.fromkeys(filter(None, (g.snapshot.change() for g in graphs))):
             report.fallen_back.append(("", "a new graph at its next call", f"{change} has changed"))
-        reasons = [refusal.reason for refusal in refusals if refusal.holds()]
+        reasons = [refusal.reason for refusal in refusals if refusal.holds()] + dynamos_reasons
+        if self.dynamo.is_untried() and any(refusal.suits_dynamo() for refusal in refusals):
+            reasons.append("Dynamo has not tried it yet")
+        reasons += [TOO_SMALL.reason] * bool(traced and not graphs and not self._fallbacks)
         for reason in dict.fromkeys(filter(None, [*reasons, self.unfit_arguments])):
-            if graphs or self._fallbacks:
+            if report.graphs or self._fallbacks:
                 report.fallen_back.append(("", _OWN_CODE, reason))
             else:
                 report.skipped.append(("", name, reason))
-        return report, bool(graphs)
+        return report, bool(report.graphs)
 
 
 _CACHES: weakref.WeakSet[GraphCache] = weakref.WeakSet()

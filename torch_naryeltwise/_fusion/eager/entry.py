@@ -1,6 +1,6 @@
-"""`fuse` and `explain`."""
+"""`fuse`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, TypeVar, cast
 
@@ -9,10 +9,8 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_map_only
 
 from ... import _arguments
-from ..report import Report
-from .advice import advice_for
 from .copying import ModelCopy
-from .example import record_example, stand_in_example
+from .example import record_example
 from .forward import forward_of
 from .overrides import install
 from .state import restored_state
@@ -102,35 +100,3 @@ def _run_example(copied: ModelCopy, args: tuple[Any, ...], kwargs: dict[str, Any
             f"fuse: a copy of the model would change {copied.name_of(reached[0])} in the original, "
             "perhaps through a global name in a hook"
         )
-
-
-def explain(fused: nn.Module) -> str:
-    """Tables of what `fuse` fused, what it skipped and why, and what has since fallen back.
-
-    It also lists what is replayed, and says if channels_last would gain more.
-    """
-    forward = forward_of(fused) if isinstance(fused, nn.Module) else None
-    if forward is None:
-        raise _arguments.wrong_type("explain", "fused", "a result of fuse", fused)
-    if forward.is_root and forward.cache.is_untried():
-        # A copy that has not been called yet has no graph.
-        with torch._C._InferenceMode(False):
-            torch._C._set_grad_enabled(False)
-            forward.try_graph(*stand_in_example(fused))
-    report = Report()
-    for path, part in _reports(fused, "", set()):
-        report.extend(part, path)
-    report.advice = advice_for(report.work)
-    return str(report)
-
-
-def _reports(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, Report]]:
-    """Those of the outermost graphs, and of the modules above them."""
-    seen.add(id(module))
-    forward, is_covered = forward_of(module), False
-    if forward:
-        report, is_covered = forward.describe()
-        yield path, report
-    for name, child in () if is_covered else module.named_children():
-        if id(child) not in seen:
-            yield from _reports(child, f"{path}.{name}".lstrip("."), seen)

@@ -12,18 +12,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ..dynamo.gradient_joins import is_plain_autograd
 from ..report import Report
 from .cache import GraphCache, Refusal
-from .graph import FusedGraph, Miss, build_graph
+from .graph import TOO_SMALL, FusedGraph, Miss, build_graph
+from .lone_norms import LONE_NORMS, run_lone_norm
 from .owner import Owner
 from .tracer.call import Call
 from .tracer.errors import Untraceable
 from .tracer.layers import call_whole, is_called_whole
 from .tracer.reach import MODEL_RECORD, OWN_FORWARD
 from .tracer.watcher import current_watcher, has_hooks
+
+_UNFIT = Miss("no graph takes this call")
+# Asking costs a tenth of a small module's time. So one that has never had a graph asks less often.
+_MOST_REFUSALS, _CALLS_BETWEEN_TRIES = 16, 64
 
 
 class FusedForward:
@@ -34,11 +39,14 @@ class FusedForward:
     """
 
     # Its dict stays empty, since `functools.wraps` would copy that into a wrapper.
-    __slots__ = ("__dict__", "__weakref__", "_is_opaque", "_owner", "_runs", "cache", "is_root")
+    __slots__ = ("__dict__", "__weakref__", "_is_norm", "_is_opaque", "_owner", "_refusals")
+    __slots__ += ("_runs", "cache", "has_run_alone", "is_root")  # type: ignore[assignment]
 
     def __init__(self, module: nn.Module, is_root: bool) -> None:
-        self.is_root, self.cache = is_root, GraphCache()
+        self.is_root, self.cache = is_root, GraphCache(is_root)
         self._is_opaque = is_called_whole(module)
+        self._is_norm = type(module) in LONE_NORMS and not is_root
+        self._refusals, self.has_run_alone = 0, False
         self._runs: _Runs | None = None
         self._owner = Owner(module, self._let_go)
 
@@ -55,7 +63,8 @@ class FusedForward:
 
     def _let_go(self, attributes: dict[str, Any]) -> None:
         self.leave(attributes)
-        self.cache, self._runs = GraphCache(), None  # Its snapshots hold what the attributes were.
+        # Its snapshots hold what the attributes were.
+        self.cache, self._runs = GraphCache(self.is_root), None
 
     def drop_stale_graphs(self) -> None:
         for forward in (self, *(self._runs.fused if self._runs else ())):
@@ -78,17 +87,40 @@ class FusedForward:
             pass
         elif module.training:
             _warn_of_training(module)
-        elif call := self._read_call(args, kwargs):
-            result = self.cache.answer(call, module, self._build)
-            if not isinstance(result, (Miss, Refusal)):
+        elif self._is_norm:
+            if (result := self._run_norm(module, args, kwargs)) is not None:
                 return result
-            if isinstance(result, Refusal) and (runs := self._runs_around(result)):
-                return runs(*args, **kwargs)
+        elif self._refusals > _MOST_REFUSALS and self._refusals % _CALLS_BETWEEN_TRIES:
+            self._refusals += 1
+        elif not isinstance(result := self._answer(module, args, kwargs), Miss):
+            return result
         # This is `own`, but Dynamo cannot trace the making of a method.
         replaced = getattr(module, OWN_FORWARD) if OWN_FORWARD in module.__dict__ else None
         if replaced is None:
             return type(module).forward(module, *args, **kwargs)
         return replaced(*args, **kwargs)
+
+    def _answer(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._read_call(args, kwargs)
+        result = self.cache.answer(call, module, self._build) if call else _UNFIT
+        is_lasting = result is TOO_SMALL or (result is _UNFIT and self.cache.has_unfit_objects)
+        if call and isinstance(refusal := result, Refusal):
+            result, is_lasting = _UNFIT, refusal.is_lasting()
+            if refusal.suits_dynamo():
+                result = self.cache.dynamo.answer(call, module, args, kwargs)
+            if isinstance(result, Miss) and (runs := self._runs_around(refusal)):
+                return runs(*args, **kwargs)
+        is_in_vain = is_lasting and isinstance(result, Miss) and not self.cache.has_served()
+        self._refusals = self._refusals + 1 if is_in_vain else 0
+        return result
+
+    def _run_norm(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_plain = len(args) == 1 and not kwargs and type(module) in LONE_NORMS
+        if not (is_plain and is_plain_autograd()) or OWN_FORWARD in module.__dict__:
+            return None
+        result = run_lone_norm(module, args[0])
+        self.has_run_alone |= result is not None
+        return result
 
     def _build(self, call: Call) -> FusedGraph:
         # The graphs of submodules may never be asked again, and must not keep replaced weights.
@@ -100,20 +132,21 @@ class FusedForward:
     def try_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether a graph answers this call of the module. No other code of the model runs."""
         module = self.module
-        is_direct = module.forward is self and not (has_hooks(module) or module.training)
+        is_direct = module.forward is self and type(module).__call__ is nn.Module.__call__
+        is_direct &= not (has_hooks(module) or module.training)
         if is_direct and (call := self._read_call(args, kwargs)):
             return not isinstance(self.cache.answer(call, module, self._build), (Miss, Refusal))
         return False
 
     def _read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """None if no graph can take these arguments."""
-        is_transformed = torch._C._are_functorch_transforms_active()
-        if self._is_opaque or is_transformed or forward_ad._current_level >= 0:
+        if self._is_opaque or not is_plain_autograd():
             return None
         try:
             return Call(args, kwargs)
         except Untraceable as error:
             self.cache.unfit_arguments = str(error)
+            self.cache.has_unfit_objects = error.is_about_code
             return None
 
     def _runs_around(self, refusal: Refusal) -> "_Runs | None":
@@ -126,6 +159,10 @@ class FusedForward:
 
     def describe(self) -> tuple[Report, bool]:
         report, is_covered = self.cache.describe(self.module)
+        if self.has_run_alone:
+            name = type(self.module).__name__
+            report.fused.append(("", name, "its op alone"))
+            report.calls["norms", True] += 1
         if self.module.training and self.is_root:
             report.fallen_back.append(("", "its own code", "it is in training mode"))
         for run in self._runs.fused if self._runs and not is_covered else ():

@@ -35,6 +35,9 @@ class Miss:
 
 
 NEEDS_GRADIENTS = Miss("a weight requires grad", may_pass=True)
+TOO_SMALL = Miss("its graph would save less than its checks cost")
+# A lone activation or bias of ours gains about 20 us on as much, on a CPU or a GPU.
+_FEWEST_BYTES_ALONE = 2**20
 
 
 class FusedGraph:
@@ -47,7 +50,7 @@ class FusedGraph:
         target = Target.of(traced.graph, False, may_stop=True, has_unseen_readers=not is_root)
         self._program = Program(traced.graph, target, lambda graph, _: compile_graph(graph))
         self._may_write_inputs = self._program.version.may_write_inputs
-        self._is_root = is_root
+        self._is_root, self.has_answered = is_root, False
         self._frozen_at: int | None = -1  # the weights' fingerprint when none required grad
         self._replays: InferenceReplays | None = None
         self.not_replayed = ""  # the reason, if it could have been
@@ -62,6 +65,16 @@ class FusedGraph:
             )
             # Kernels get these as numbers, which a capture fixes.
             self._host_weights = [x for x in self._weights if x.device != gpu.device]
+
+    def is_worthwhile(self, call: Call) -> bool:
+        """A graph's checks take as long as a few launches. It earns them by a replay, by the calls
+        that it merges, by a norm, or by a faster pass over much memory."""
+        report = self._program.version.report
+        merges = any(", " in calls for _, calls, _ in report.fused)
+        if self._replays or merges or report.calls["norms", True]:
+            return True
+        given = sum(x.nbytes for x in call.leaves if isinstance(x, Tensor))
+        return bool(report.fused) and given >= _FEWEST_BYTES_ALONE
 
     def suits(self, call: Call) -> bool:
         return self._grad_mode in (None, call.grad_mode)
@@ -120,12 +133,12 @@ class FusedGraph:
         version, report = self._program.version, Report()
         report.extend(version.report, "")
         report.work = work_in(version.graph)
+        report.graphs["fuse"] += 1
         return report
 
     def describe_replays(self) -> list[tuple[str, str, str]]:
         if self._replays:
-            catalog = self._replays.catalog
-            return [("", str(catalog.count()), catalog.remarks() or "-")]
+            return [self._replays.catalog.describe()]
         return [("", "0", self.not_replayed)] if self.not_replayed else []
 
 

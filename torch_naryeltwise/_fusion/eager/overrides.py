@@ -6,6 +6,7 @@ anew at the first call.
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from .forward import FusedForward, forward_of
+from .lone_norms import LONE_NORMS
 from .tracer.layers import is_called_whole
 from .tracer.reach import MODEL_RECORD, OWN_FORWARD
 
@@ -21,6 +23,9 @@ _HOMES_OF_LAYERS = ("torch.nn.", "torch.ao.", "torch._dynamo.", "torch_naryeltwi
 
 def install(model: nn.Module, record: dict[str, Any]) -> None:
     """`record` is plain data that the model's modules share."""
+    for module in model.modules():
+        _undo_compiling(module)
+    model = unwrapped(model)
     for module in model.modules():
         attributes, forward = vars(module), forward_of(module)
         if forward:
@@ -33,6 +38,26 @@ def install(model: nn.Module, record: dict[str, Any]) -> None:
         else:
             continue
         attributes[MODEL_RECORD] = record
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside a result of `torch.compile`."""
+    return unwrapped(model._modules["_orig_mod"]) if _is_wrapper(model) else model  # type: ignore[arg-type]
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch._dynamo.") and "_orig_mod" in module._modules
+
+
+def _undo_compiling(module: Any) -> None:
+    """A wrapper stays, for the sake of its keys, but only passes its calls on."""
+    attributes = vars(module)
+    if _is_wrapper(module):
+        attributes["dynamo_ctx"] = partial  # The wrapper applies it again when it is copied.
+        module._initialize()
+    elif original := getattr(attributes.get("forward"), "_torchdynamo_orig_callable", None):
+        attributes["forward"] = original
+    attributes.pop("_compiled_call_impl", None)
 
 
 def restore(make: Callable[..., nn.Module], arguments: tuple[Any, ...], is_root: bool) -> nn.Module:
@@ -50,7 +75,8 @@ def _may_hold_a_chain(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule) or kind.forward is nn.Module.forward:
         return is_called_whole(module)
     is_layer = kind.__module__.startswith(_HOMES_OF_LAYERS)
-    return not is_layer or isinstance(module, nn.Sequential) or is_called_whole(module)
+    is_own = isinstance(module, nn.Sequential) or kind in LONE_NORMS
+    return not is_layer or is_own or is_called_whole(module)
 
 
 def _install_on(module: nn.Module, is_root: bool) -> None:

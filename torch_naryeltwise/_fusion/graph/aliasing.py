@@ -7,8 +7,9 @@ gives a view at another.
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,9 +19,11 @@ from .op_table import name_of, read
 
 # Beside pointwise operations and those that `read` knows, these always give new memory.
 _ALLOCATING = re.compile(
-    r"conv|linear|_norm$|pool\dd$|upsampl|interpolate|pad$|softmax|elu$|^(new_)?(zeros|ones|full)"
+    r"conv|linear|_norm$|pool\dd$|upsampl|interpolate|pad$|softmax|elu$|^(new_)?(zeros|ones|full|empty)"
     r"|^(mean|sum|matmul|bmm|addmm|stack|pow|where|embedding)$"
 )
+
+_FILLING = re.compile(r"(masked_)?fill_|copy_")
 
 
 def writes(node: fx.Node) -> bool:
@@ -53,6 +56,13 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
     return (user for user in node.users if not is_plain_value(user))
 
 
+def _shared_by(node: fx.Node) -> Sequence[Any]:
+    """The inputs that a call which does not allocate may write, or give a view of."""
+    if op := read(node):
+        return op.operands[:1]
+    return node.args[:1] if _FILLING.fullmatch(name_of(node)) else node.all_input_nodes
+
+
 def _may_share_outside(node: fx.Node) -> bool:
     """A batch norm's counter is written in each step, and is no view of a floating-point input."""
     own = notes(node)
@@ -63,7 +73,7 @@ def _may_share_outside(node: fx.Node) -> bool:
 def is_written_through_views(node: fx.Node) -> bool:
     for user in readers(node):
         op = read(user)
-        is_target = op is None or op.operands[0] is node
+        is_target = any(x is node for x in _shared_by(user))
         if (op and node in op.updates) or (writes(user) and is_target):
             return True
         if not (allocates(user) or writes(user)) and is_written_through_views(user):
@@ -82,8 +92,7 @@ class Aliasing:
             if _may_share_outside(node):
                 self._join(node, None)
             elif not (allocates(node) or is_plain_value(node) or node.op == "output"):
-                op = read(node)
-                for source in op.operands[:1] if op else node.all_input_nodes:
+                for source in _shared_by(node):
                     if isinstance(source, fx.Node) and not is_plain_value(source):
                         self._join(node, source)
         self._writes: dict[fx.Node | None, list[int]] = defaultdict(list)

@@ -3,6 +3,8 @@
 The results become further inputs of the graph. csrc/python/derivation.cpp compiles the jobs.
 """
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from torch import fx
 
 from ..._extension import native
 from .codegen import Function, compile_calls
+from .layouts import dense
 from .notes import Notes, TensorFacts, layout_of
 from .vectors import Limit, Vector
 
@@ -21,6 +24,7 @@ class Fold(NamedTuple):
     weight: fx.Node
     factor: Vector
     faintest: Vector | None  # the least root mean square of a folded row, in float16
+    is_turned: bool = False  # from NCHW into channels_last
 
 
 class Derivation:
@@ -33,6 +37,7 @@ class Derivation:
         self._graph, self._device = graph, device
         self._inputs: list[fx.Node] = graph.find_nodes(op="placeholder")
         self._last_input = self._inputs[-1] if self._inputs else None
+        self._numbers = itertools.count()
         self._culprits: list[list[str]] = []  # of each job
         self.kernel = native.Derivation(device)
         self.reports_late = False  # It has limits, and runs on a GPU.
@@ -54,18 +59,25 @@ class Derivation:
         """
         shape = torch.Size(max(vectors, key=lambda x: x.length).shape if vectors else ())
         strides = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
-        layouts: list[Any] = [layout_of(fold.weight)] if fold else []
-        layouts += [(shape, strides)] * len(vectors)
-        folding = fold and (fold.weight, *(x and x.formula for x in (fold.factor, fold.faintest)))
+        layouts: list[Any] = [(shape, strides)] * len(vectors)
+        folding = None
+        if fold:
+            sizes, own = layout_of(fold.weight)
+            layouts.insert(0, dense(sizes, True) if fold.is_turned else (sizes, own))
+            taps = math.prod(sizes[2:]) if fold.is_turned else 1
+            folding = fold.weight, *(x and x.formula for x in (fold.factor, fold.faintest)), taps
         checks = [(vector.formula, bound) for vector, bound in limits]
         self.kernel.add_job(layouts, dtype, folding, [x.formula for x in vectors], checks)
         self._culprits.append([node.name for node in culprits])
         self.reports_late |= self._device.type != "cpu" and bool(limits or (fold and fold.faintest))
-        return [self._add_input(TensorFacts._make((*x, dtype, self._device))) for x in layouts]
+        return [
+            self._add_input(TensorFacts(torch.Size(sizes), strides, dtype, self._device))
+            for sizes, strides in layouts
+        ]
 
     def _add_input(self, facts: TensorFacts) -> fx.Node:
         with self._graph.inserting_after(self._last_input):
-            self._last_input = self._graph.placeholder(f"derived{len(self._graph.nodes)}")
+            self._last_input = self._graph.placeholder(f"derived{next(self._numbers)}")
         self._last_input.meta["notes"] = Notes(facts, is_weight=True)
         return self._last_input
 

@@ -132,6 +132,17 @@ def _keeps_contiguous(layout: Layout) -> Layout:
     return contiguous(layout)
 
 
+def is_kept_by_arithmetic(layout: Layout) -> bool:
+    """Beside a dimension of one element, a weight's strides can decide the order of a product."""
+    return is_contiguous(layout) or (is_standard(layout) and min(layout[0][1:], default=2) > 1)
+
+
+def _spelled_norm(layout: Layout) -> Layout:
+    kept = broadcast(layout)
+    require(is_kept_by_arithmetic(kept), "the model's calls could give another layout")
+    return kept
+
+
 def _stack(first: Layout, second: Layout) -> Layout:
     require(first[0] == second[0], "the parts of a stack differ in size")
     return broadcast(first, second)
@@ -144,6 +155,8 @@ RULES: dict[str, Rule] = {
     "layer_norm": contiguous,
     "rms_norm": _rms_norm,
     "rms_norm_of_rows": _keeps_contiguous,
+    "layer_norm_along": _spelled_norm,
+    "unit_length": _spelled_norm,
     "shortcut": shortcut,
     "stack": _stack,
     "contiguous_stack": lambda *parts: contiguous(_stack(*parts)),

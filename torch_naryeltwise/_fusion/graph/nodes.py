@@ -50,12 +50,17 @@ def add_value(
     return node
 
 
+def add_check(graph: fx.Graph, function: Callable[..., Any], *arguments: Any) -> None:
+    """A call that may stop the graph."""
+    notes(add_value(graph, function, *arguments, value=True)).is_check = True
+
+
 def add_guard(node: fx.Node) -> None:
     """Makes the graph stop in any call where the node's value is not the example's."""
     if not notes(node).is_guarded:
         notes(node).is_guarded = True
         with node.graph.inserting_after(node):
-            add_value(node.graph, expect, node, notes(node).value, value=True)
+            add_check(node.graph, expect, node, notes(node).value)
 
 
 def pin_numbers(arguments: Any) -> None:
@@ -99,7 +104,7 @@ def erase(nodes: Sequence[fx.Node]) -> None:
 def drop_unused(graph: fx.Graph) -> None:
     """A question for a size counts as a reader, and so would stand between two calls of a chain."""
     for node in reversed(graph.nodes):
-        is_removable = is_steady(node) or (is_plain_value(node) and node.target is not expect)
+        is_removable = is_steady(node) or (is_plain_value(node) and not notes(node).is_check)
         if is_removable and not node.users and node.op != "placeholder":
             graph.erase_node(node)
 

@@ -36,6 +36,8 @@ class Notes:
     switches_mode: bool = False  # as the start of `no_grad` does; nothing may move across it
     stays: str = ""  # the reason, if the call must stay as it is
     is_guarded: bool = False
+    is_check: bool = False  # It stops the graph, and so stays though nothing reads it.
+    has_free_layout: bool = False  # No reader can tell it.
 
     scope: str = ""  # the path of the innermost module that made the call
     layer: type | None = None  # that module's class, if it is a layer of torch.nn

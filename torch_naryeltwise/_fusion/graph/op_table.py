@@ -123,6 +123,17 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = Fal
     return Op("identity", (input,)) if training is False or (is_number(p) and p == 0) else None
 
 
+def _constant_pad(input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Op | None:
+    if mode != "constant":
+        return None
+    is_zero = value in _UNSET
+    return Op(
+        "zero_pad" if is_zero else "pad",
+        (input,),
+        {"pad": pad} | ({} if is_zero else {"value": value}),
+    )
+
+
 def _transposed_convolution(input: Any, weight: Any, bias: Any = None, *_: Any, **__: Any) -> Op:
     return Op("conv", (input,), {"weight": weight, "bias": bias})
 
@@ -171,10 +182,13 @@ _READERS: dict[str, Reader] = {
     **{f"adaptive_avg_pool{rank}d": _with_options("adaptive_pool", output_size=None)
        for rank in (1, 2, 3)},
     **{name: partial(_reduce, name) for name in ("mean", "sum")},
+    "norm": lambda input, p="fro", dim=None, keepdim=False, **others:
+        _reduce("length", input, dim, keepdim)
+        if p in (2, "fro") and all(x is None for x in others.values()) else None,
     **dict.fromkeys(["cat", "concat", "concatenate"], partial(_join, "cat")),
     "stack": partial(_join, "stack"),
-    "pad": _with_options(
-        "zero_pad", {"mode": ["constant"], "value": _UNSET}, pad=None, mode="constant", value=None),
+    "pad": _constant_pad,
+    "prelu": _with_options("prelu", weight=None),
     "getitem": _with_options("getitem", index=None),
     "setitem": lambda input, index, value: Op("setitem", (input, value), {"index": index}, True),
 }
@@ -186,6 +200,7 @@ _FUNCTIONAL: dict[object, Reader] = {
         {**dict.fromkeys(_STATISTICS, (None,)), "use_input_stats": [True], "momentum": ...},
         **_STATISTICS, **_AFFINE, use_input_stats=True, momentum=0.1, eps=1e-5),
     F.dropout: _dropout,
+    torch.Tensor.norm: _READERS["norm"],
     torch.Tensor.__pow__: _READERS["pow"],
     F.normalize: _with_options("normalize", {"out": [None]}, p=2.0, dim=1, eps=1e-12, out=None),
     F.interpolate: lambda input, size=None, scale_factor=None, mode="nearest", **flags:
@@ -198,6 +213,10 @@ _FUNCTIONAL: dict[object, Reader] = {
     spelled_calls.add_to_first_channels: lambda wide, narrow, _: Op("shortcut", (wide, narrow)),
     spelled_calls.frozen_batch_norm: lambda x, vectors, eps, _:
         replace(_batch_norm(x, *vectors, eps=eps), layout_rule="elementwise"),  # type: ignore[type-var]
+    spelled_calls.layer_norm_along: lambda x, dim, weight, bias, eps, _:
+        Op("layer_norm_along", (x,), {"dim": dim, "weight": weight, "bias": bias, "eps": eps}),
+    spelled_calls.scaled_to_unit_length: lambda x, weight, dim, eps, eps_form, _:
+        Op("unit_length", (x,), {"weight": weight, "dim": dim, "eps": eps, "eps_form": eps_form}),
     spelled_calls.rms_norm_of_rows: lambda x, weight, eps, _:
         Op("rms_norm_of_rows", (x,), {"weight": weight, "eps": eps}),
 }

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from .layouts import is_like_channels_last
-from .notes import HALF_TYPES, dtype_of, floats, is_plain_value, layout_of, shape_of
+from .notes import HALF_TYPES, dtype_of, floats, is_plain_value, layout_of, notes, shape_of
 from .op_table import CHANNEL_NORMS, name_of, read
 
 _SIZE_QUERIES = {"shape", "size", "dim", "numel", "len"}
@@ -30,7 +30,7 @@ class Readers:
             types = {self._type_read_by(user, node) for user in users}
             if dtype_of(node) == torch.float32 and len(types) == 1 and (half := types.pop()):
                 self._rounded_to[node] = half
-            if all(self._ignores_layout(user, node) for user in users):
+            if notes(node).has_free_layout or all(self._ignores_layout(x, node) for x in users):
                 self._any_layout.add(node)
 
     def type_needed(self, node: fx.Node) -> torch.dtype:

@@ -34,3 +34,22 @@ def rms_norm_of_rows(x: Tensor, weight: Tensor | None, eps: float, dtype: torch.
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     result = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
     return (result if weight is None else weight * result).to(dtype)
+
+
+def layer_norm_along(
+    x: Tensor, dim: int, weight: Tensor | None, bias: Tensor | None, eps: float, dtype: torch.dtype
+) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = wide - wide.mean(dim, keepdim=True)
+    result = centred / (centred.square().mean(dim, keepdim=True) + eps).sqrt()
+    result = result if weight is None else weight * result
+    return (result if bias is None else result + bias).to(dtype)
+
+
+def scaled_to_unit_length(
+    x: Tensor, weight: Tensor | None, dim: int, eps: float, eps_form: str, dtype: torch.dtype
+) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    squares = wide.square().sum(dim, keepdim=True)
+    result = wide / (squares.sqrt() + eps if eps_form == "outside" else (squares + eps).sqrt())
+    return (result if weight is None else weight * result).to(dtype)

@@ -1,16 +1,24 @@
 """Finds norms that models spell out in arithmetic, and leaves one node for each."""
 
+import math
 from typing import Any
 
 import torch
 from torch import fx
 
+from ..graph.aliasing import allocates
 from ..graph.analysis import Analysis
+from ..graph.layouts import broadcast, is_kept_by_arithmetic
 from ..graph.nodes import condense
-from ..graph.notes import dtype_of, floats, is_steady, notes, records_gradients, shape_of
-from ..graph.op_table import is_number, name_of
+from ..graph.notes import dtype_of, floats, is_steady, layout_of, notes, records_gradients, shape_of
+from ..graph.op_table import is_number, name_of, op_of
 from ..graph.patterns import Pattern, call, either, named, through
-from ..graph.spelled_calls import frozen_batch_norm, rms_norm_of_rows
+from ..graph.spelled_calls import (
+    frozen_batch_norm,
+    layer_norm_along,
+    rms_norm_of_rows,
+    scaled_to_unit_length,
+)
 
 _CONVERSIONS = ("float", "to")
 _VECTORS = ("mean", "variance", "weight", "bias")
@@ -35,6 +43,36 @@ _SCALED = through(_CONVERSIONS, call("mul", _WIDE, call("rsqrt", call("add", _ME
 _RMS_NORM = either(call("mul", "weight", _SCALED), _SCALED)
 
 
+def _square(pattern: Pattern) -> Pattern:
+    return either(call("pow", pattern, 2), call("mul", pattern, pattern))
+
+
+def _divided_by_root(value: Pattern, radicand: Pattern) -> Pattern:
+    return either(
+        call("div", value, call("sqrt", radicand)), call("mul", value, call("rsqrt", radicand))
+    )
+
+
+# weight * (x - mean) / sqrt((x - mean).pow(2).mean(dim) + eps) + bias, as in SAM and ConvNeXt.
+_CENTRED = call("add", "x", named("mean", call("mean", "x", keepdim=True)), alpha=-1)
+_VARIANCE = named("variance", call("mean", _square(_CENTRED), keepdim=True))
+_STANDARD = _divided_by_root(_CENTRED, call("add", _VARIANCE, "eps"))
+_LAYER_NORM = either(call("add", call("mul", "weight", _STANDARD), "bias"), _STANDARD)
+
+# weight * x / (x.pow(2).sum(dim, keepdim=True).sqrt() + eps), as in SSD, in either grouping.
+_SQUARES = named("sum", call("sum", _square("x"), keepdim=True))
+_LENGTH = either(call("sqrt", _SQUARES), named("sum", call("length", "x", keepdim=True)))
+_DIVISOR = through(
+    ("expand_as",),
+    either(call("add", _LENGTH, "outside"), call("sqrt", call("add", _SQUARES, "inside"))),
+)
+_WEIGHT = through(("expand_as",), "weight")
+_UNIT = call("div", "x", _DIVISOR)
+_UNIT_LENGTH = either(
+    call("mul", _WEIGHT, _UNIT), call("div", call("mul", _WEIGHT, "x"), _DIVISOR), _UNIT
+)
+
+
 def find_norms(analysis: Analysis) -> None:
     for found, calls in analysis.spellings(_FROZEN_NORM, "add"):
         if _is_frozen_norm(found, last := calls[-1]):
@@ -46,6 +84,66 @@ def find_norms(analysis: Analysis) -> None:
             arguments = found["x"], found.get("weight"), found["eps"], dtype_of(calls[-1])
             condense(calls, rms_norm_of_rows, *arguments)
             notes(calls[-1]).calls = ("spelled-out RMS norm",)
+    _find_layer_norms(analysis)
+    _find_l2_norms(analysis)
+
+
+def _find_layer_norms(analysis: Analysis) -> None:
+    for found, calls in analysis.spellings(_LAYER_NORM, "add", "mul", "div"):
+        dim, vectors = (
+            _dim_of(found["x"], found["mean"], found["variance"]),
+            [found.get("weight"), found.get("bias")],
+        )
+        if dim and _is_eps(found["eps"]) and _lie_along(dim, found["x"], vectors):
+            arguments = found["x"], dim, *vectors, found["eps"], dtype_of(calls[-1])
+            condense(calls, layer_norm_along, *arguments)
+            notes(calls[-1]).calls = ("spelled-out layer norm",)
+
+
+def _find_l2_norms(analysis: Analysis) -> None:
+    for found, calls in analysis.spellings(_UNIT_LENGTH, "mul", "div"):
+        x, weight, form = (
+            found["x"],
+            found.get("weight"),
+            "outside" if "outside" in found else "inside",
+        )
+        dim, expansions = _dim_of(x, found["sum"]), (y for y in calls if name_of(y) == "expand_as")
+        is_plain = all(y.args[1] is x or y.args[1] in calls for y in expansions)
+        if (
+            dim
+            and is_plain
+            and is_number(found[form])
+            and found[form] >= 0
+            and _lie_along(dim, x, [weight])
+        ):
+            condense(
+                calls, scaled_to_unit_length, x, weight, dim, found[form], form, dtype_of(calls[-1])
+            )
+            notes(calls[-1]).calls = ("spelled-out L2 norm",)
+
+
+def _dim_of(x: Any, *reductions: fx.Node) -> int | None:
+    """The one that they all reduce, counted from the end."""
+    rank = len(shape_of(x)) if floats(x) else 0
+    dims = {tuple(d % rank - rank for d in op_of(y).options["dims"]) for y in reductions if rank}
+    return dims.pop()[0] if [*map(len, dims)] == [1] else None
+
+
+def _lie_along(dim: int, x: fx.Node, vectors: list[Any]) -> bool:
+    """Whether each that there is comes from a weight, and has a value for each index of `dim`."""
+
+    def lies_along(vector: Any) -> bool:
+        shape, source = tuple(shape_of(vector)) if floats(vector) else (), vector
+        while floats(source) and source.op != "placeholder" and not allocates(source):
+            source = next(iter(source.all_input_nodes), None)
+        has_length = (
+            -dim <= len(shape) <= len(shape_of(x))
+            and math.prod(shape) == shape[dim] == shape_of(x)[dim]
+        )
+        return has_length and bool(floats(source)) and notes(source).is_weight
+
+    is_kept = is_kept_by_arithmetic(broadcast(layout_of(x)))
+    return is_kept and all(lies_along(vector) for vector in vectors if vector is not None)
 
 
 def _is_eps(eps: Any) -> bool:

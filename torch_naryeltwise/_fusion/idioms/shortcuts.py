@@ -13,7 +13,7 @@ from ..graph import layouts
 from ..graph.aliasing import readers
 from ..graph.analysis import Analysis
 from ..graph.guards import UncoveredCallError, expect
-from ..graph.nodes import add_value, condense, is_sole_use, pin_numbers, value_of
+from ..graph.nodes import add_check, add_value, condense, is_sole_use, pin_numbers, value_of
 from ..graph.notes import dtype_of, floats, is_plain_value, is_steady, layout_of, notes, shape_of
 from ..graph.op_table import name_of, op_of, read
 from ..graph.patterns import Match, call, either, named
@@ -108,7 +108,7 @@ def _guard_zeros(zeros: fx.Node, sizes: Any, narrow: fx.Node, cat: fx.Node) -> N
         shape = add_value(graph, getattr, narrow, "shape", value=shape_of(narrow))
         wanted: list[Any] = [add_value(graph, operator.getitem, shape, d) for d in range(rank)]
         wanted[1] = shape_of(zeros)[1]
-        add_value(graph, expect, add_value(graph, tuple, sizes), tuple(wanted), value=True)
+        add_check(graph, expect, add_value(graph, tuple, sizes), tuple(wanted))
 
 
 def _is_narrower(found: dict[str, Any]) -> bool:

@@ -8,6 +8,7 @@ not be. A factor is multiplied out only where that is exact, or where the error 
 depends on a weight's values, the term gets a limit, which each call checks.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -124,6 +125,7 @@ class Sum:
     activation: Activation | None = None
     is_shortcut: bool = False  # some terms cover only the first channels
     nodes: tuple[fx.Node, ...] = ()  # that it stands for
+    slopes: Vector | None = None  # A PReLU's, which weigh the second of two terms. It ends a sum.
 
     @staticmethod
     def of(x: fx.Node, scale: fx.Node | None = None) -> "Sum":
@@ -154,6 +156,15 @@ class Sum:
     def activated(self, activation: Activation) -> "Sum | None":
         inner = self.as_terms()
         return inner and replace(inner, activation=activation)
+
+    def with_prelu(self, slopes: Vector) -> "Sum | None":
+        """As `relu(z) + slopes * min(z, 0)`."""
+        term = self.lone_term()
+        if term is None or not term.is_affine_in_weights():
+            return None
+        negative = Activation("clipped_relu", floor=-math.inf, ceiling=0)
+        parts = replace(term, activation=Activation("relu")), replace(term, activation=negative)
+        return replace(self, terms=parts, activation=None, slopes=slopes)
 
     def scaled(self, factor: Factor, may_rewrite: bool) -> "Sum | None":
         if term := self.lone_term():

@@ -18,7 +18,7 @@ from ..graph.notes import device_of, dtype_of, floats, layout_of, shape_of
 from ..graph.op_table import name_of, op_of, read
 from ..graph.readers import tensor_users
 from .cat_buffer import CatBuffer, order_in_buffer
-from .fusion import Call, CatPart, Fusion, Lowering, Memory, Producer
+from .fusion import BufferPart, Call, Fusion, Lowering, Memory, Producer
 from .plan import Plan
 
 _Runs = dict[fx.Node, range]  # Each cat has a run of the buffer's parts. The first has them all.
@@ -82,7 +82,7 @@ def _install_if_faster(
     filled = {index for index, part in enumerate(parts) if part in written}
     for index in filled:
         writer = plan.fusions[parts[index]]
-        plan.keep(replace(writer, destination=CatPart(buffer, index), is_faster=True))
+        plan.keep(replace(writer, destination=BufferPart(buffer, index), is_faster=True))
     for cat in plan.in_order(runs):
         missing = tuple(index for index in runs[cat] if index not in filled)
         filled.update(missing)

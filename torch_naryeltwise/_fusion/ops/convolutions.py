@@ -10,7 +10,7 @@ from ..graph.nodes import set_argument, sole_user
 from ..graph.notes import floats, layout_of, notes, shape_of
 from ..graph.op_table import op_of, read
 from . import cudnn
-from .fusion import Call, CatPart, Epilogue, Fusion, Lowering, Producer
+from .fusion import BufferPart, Call, Epilogue, Fusion, Lowering, Producer
 from .plan import Plan
 from .sum_sites import STRIDED, lower_epilogue
 
@@ -49,7 +49,7 @@ def _can_join(plan: Plan, node: fx.Node, fusion: Fusion) -> bool:
 def _with_its_own_bias(fusion: Fusion, lowering: Lowering) -> Call | None:
     """Where PyTorch adds a lone bias for free, or to a map of one pixel."""
     conv, add, *others = fusion.nodes
-    if others or not notes(add).is_layer_bias or isinstance(fusion.destination, CatPart):
+    if others or not notes(add).is_layer_bias or isinstance(fusion.destination, BufferPart):
         return None
     is_one_pixel = shape_of(conv)[2 - len(_weight_shape(conv)) :].numel() == 1
     is_free = is_one_pixel or has_bias_in_kernel(_weight_shape(conv), layout_of(conv))

@@ -22,8 +22,9 @@ from ..graph.op_table import op_of, pair, read
 from ..graph.vectors import Vector, as_vector, vector_of
 from .algebra import Term
 from .cudnn_site import CudnnSite, notices_new_engines
-from .fusion import Call, CatPart, Epilogue, Fusion, Lowering
+from .fusion import BufferPart, Call, Epilogue, Fusion, Lowering
 from .sum_sites import lower_epilogue
+from .turned_weights import must_turn
 
 _VECTOR, _NARROWEST_GROUP, _IMAGE_CHANNELS = 8, 4, 3
 _FLOAT16_STEP, _FLOAT16_SMALLEST, _FLOAT16_LARGE = 2**-10, 2**-24, 2**15
@@ -39,7 +40,7 @@ def lower(fusion: Fusion, lowering: Lowering) -> Call | None:
         (epilogue.term.activation, epilogue.sum_activation) == (None, Activation("relu"))
         and {(shape_of(x), dtype_of(x)) for x in fusion.maps()} == {(shape_of(conv), fusion.dtype)}
         and fusion.dtype != torch.double
-        and not isinstance(fusion.destination, CatPart)
+        and not isinstance(fusion.destination, BufferPart)
         and lowering.target.is_on_gpu(conv)
         and all(_can_fold(term, lowering) for term in terms)
         and _STEPS_OF_THE_CHECKS + sum(x.steps() for x in terms) <= native.MOST_DERIVATION_STEPS
@@ -103,9 +104,12 @@ def _derive(terms: list[Any], lowering: Lowering) -> tuple[fx.Node, fx.Node]:
 def _fold_of(term: Any) -> Fold | None:
     """None if the model's own weight will do. Under autocast it must at least be converted."""
     weight, dtype = op_of(term.x).options["weight"], dtype_of(term.x)
+    is_turned = must_turn(term.x)
     if term.scale is None:
-        return None if dtype_of(weight) == dtype else Fold(weight, as_vector(1.0), None)
-    return Fold(weight, as_vector(term.scale), _faintest(term) if dtype == torch.float16 else None)
+        is_ready = dtype_of(weight) == dtype and not is_turned
+        return None if is_ready else Fold(weight, as_vector(1.0), None, is_turned)
+    faintest = _faintest(term) if dtype == torch.float16 else None
+    return Fold(weight, as_vector(term.scale), faintest, is_turned)
 
 
 def _faintest(term: Any) -> Vector:

@@ -102,11 +102,12 @@ class Memory(enum.Enum):
     FIRST_MAP = enum.auto()  # That saves an allocation, and on the CPU a trip to memory.
 
 
-class CatPart(NamedTuple):
-    """A destination: a slice of the `CatBuffer` that the node makes."""
+class BufferPart(NamedTuple):
+    """A destination: a slice of the `CatBuffer` or the `PaddedBuffer` that the node makes."""
 
     buffer: fx.Node
     place: int
+    name: str = "a cat"
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Fusion:
     producer: Producer
     prologue: Upsampling | Addition | None = None
     epilogue: Epilogue | None = None
-    destination: Memory | CatPart = Memory.FRESH
+    destination: Memory | BufferPart = Memory.FRESH
     dtype: torch.dtype = torch.float32  # of the result; the plan sets it
     is_faster: bool = True  # than the calls, even if it writes fresh memory
 

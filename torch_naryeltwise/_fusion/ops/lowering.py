@@ -17,10 +17,12 @@ from ..report import Report
 from .fusion import Addition, Call, Fusion, Lowering, Memory, Upsampling
 from .plan import Plan
 from .site import call_of_site
+from .turned_weights import turn_weights
 from .upsampled import upsample_in_reader
 
-_NORMS = (*CHANNEL_NORMS, *ROW_NORMS)
-_COUNTED = (*_NORMS, "add", "mul", "div", "max", "min", "activation", "normalize")
+_NORMS = (*CHANNEL_NORMS, *ROW_NORMS, "layer_norm_along")
+_LENGTHS = ("normalize", "unit_length")
+_COUNTED = (*_NORMS, "add", "mul", "div", "max", "min", "activation", "prelu", *_LENGTHS)
 
 
 def assign_overwrites(plan: Plan) -> None:
@@ -44,15 +46,18 @@ def lower(plan: Plan) -> tuple[Report, Derivation]:
     fusions = [plan.fusions[last] for last in plan.in_order(plan.fusions)]
     # A site reads its calls as it is made, so the graph changes only once all are there.
     calls = [(fusion, _call_of(fusion, lowering)) for fusion in fusions]
+    kinds = {fusion.nodes[-1]: _kinds_of(*call.nodes) for fusion, call in calls if call}
     for fusion, call in calls:
         if call and call.function:
             names = ", ".join(calls_of(*call.nodes))
             report.fused.append((_scope_of(call.nodes), names, call.name))
+            report.calls.update((kind, True) for kind in kinds[fusion.nodes[-1]])
             _install(fusion, call)
     for _, call in calls:
         if call and not call.function:
             call.nodes[-1].replace_all_uses_with(call.nodes[0])
             erase(call.nodes[1:])
+    turn_weights(plan.graph, lowering)
     replacements = _derive_remaining_vectors(plan, derivation)
     derivation.finish()
     for node, derived in replacements.items():
@@ -60,6 +65,7 @@ def lower(plan: Plan) -> tuple[Report, Derivation]:
     for node in plan.graph.nodes:
         if reason := _why_left(plan, node):
             report.skipped.append((_scope_of((node,)), calls_of(node)[-1], reason))
+            report.calls.update((kind, False) for kind in _kinds_of(node))
     return report, derivation
 
 
@@ -67,6 +73,24 @@ def _call_of(fusion: Fusion, lowering: Lowering) -> Call | None:
     """None if the model's own calls are as fast."""
     engines = fusion.producer.engines or [call_of_site] * fusion.is_faster
     return next(filter(None, (engine(fusion, lowering) for engine in engines)), None)
+
+
+def _kinds_of(*nodes: fx.Node) -> list[str]:
+    """For the counts with which `explain` opens."""
+
+    def kind_of(node: fx.Node) -> str:
+        if read(node, *_NORMS, *_LENGTHS) or name_of(node) in _NORMS:
+            return "norms"
+        if read(node, "activation", "prelu") or _is_activation_layer(node):
+            return "activations"
+        return "adds" if read(node, "add", "shortcut") and not notes(node).is_layer_bias else ""
+
+    return [kind for node in nodes if (kind := kind_of(node)) and not is_steady(node)]
+
+
+def _is_activation_layer(node: fx.Node) -> bool:
+    layer = notes(node).layer
+    return layer is not None and layer.__module__ == nn.ReLU.__module__
 
 
 def _scope_of(nodes: tuple[fx.Node, ...]) -> str:
@@ -125,6 +149,4 @@ def _why_left(plan: Plan, node: fx.Node) -> str | None:
         return None if is_derived else plan.skips.get(node, alone)
     if name_of(node) in _NORMS:
         return "this package has no such form of the norm"
-    layer = notes(node).layer
-    is_activation = layer and layer.__module__ == nn.ReLU.__module__
-    return "this package has no such activation" if is_activation else None
+    return "this package has no such activation" if _is_activation_layer(node) else None

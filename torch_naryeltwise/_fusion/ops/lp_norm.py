@@ -1,4 +1,4 @@
-"""`weight * F.normalize(x)` becomes normalize_bbox, which then clamps its sum as PyTorch does."""
+"""`weight * F.normalize(x)` and SSD's own spelling become normalize_bbox, each with its own eps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,8 +19,12 @@ _LARGEST_EPS = 1e18  # Its square fits float32.
 
 def fuse_lp_norms(plan: Plan) -> None:
     for node in plan.graph.nodes:
-        op = plan.fusible(node, "normalize")
+        op = plan.fusible(node, "normalize", "unit_length")
         if op is None:
+            continue
+        if op.kind == "unit_length":
+            weight, dim, eps, form = op.options.values()
+            _add(plan, [node], op.operands[0], weight, 2, eps, dim, 1.0, form)
             continue
         (x,), (p, dim, eps) = op.operands, op.options.values()
         if not (p in (1, 2) and type(dim) is int and is_number(eps) and 0 <= eps < _LARGEST_EPS):
@@ -33,9 +37,12 @@ def fuse_lp_norms(plan: Plan) -> None:
             if is_number(factor) or _lies_along(plan, factor, user, shape_of(x), dim):
                 nodes, weight = [node, user], factor
         tensor, number = (None, weight) if is_number(weight) else (weight, 1.0)
-        arguments = tensor, p, eps**p, dim, number
-        norm = Producer("normalize_bbox", (x,), _compute, arguments)
-        plan.add(Fusion(tuple(nodes), replace(norm, writes_strided=True, may_overwrite=True)))
+        _add(plan, nodes, x, tensor, p, eps**p, dim, number, "floor")
+
+
+def _add(plan: Plan, nodes: list[fx.Node], x: fx.Node, *arguments: Any) -> None:
+    norm = Producer("normalize_bbox", (x,), _compute, arguments)
+    plan.add(Fusion(tuple(nodes), replace(norm, writes_strided=True, may_overwrite=True)), [x])
 
 
 def _lies_along(plan: Plan, weight: Any, reader: fx.Node, shape: torch.Size, dim: int) -> bool:
@@ -45,7 +52,8 @@ def _lies_along(plan: Plan, weight: Any, reader: fx.Node, shape: torch.Size, dim
 
 
 def _compute(operands: Sequence[Any], out: Tensor | None) -> Any:
+    *arguments, number, form = operands
     if out is None:
-        return _normalize.default(*operands[:-1], weight_number=operands[-1], clamps=True)
-    _normalize.out(*operands[:-1], weight_number=operands[-1], clamps=True, out=out)
+        return _normalize.default(*arguments, weight_number=number, eps_form=form)
+    _normalize.out(*arguments, weight_number=number, eps_form=form, out=out)
     return out

@@ -32,16 +32,31 @@ from .sums import batch_norm_vectors
 def fuse_norms(plan: Plan) -> None:
     # Where two norms meet in an add, the later one takes it, so that they keep their order.
     for node in reversed(plan.graph.nodes):
-        op = plan.fusible(node, *CHANNEL_NORMS, *ROW_NORMS)
+        op = plan.fusible(node, *CHANNEL_NORMS, *ROW_NORMS, "layer_norm_along")
         if op is None or (op.kind == "batch_norm" and batch_norm_vectors(plan, node, op)):
             continue
         parameters = [x for x in nodes_in(tuple(op.options.values())) if not is_plain_value(x)]
         if not _fit_together([node, *op.operands, *parameters]):
             plan.skips[node] = "its parameters are not ordinary tensors of a matching type"
+        elif op.kind == "layer_norm_along":
+            compute = partial(_layer_norm_along, plan.readers.type_needed(node))
+            norm = Producer("layer_norm", op.operands, compute, tuple(op.options.values()))
+            is_free = plan.readers.take_any_layout(node)
+            norm = replace(norm, writes_any_type=True, keeps_own_layout=is_free)
+            plan.add(Fusion((node,), norm), op.operands)
         elif op.kind in ROW_NORMS:
             _fuse_row_norm(plan, node, op)
         else:
             _fuse_channel_norm(plan, node, op)
+
+
+def _layer_norm_along(dtype: torch.dtype, operands: Sequence[Any], out: None) -> Any:
+    x, dim, *vectors, eps = operands
+    weight, bias = (None if y is None else y.flatten() for y in vectors)
+    rows = _norms.layer_norm(
+        x.movedim(dim, -1), (x.shape[dim],), weight, bias, eps, out_dtype=dtype
+    )
+    return rows.movedim(-1, dim)
 
 
 def _fit_together(nodes: list[fx.Node]) -> bool:
@@ -136,7 +151,7 @@ def _can_add_first(plan: Plan, total: fx.Node, add: Op, norm: fx.Node) -> bool:
 
 def _producer(x: fx.Node, op: Op, name: str, keeps_own_layout: bool) -> Producer:
     """Its site takes the maps, and then the arguments of the model's own norm."""
-    rule = _group_norm_rule(device_of(x)) if op.kind == "group_norm" else None
+    rule = group_norm_rule(device_of(x)) if op.kind == "group_norm" else None
     # The norm's op needs this size of x too, which the model's call does not give.
     size_dim = {"instance_norm": 1, "rms_norm_of_rows": -1}.get(op.kind)
     arguments, engines = tuple(op.options.values()), (partial(_lower, size_dim),)
@@ -145,7 +160,7 @@ def _producer(x: fx.Node, op: Op, name: str, keeps_own_layout: bool) -> Producer
 
 
 @cache
-def _group_norm_rule(device: torch.device) -> Rule:
+def group_norm_rule(device: torch.device) -> Rule:
     """Whether PyTorch's keeps channels_last depends on the device and on the release."""
     x = torch.zeros(1, 2, 2, 2, device=device).contiguous(memory_format=torch.channels_last)
     return contiguous if F.group_norm(x, 1).is_contiguous() else dense_like

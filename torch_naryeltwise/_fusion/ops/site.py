@@ -7,7 +7,7 @@ import torch
 from ..graph.guards import UncoveredCallError
 from ..graph.layouts import Layout, follow, in_layout
 from ..graph.notes import dtype_of
-from .fusion import Call, CatPart, Compute, Fusion, Lowering, Memory
+from .fusion import BufferPart, Call, Compute, Fusion, Lowering, Memory
 
 _MOST_LAYOUTS = 64
 
@@ -23,7 +23,9 @@ class Site:
         self._steps, self._map_count = fusion.steps(), len(maps)
         self._layouts: dict[tuple[Layout, ...], Layout] = {}
         self._overwrites = fusion.destination is Memory.FIRST_MAP
-        self._place = fusion.destination.place if isinstance(fusion.destination, CatPart) else None
+        self._place = (
+            fusion.destination.place if isinstance(fusion.destination, BufferPart) else None
+        )
         self._converts_to = None if natural in (None, fusion.dtype) else fusion.dtype
         self._widened: dict[int, torch.dtype] = {}  # a map, so that the op has enough digits
         if natural and torch.promote_types(natural, fusion.dtype) != natural:
@@ -59,7 +61,8 @@ class Site:
 def call_of_site(fusion: Fusion, lowering: Lowering, compute: Compute | None = None) -> Call:
     """An engine gives a `compute` of its own making."""
     name, arguments = fusion.producer.name, (*fusion.maps(), *fusion.producer.arguments)
-    if isinstance(fusion.destination, CatPart):
-        name, arguments = f"{name} into a cat", (*arguments, fusion.destination.buffer)
+    if isinstance(fusion.destination, BufferPart):
+        name += f" into {fusion.destination.name}"
+        arguments += (fusion.destination.buffer,)
     site = Site(fusion, compute or fusion.producer.compute, lowering.target.may_stop)
     return Call(name, site, arguments, fusion.nodes)

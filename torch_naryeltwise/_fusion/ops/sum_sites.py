@@ -1,7 +1,7 @@
 """A finished sum as a producer: whether it is worth a kernel, and the call of its op."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..._activations import Activation
 from ..graph.guards import UncoveredCallError
 from ..graph.nodes import calls_of
 from ..graph.notes import device_of, dtype_of, records_gradients, shape_of
-from ..graph.vectors import Vector
+from ..graph.vectors import Vector, as_vector
 from .algebra import Sum, Term
 from .fusion import Call, Compute, Fusion, Lowering, Memory, Producer, Upsampling
 from .plan import Plan
@@ -38,7 +38,7 @@ def add_sum(plan: Plan, total: Sum) -> None:
     broadcasts = has_vectors or any(shape_of(x) != shape_of(node) for x in total.operands())
     # On the CPU, the backward pass of a single call is no faster than PyTorch's.
     gains_alone = broadcasts and not (records_gradients(node) and device_of(node).type == "cpu")
-    gains_alone |= _is_slow_in_pytorch(total.activation, node)
+    gains_alone |= total.slopes is not None or _is_slow_in_pytorch(total.activation, node)
     is_faster = gains_alone or len(calls_of(*total.nodes)) > 1
     # Behind a ReLU the op saves its result. Any other activation's input is computed again.
     needs_sum = total.activation is not None and total.activation.name != "relu"
@@ -47,7 +47,10 @@ def add_sum(plan: Plan, total: Sum) -> None:
 
 
 def _producer_of(total: Sum) -> Producer:
-    name, maps = "shortcut" if total.is_shortcut else "fused_sum", tuple(total.operands())
+    name, maps = (
+        "shortcut" if total.is_shortcut or total.slopes else "fused_sum",
+        tuple(total.operands()),
+    )
     return Producer(name, maps, engines=(_lower,), total=total, **ELEMENTWISE)
 
 
@@ -87,8 +90,12 @@ def _lower(fusion: Fusion, lowering: Lowering) -> Call | None:
         operands.extend({part}.difference(operands))
         return operands.index(part)
 
+    @cache  # Both halves of a PReLU have the same.
+    def vectors_of(term: Term) -> list[fx.Node]:
+        return _nodes_of_vectors(term, dim, dtype, fusion, lowering)
+
     def lay_out(term: Term) -> Any:
-        nodes = iter(_nodes_of_vectors(term, dim, dtype, fusion, lowering))
+        nodes = iter(vectors_of(replace(term, activation=None)))
         factors = [next(nodes) if isinstance(x, Vector) else x for x in (term.scale, term.bias)]
         # The op takes a 0-D CPU tensor as a number, which has no say in the result's type.
         x = torch.tensor(term.x, dtype=dtype, device="cpu") if type(term.x) is float else term.x
@@ -106,6 +113,9 @@ def _lower(fusion: Fusion, lowering: Lowering) -> Call | None:
         return op(inputs, activation=activation, dim=dim, out=out)
 
     compute: Compute = add_up
+    if total.slopes:
+        rows = lowering.derivation.add([as_vector(1.0), total.slopes], dtype)
+        compute = partial(_weigh_halves, terms, constants, itemgetter(*map(refer, rows)), dim)
     if isinstance(fusion.prologue, Upsampling):
         place = operands.index(fusion.prologue.node)
         compute = partial(reading_upsampled, compute, place, map_count, fusion.dtype)
@@ -116,8 +126,10 @@ def _lower(fusion: Fusion, lowering: Lowering) -> Call | None:
 def _dim_of(total: Sum, rank: int) -> int:
     """The op lays each 1-D factor along it. The model's own then need no view."""
     factors = [x for term in total.terms for x in (term.scale, term.bias)]
-    if total.is_shortcut or any(isinstance(x, fx.Node) and len(shape_of(x)) == 1 for x in factors):
-        return 1 - rank if total.is_shortcut else -1
+    if total.is_shortcut or total.slopes:
+        return 1 - rank
+    if any(isinstance(x, fx.Node) and len(shape_of(x)) == 1 for x in factors):
+        return -1
     return next((x.axis for x in factors if isinstance(x, Vector) and x.source and x.axis), -1)
 
 
@@ -142,3 +154,17 @@ def _shortcut(widths: list[int], inputs: list[Any], **options: Any) -> Tensor:
     if widths and widths != [term.x.shape[1] for term in inputs]:
         raise UncoveredCallError(f"it was traced with {widths} channels")
     return _ops.shortcut(inputs, channels="max", **options)
+
+
+def _weigh_halves(
+    terms: list[Any], constants: list[Any], pick_rows: Any, dim: int, operands: Any, out: Any
+) -> Tensor:
+    """The two rows of `coeffs` lie in the derivation's one allocation."""
+    values = *operands, *constants
+    ones, slopes = pick_rows(values)
+    gap, inputs = (
+        slopes.storage_offset() - ones.storage_offset(),
+        [_terms.Term(*x(values)) for x in terms],
+    )
+    shape, strides = ((2,), (gap,)) if ones.numel() == 1 else ((2, len(ones)), (gap, 1))
+    return _ops.shortcut(inputs, coeffs=ones.as_strided(shape, strides), dim=dim, out=out)

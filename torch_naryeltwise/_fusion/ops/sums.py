@@ -62,7 +62,9 @@ class _Sums:
 
     def making_of(self, operand: fx.Node, user: fx.Node) -> Sum | None:
         total = self.open.get(operand)
-        if total is None or len(total.terms) >= MOST_OPERANDS or len(total.nodes) >= _MOST_NODES:
+        if total is None or total.slopes:
+            return None
+        if len(total.terms) >= MOST_OPERANDS or len(total.nodes) >= _MOST_NODES:
             return None
         can_postpone = self.plan.aliasing.can_postpone(total.operands(), operand, user)
         return total if can_postpone and is_sole_use(operand, user) else None
@@ -97,6 +99,16 @@ def _saves_more(total: Sum, node: fx.Node) -> bool:
 
 def _activation(sums: _Sums, node: fx.Node, op: Op) -> Any:
     return sums.extend(op.operands[0], node, lambda s: s.activated(op.options["activation"]))
+
+
+def _prelu(sums: _Sums, node: fx.Node, op: Op) -> Any:
+    slopes, shape = sums.plan.vector(op.options["weight"], node), shape_of(node)
+    if slopes is None or len(shape) < 2 or len(slopes.shape) > 1:
+        return None
+    total = sums.extend(op.operands[0], node, lambda s: s.with_prelu(slopes))
+    along_channels = all(x.axis in (None, 1 - len(shape)) for x in total.terms[0].vectors())
+    is_whole = shape_of(total.terms[0].x) == shape
+    return total if along_channels and is_whole else Sum.of(op.operands[0]).with_prelu(slopes)
 
 
 def batch_norm_vectors(plan: Plan, node: fx.Node, op: Op) -> dict[str, Vector] | None:
@@ -203,6 +215,7 @@ def _shortcut(sums: _Sums, node: fx.Node, op: Op) -> Any:
 
 _RULES: dict[str, Callable[[_Sums, fx.Node, Op], Sum | None]] = {
     "activation": _activation,
+    "prelu": _prelu,
     "batch_norm": _batch_norm,
     "mul": _mul,
     "div": _div,

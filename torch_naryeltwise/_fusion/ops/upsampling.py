@@ -47,7 +47,7 @@ def is_resampled_map(plan: Plan, node: fx.Node, x: fx.Node) -> bool:
 
 def _can_read(plan: Plan, reader: Fusion, node: fx.Node, source: fx.Node) -> bool:
     total, last = reader.producer.total, reader.nodes[-1]
-    if total is None or total.is_shortcut or reader.prologue:
+    if total is None or total.is_shortcut or total.slopes or reader.prologue:
         return False
     return (
         not any(x.axis in (-1, -2) for term in total.terms for x in term.vectors())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..graph.guards import raise_if_interruption
+from ..report import Row
 
 # None is ever given up for another, since a memory pool does not shrink when a graph goes.
 MOST_REPLAYS = 16
@@ -97,12 +98,10 @@ class Catalog:
         if remark not in self._remarks:
             self._remarks = [*self._remarks, remark][-3:]
 
-    def remarks(self) -> str:
-        return "; ".join(self._remarks)
-
-    def count(self) -> int:
+    def describe(self) -> Row:
         entries = [x for family in list(self._families.values()) for x in family.captured.values()]
-        return sum(type(x) is not str and not x.is_dropped() for x in entries)
+        count = sum(type(x) is not str and not x.is_dropped() for x in entries)
+        return "", str(count), "; ".join(self._remarks) or "-"
 
 
 def _forget(reference: Callable[[], Catalog | None], addresses: Hashable) -> None:

@@ -34,8 +34,11 @@ def must_launch_singly(device: torch.device) -> bool:
     return (
         bool(torch._C._len_torch_dispatch_stack())
         or (device.type == "cuda" and _flags._cuda_isCurrentStreamCapturing())
-        or (
-            torch._C._is_torch_function_mode_enabled()
-            and not all(isinstance(x, DeviceContext) for x in _get_current_function_mode_stack())
-        )
+        or has_function_modes()
     )
+
+
+def has_function_modes() -> bool:
+    """Apart from that for a default device."""
+    modes = _get_current_function_mode_stack() if _flags._is_torch_function_mode_enabled() else ()
+    return not all([isinstance(x, DeviceContext) for x in modes])

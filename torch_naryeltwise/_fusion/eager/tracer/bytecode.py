@@ -10,6 +10,7 @@ _Instructions = list[dis.Instruction]
 
 _SUBSCRIPT_STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_STATEMENTS = {"IMPORT_NAME": "has an import statement", "MATCH_CLASS": "matches a class"}
 _BACK_DOORS = {"__dict__", "__setattr__", "__delattr__", "__globals__"}
 _BACK_DOORS |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
 # On a list, a set or a builtin, these run with no event that the watcher could see.
@@ -21,6 +22,7 @@ class Summary(NamedTuple):
     names: tuple[str, ...]  # with its strings, which `getattr` may take as names
     globals: frozenset[str]
     obstacle: str | None
+    line: int | None  # of the obstacle
     assigned_to_self: str | None  # an attribute of its first argument that it may assign
     stores_items: bool
     is_augmented: bool  # It has a `+=` or the like, which may extend a list.
@@ -35,11 +37,13 @@ def summarize(code: CodeType) -> Summary:
     signs = [x.argrepr for x in instructions if x.opname == "BINARY_OP"]
     used_globals = frozenset(x.argval for x in instructions if x.opname in _GLOBAL_LOADS)
     own = _stores_to_self(code, instructions)
+    obstacle, culprit = _obstacle(code, [x for x in instructions if x not in own], operations)
+    lines = [line for start, _, line in code.co_lines() if culprit and start <= culprit.offset]
     return Summary(
         (*code.co_names, *strings),
         used_globals,
-        _obstacle(code, [x for x in instructions if x not in own], operations)
-        or _hidden_call(code, instructions, used_globals),
+        obstacle or _hidden_call(code, instructions, used_globals),
+        next(filter(None, reversed(lines)), None),
         own[0].argval if own else None,
         not _SUBSCRIPT_STORES.isdisjoint(operations),
         any(x.startswith("INPLACE_") or x.endswith("=") for x in operations + signs),
@@ -61,20 +65,24 @@ def _stores_to_self(code: CodeType, instructions: _Instructions) -> _Instruction
     return [x for x in on_self if x.opname == "STORE_ATTR" and not x.is_jump_target]
 
 
-def _obstacle(code: CodeType, instructions: _Instructions, operations: list[str]) -> str | None:
+def _obstacle(
+    code: CodeType, instructions: _Instructions, operations: list[str]
+) -> tuple[str | None, dis.Instruction | None]:
     """Python has no event before these statements, so one in any branch of the function counts."""
-    for instruction in instructions:
-        verb, _, place = instruction.opname.partition("_")
-        is_free = place == "DEREF" and instruction.argval in code.co_freevars
-        if verb in ("STORE", "DELETE") and (place in ("GLOBAL", "ATTR") or is_free):
-            return f"may assign {instruction.argval}"
     # From Python 3.11 on, `with` has a handler too.
     handlers = operations.count("PUSH_EXC_INFO") - operations.count("WITH_EXCEPT_START")
-    if handlers > 0 or "SETUP_FINALLY" in operations:
-        return "has a try statement"
-    if "IMPORT_NAME" in operations or "MATCH_CLASS" in operations:
-        return "has an import statement" if "IMPORT_NAME" in operations else "matches a class"
-    return next((f"uses {name}" for name in code.co_names if name in _BACK_DOORS), None)
+    for instruction in instructions:
+        name, (verb, _, place) = instruction.argval, instruction.opname.partition("_")
+        is_free = place == "DEREF" and name in code.co_freevars
+        if verb in ("STORE", "DELETE") and (place in ("GLOBAL", "ATTR") or is_free):
+            return f"may assign {name}", instruction
+        if instruction.opname == ("PUSH_EXC_INFO" if handlers > 0 else "SETUP_FINALLY"):
+            return "has a try statement", instruction
+        if instruction.opname in _STATEMENTS:
+            return _STATEMENTS[instruction.opname], instruction
+        if instruction.opcode in dis.hasname and name in _BACK_DOORS:
+            return f"uses {name}", instruction
+    return None, None
 
 
 def _hidden_call(code: CodeType, instructions: _Instructions, used: frozenset[str]) -> str | None:

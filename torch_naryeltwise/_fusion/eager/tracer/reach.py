@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from .builtin_calls import CONTAINERS, HIDING_CALLERS, is_harmless, is_tensor_call
 from .bytecode import Summary
-from .errors import Untraceable
+from .errors import Unreadable
 from .snapshot import Snapshot
 from .structures import ATOMS, TENSORS
 
@@ -98,7 +98,7 @@ class Reach:
         while self._pending:
             value, label = self._pending.pop()
             if label not in ("", "getattr") and id(value) in HIDING_CALLERS:
-                raise Untraceable(f"it uses {value.__name__}, which can act unseen")
+                raise Unreadable(f"it uses {value.__name__}, which can act unseen")
             if id(value) not in self._seen and not _is_stateless(type(value)):
                 self._seen[id(value)] = value
                 self._open(value, label)
@@ -133,7 +133,7 @@ class Reach:
         elif _is_transparent(kind):
             self._open_object(value, label)
         else:
-            raise Untraceable(f"it may use {label}, a {kind.__name__} whose state is hidden")
+            raise Unreadable(f"it may use {label}, a {kind.__name__} whose state is hidden")
 
     def _open_object(self, value: Any, label: str) -> None:
         if isinstance(value, CONTAINERS):

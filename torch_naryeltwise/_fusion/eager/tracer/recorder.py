@@ -19,7 +19,7 @@ from ...graph.op_table import CONVERSIONS, name_of
 from ...graph.writes import written_arguments
 from ...replay.memory import memory_of
 from . import tensor_calls
-from .errors import Failed, Untraceable
+from .errors import Failed, Unreadable, Untraceable
 from .host_work import HostWorkCheck
 from .numbers import STAND_INS, stand_in_for
 from .reach import Reach
@@ -73,7 +73,7 @@ class Recorder(TorchFunctionMode):
             arguments, values = self.lower((value.start, value.stop, value.step), tensors)
             return slice(*arguments), slice(*values)
         if kind not in (tuple, list, torch.Size):
-            raise Untraceable(f"it hands PyTorch an object of type {kind.__name__}")
+            raise Unreadable(f"it hands PyTorch an object of type {kind.__name__}")
         pairs = [self.lower(item, tensors) for item in value]
         arguments = [pair[0] for pair in pairs]
         return arguments if kind is list else tuple(arguments), kind([pair[1] for pair in pairs])
@@ -220,7 +220,7 @@ class Recorder(TorchFunctionMode):
         if node := self._known_node(tensor):
             return node
         if id(tensor) not in self.reach.tensors:
-            raise Untraceable("it uses a tensor of unknown origin")
+            raise Unreadable("it uses a tensor of unknown origin")
         node = self._add_placeholder(tensor)
         notes(node).is_weight = notes(node).is_steady = True
         self.weights.append(tensor)

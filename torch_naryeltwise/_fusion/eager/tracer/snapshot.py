@@ -82,6 +82,19 @@ class Snapshot:
             return str(next(changed, "an attribute"))
         return label
 
+    def accept(self, mapping: dict[Any, Any]) -> None:
+        """Takes its present contents as given."""
+        record = mapping, tuple(mapping), tuple(mapping.values())
+        self._mappings = [record if x[0] is mapping else x for x in self._mappings]
+
+    def accept_first_change(self) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+        """For a snapshot of plain dicts alone. Gives that dict, if any, with its old contents."""
+        record = self._first_change()
+        if record is None:
+            return []
+        self.accept(record[0])
+        return [(record[0], dict(zip(record[1], record[2], strict=True)))]
+
     def undo_changes(self, chosen: list[Any]) -> list[Any]:
         """Gives these containers their contents back, and says which of them had changed."""
         containers, changed = set(map(id, chosen)), []

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .errors import Untraceable
+from .errors import Unreadable
 
 # Values that cannot change, and that hold nothing else.
 ATOMS = (type(None), type(...), int, float, complex, str, bytes, range, np.generic)
@@ -45,7 +45,7 @@ class Flattening:
         elif kind is dict or (kind is OrderedDict and not vars(value)):
             keys, items = tuple(value), value.values()
             if not all(issubclass(type(key), ATOMS) for key in keys):
-                raise Untraceable("it takes or gives a dict whose keys are objects")
+                raise Unreadable("it takes or gives a dict whose keys are objects")
         elif kind is int or kind is float or issubclass(kind, (torch.SymInt, torch.SymFloat)):
             self.leaves.append(value)
             return len(self.leaves) - 1
@@ -54,7 +54,7 @@ class Flattening:
         elif _is_record(value):
             keys, items = tuple(vars(value)), vars(value).values()
         else:
-            raise Untraceable(f"it takes or gives an object of type {kind.__name__}")
+            raise Unreadable(f"it takes or gives an object of type {kind.__name__}")
         self.containers.append(value)
         return kind, keys, tuple([self.flatten(item) for item in items])
 

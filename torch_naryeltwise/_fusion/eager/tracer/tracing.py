@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ...graph.guards import raise_if_interruption
 from ...graph.notes import is_plain_value, notes
 from ...replay.memory import back_up, memory_of, put_back
 from .call import Call
-from .errors import Failed, Untraceable
+from .errors import Failed, Unreadable, Untraceable, describe_place
 from .host_work import HostWorkCheck
 from .reach import MODEL_RECORD, Reach
 from .recorder import Recorder
@@ -30,6 +31,7 @@ Forward = Callable[..., Any]
 
 # A replay must compare the values of weights that lie on the host.
 _MOST_HOST_NUMBERS = 16
+_LAST_KNOWN_PYTHON = 3, 13
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Trace:
 
 def trace(module: nn.Module, forward: Forward, call: Call) -> Trace:
     """Must run under `native.call_isolated`."""
+    if sys.version_info[:2] > _LAST_KNOWN_PYTHON:
+        raise Unreadable("the tracer has not been tested on this Python's bytecode")
     refuse_foreign_module(module)
     exact = _trace_once(module, forward, call, is_symbolic=False, check=None)
     if not exact.has_pinned_numbers:
@@ -80,7 +84,7 @@ def _trace_once(
     reach = Reach()
     recorder = Recorder(reach, is_symbolic, check)
     watcher = Watcher(module, reach, recorder)
-    aliases = [_alias_of(leaf) for leaf in call.leaves]
+    aliases = [alias_of(leaf) for leaf in call.leaves]
     backups = back_up(aliases)
     try:
         reach.add(module)
@@ -101,12 +105,12 @@ def _trace_once(
             raise (Untraceable if watcher.silently_writable() else Failed)(f"it changes {change}")
         after, output = Flattening(), Flattening()
         if after.flatten(arguments) != call.structure or _ids(after.leaves) != _ids(inputs):
-            raise Untraceable("it changes a list or a dict among its arguments")
+            raise Unreadable("it changes a list or a dict among its arguments")
         structure = output.flatten(result)
         given = set(_ids(before.containers))
         shared = (x for x in output.containers if id(x) in given or x in reach)
         if any(not isinstance(container, tuple) for container in shared):
-            raise Untraceable("it gives a list or a dict that it has not made")
+            raise Unreadable("it gives a list or a dict that it has not made")
         if recorder.tagged_tensors():
             raise Untraceable("it sets an attribute of a tensor")
         recorder.graph.output(recorder.lower(tuple(output.leaves), [])[0])
@@ -155,6 +159,14 @@ def _located(error: BaseException, watcher: Watcher) -> Untraceable:
     refusal = error if isinstance(error, Untraceable) else Failed(summary)
     refusal.culprit, refusal.child = watcher.stack[-1], (*watcher.stack, None)[1]
     refusal.where = watcher.paths.get(id(refusal.culprit), "")
+    frames = [
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    models = takewhile(lambda frame: not frame[0].endswith("watcher.py"), frames)
+    frames = list(models)[1:]
+    if watcher.line_of_obstacle and frames:
+        frames[-1] = frames[-1][0], watcher.line_of_obstacle
+    refusal.place = describe_place(frames)
     return refusal
 
 
@@ -162,7 +174,7 @@ def _ids(values: list[Any]) -> list[int]:
     return [id(value) for value in values]
 
 
-def _alias_of(leaf: Any) -> Any:
+def alias_of(leaf: Any) -> Any:
     """It has a version counter, which the leaf may lack, and no history."""
     if not isinstance(leaf, Tensor):
         return leaf

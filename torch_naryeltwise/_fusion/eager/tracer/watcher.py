@@ -19,7 +19,7 @@ from ...._extension import native
 from ...graph.guards import handles_a_signal
 from .builtin_calls import CONTAINERS, is_harmless, is_tensor_call
 from .bytecode import summarize
-from .errors import Untraceable
+from .errors import Unreadable, Untraceable
 from .reach import Reach
 from .recorder import Recorder
 
@@ -40,7 +40,7 @@ _TRUSTED_MODULES = {
     "abc", "enum", "types", "typing", "numpy._core.fromnumeric",
     "torch._VF", "torch._jit_internal", "torch._ops", "torch._tensor",
     "torch.functional", "torch.nn.functional", "torch.overrides",
-    "torch_naryeltwise._norms", "torch_naryeltwise._ops",
+    "torch_naryeltwise._activations", "torch_naryeltwise._norms", "torch_naryeltwise._ops",
 }
 _TRUSTED_FUNCTIONS = {
     "torch._assert", "torch._check", "torch.cuda.is_available", "torch.compiler.is_compiling",
@@ -78,6 +78,7 @@ class Watcher:
         self._calls_before: int | None = None
         self._thread = threading.get_ident()
         self._is_collecting = False
+        self.line_of_obstacle: int | None = None  # if it was found before its function ran
 
     def note_collection_start(self, phase: str, _: object) -> None:
         """The garbage collector's finalizers and other callbacks are no part of the model."""
@@ -138,7 +139,8 @@ class Watcher:
     def _examine(self, frame: FrameType) -> None:
         code, summary = frame.f_code, summarize(frame.f_code)
         if summary.obstacle:
-            raise Untraceable(f"{code.co_name} {summary.obstacle}")
+            self.line_of_obstacle = summary.line
+            raise Unreadable(f"{code.co_name} {summary.obstacle}")
         if summary.may_test_number_types and self.recorder.is_symbolic:
             raise Untraceable(f"{code.co_name} may tell a stand-in from a number")
         self._stores_items |= summary.stores_items
@@ -154,7 +156,7 @@ class Watcher:
             is_shown = getattr(type(owner), "__setattr__", None) is nn.Module.__setattr__
             is_being_made = code.co_name in ("__init__", "__post_init__")
             if not (is_shown if owner in self.reach else is_being_made):
-                raise Untraceable(f"{code.co_name} may assign {name}")
+                raise Unreadable(f"{code.co_name} may assign {name}")
 
     def _enter_module(self, module: nn.Module) -> None:
         self.stack.append(module)
@@ -186,7 +188,7 @@ class Watcher:
         elif isinstance(owner, CONTAINERS) and owner not in self.reach:
             return  # The call has made this container, and may do with it what it likes.
         elif not is_harmless(function):
-            raise Untraceable(f"it calls {function.__name__}")
+            raise Unreadable(f"it calls {function.__name__}")
 
 
 def current_watcher() -> Watcher | None:
@@ -208,12 +210,14 @@ def can_watch() -> bool:
 
 
 def refuse_foreign_module(module: nn.Module) -> None:
-    """These run outside Python's sight, or are compiled or fused in another way."""
+    """These run outside Python's sight, or are fused in another way."""
     home = type(module).__module__
     if isinstance(module, torch.jit.ScriptModule):
         raise Untraceable("it is TorchScript")
-    if home.startswith(("torch._dynamo", "torch_naryeltwise._fusion", "torch_naryeltwise.migrate")):
-        raise Untraceable("it is compiled, or was fused by release 0.1")
+    if home.startswith(("torch_naryeltwise._fusion", "torch_naryeltwise.migrate")):
+        raise Untraceable("it was fused by release 0.1")
+    if home.startswith("torch._dynamo"):
+        raise Unreadable("it is a wrapper of torch.compile")
 
 
 def _role_of(frame: FrameType) -> _Role:
