@@ -19,6 +19,8 @@ from timm.layers import drop_path
 from torch import nn
 from torchvision.ops import stochastic_depth
 
+from torch_naryeltwise._fusion import program
+
 pytestmark = pytest.mark.usefixtures("gpu_rules")
 
 
@@ -210,3 +212,28 @@ def test_no_more_is_saved_than_in_eager(function, share, device):
 def test_the_gradient_of_normalize_on_both_sides_of_eps(p, device):
     model = Parts(lambda m, x: F.normalize(x, p, eps=2.5 if p == 2 else 6.0)).to(device)
     assert check_training(model, images(device)) == {"normalize_bbox": 1}
+
+
+@pytest.fixture
+def rewritten(monkeypatch):
+    """Gives a list of the graphs that the passes have edited."""
+    graphs, rewrite = [], program.rewrite
+    monkeypatch.setattr(program, "rewrite", lambda x, *rest: graphs.append(x) or rewrite(x, *rest))
+    return graphs
+
+
+@pytest.mark.parametrize(("offset", "is_open"), [(0, True), (-2, False)])
+def test_an_attention_mask_that_hides_nothing_is_dropped(offset, is_open, device, rewritten):
+    def function(m, x):
+        mask = (torch.arange(6, device=x.device) + offset)[None, None, None, :] >= 0
+        return F.scaled_dot_product_attention(x, x, m.a(x), attn_mask=mask.expand(2, -1, 6, 6))
+
+    check_training(Parts(function).to(device), images(device))
+    assert ("arange" not in str(rewritten[0])) == is_open
+
+
+def test_no_copy_is_made_for_a_convolution_that_would_turn_it_back(device, rewritten):
+    model = Parts(lambda m, x: m.b(m.a(x).contiguous()))
+    model, x = (y.to(device, memory_format=torch.channels_last) for y in (model, images()))
+    check_training(model, x)
+    assert "contiguous" not in str(rewritten[0])

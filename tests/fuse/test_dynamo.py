@@ -58,7 +58,7 @@ def test_one_graph_serves_every_mode_and_live_weights(device, launched, compilat
     assert "1 traced by Dynamo" in ne.explain(fused) and "0 left\nactiv" in ne.explain(fused)
 
 
-def test_changes_to_the_model(device):
+def test_changes_to_the_model(device, exact_convolutions):
     model, x, seen = Guarded().to(device), images(device), []
     fused = ne.fuse(model, (x,))
     hook = fused.body[2].register_forward_hook(lambda *call: seen.append(None))
@@ -135,7 +135,9 @@ def test_a_cache_that_changes_with_each_size(device, launched):
 def test_tensors_that_the_host_sends(gpu, launched):
     def function(m, x):
         try:
-            return m.block(x) * torch.tensor([m.step], device=x.device) + torch.arange(7).to(x)
+            return m.block(m.block(m.block(x))) * torch.tensor(
+                [m.step], device=x.device
+            ) + torch.arange(7).to(x)
         finally:
             pass
 

@@ -1,6 +1,7 @@
 """A fused model in place of the original, in the libraries that people run it through."""
 
 import copy
+import re
 
 import diffusers
 import numpy as np
@@ -137,3 +138,21 @@ def test_retinanet_with_detections(device):
     assert all(len(result["boxes"]) == 6 for result in found)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_dtype=False)
     assert "rsqrt" not in kernels_of(fused, pictures) and sums_in(fused, pictures) >= 17
+
+
+def tiny(name, **sizes):
+    return getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**sizes))
+
+
+TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize("name", ["ViT", "Dinov2", "CLIPVision"])
+def test_a_vision_transformer_is_one_graph_with_all_of_its_norms(name, device, launched):
+    x = torch.randn(2, 3, 32, 32)
+    model = randomize(tiny(name, image_size=32, patch_size=8, **TRANSFORMER), x).to(device)
+    fused, x = ne.fuse(model, (x.to(device),)), x.to(device)
+    found, expected = fused(x), copy.deepcopy(model).double()(x.double())
+    assert type(found) is type(expected) and len(launched) == 1
+    assert_close(dict(found), dict(expected))
+    assert re.match(r"graphs: +1 traced by Dynamo\n.*\nnorms: .* 0 left\n", ne.explain(fused))

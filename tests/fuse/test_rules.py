@@ -183,6 +183,7 @@ RULES = {
         lambda m, x: m.narrow(F.pad(F.silu(m.bn(x)), (0, x.shape[2] % 2, 1, 2), value=3.0)),
         {"fused_sum": 1, "fill": 1},
     ),
+    "quick gelu": (lambda m, x: (y := m.a(x)) * torch.sigmoid(1.702 * y), ONE_SUM),
     "a factor of 1": (lambda m, x: F.dropout(m.a(x) / 1.0, 0.5, False), {}),
     "our own activation": (
         lambda m, x: ne.fused_sum([x], activation=ne.Activation("leaky_relu", slope=0.1)) * 2 + 1,

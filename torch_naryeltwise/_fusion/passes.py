@@ -14,6 +14,7 @@ from .graph.vectors import note_steady_calls
 from .idioms.activations import find_activations
 from .idioms.biases import split_biases
 from .idioms.gates import merge_gates
+from .idioms.masks import drop_open_masks
 from .idioms.neutral import drop_neutral_calls
 from .idioms.norms import find_norms
 from .idioms.padding import merge_padding
@@ -37,6 +38,7 @@ from .report import Report
 # An idiom says if it has added or merged tensors, of which the analysis would know nothing.
 _IDIOMS = (
     drop_neutral_calls,
+    drop_open_masks,
     merge_gates,
     expand_stacks,
     find_activations,

@@ -1,6 +1,7 @@
 """Finds activations that models spell in several calls, and leaves one node for each."""
 
 import math
+import operator
 from typing import Any
 
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from ..graph.analysis import Analysis
 from ..graph.nodes import condense
 from ..graph.notes import dtype_of, floats, records_gradients
+from ..graph.op_table import is_number
 from ..graph.patterns import Pattern, act, call, either, product
 
 _HARD_STEP = act("relu6", call("add", "x", 3))
@@ -34,6 +36,8 @@ _SPELLINGS: tuple[tuple[Any, dict[str, Any], Pattern], ...] = (
     (F.silu, {}, product("x", act("sigmoid", "x"))),
     (F.mish, {}, product("x", act("tanh", act("softplus", "x")))),
 )
+# CLIP's x * sigmoid(1.702 * x) is silu(1.702 * x) / 1.702, which is one term of a sum.
+_QUICK_GELU = call("mul", "x", act("sigmoid", call("mul", "x", "slope")))
 
 
 def find_activations(analysis: Analysis) -> None:
@@ -46,3 +50,9 @@ def find_activations(analysis: Analysis) -> None:
             if floats(x) and dtype_of(x) == dtype_of(last) and not is_lost:
                 condense(calls, function, x)
                 last.kwargs = keywords
+    for found, calls in analysis.spellings(_QUICK_GELU, "mul"):
+        (_, curve, last), x, slope = calls, found["x"], found["slope"]
+        is_plain = is_number(slope) and 1 <= slope <= 2 and not records_gradients(last)
+        if is_plain and floats(x) and dtype_of(x) == dtype_of(last):
+            condense([curve], F.silu, calls[0])
+            condense([last], operator.mul, curve, 1 / slope)

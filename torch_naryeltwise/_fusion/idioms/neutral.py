@@ -1,26 +1,45 @@
 """Drops calls that change nothing, such as diffusers' division by an output factor of 1."""
 
+from typing import Any
+
 from torch import fx
 
 from ..graph.aliasing import allocates
 from ..graph.analysis import Analysis
+from ..graph.layouts import is_like_channels_last
 from ..graph.nodes import is_sole_use
-from ..graph.notes import dtype_of, floats, layout_of
-from ..graph.op_table import is_number, read
+from ..graph.notes import dtype_of, floats, layout_of, notes
+from ..graph.op_table import is_number, name_of, read
 
 
 def drop_neutral_calls(analysis: Analysis) -> bool:
     """Says whether any has gone."""
     has_dropped = False
     for node in list(analysis.graph.nodes):
-        op = read(node, "identity", "mul", "div")
-        if op and floats(node) and floats(x := op.operands[0]):
-            is_one = op.kind != "identity" and is_number(op.operands[1]) and op.operands[1] == 1
-            if op.kind == "identity" or (is_one and _can_stand_for(x, node)):
-                node.replace_all_uses_with(x)
-                analysis.graph.erase_node(node)
-                has_dropped = True
+        x: Any = node.args[0] if node.args and floats(node) else None
+        if floats(x) and _is_neutral(analysis, node, x):
+            node.replace_all_uses_with(x)
+            analysis.graph.erase_node(node)
+            has_dropped = True
     return has_dropped
+
+
+def _is_neutral(analysis: Analysis, node: fx.Node, x: fx.Node) -> bool:
+    if op := read(node, "mul", "div"):
+        return is_number(op.operands[1]) and op.operands[1] == 1 and _can_stand_for(x, node)
+    if name_of(node) == "contiguous" and is_like_channels_last(layout_of(x)):
+        is_lasting = not analysis.aliasing.is_written_after(node, node)
+        return is_lasting and all(_turns_back(user, node) for user in node.users)
+    return read(node, "identity") is not None
+
+
+def _turns_back(user: fx.Node, x: fx.Node) -> bool:
+    """Whether it is a convolution that works in channels_last whatever the layout of `x`."""
+    conv = read(user, "conv")
+    weight: Any = conv and conv.operands == (x,) and conv.options["weight"]
+    return bool(
+        floats(weight) and notes(weight).is_weight and is_like_channels_last(layout_of(weight))
+    )
 
 
 def _can_stand_for(x: fx.Node, node: fx.Node) -> bool:
