@@ -166,7 +166,25 @@ def hooked(model, draw):
     yield seen
 
 
-LOOPS = [accumulation, two_forward_passes, retained, retained_late, dropped, thawed, penalised]
+def chosen_inputs(model, draw):
+    yield from accumulation(model, draw)
+    loss = loss_of(model(draw()))
+    with torch.no_grad():
+        model.b.weight.mul_(2)
+    loss.backward(inputs=[model.c.weight])
+    yield
+
+
+LOOPS = [
+    chosen_inputs,
+    accumulation,
+    two_forward_passes,
+    retained,
+    retained_late,
+    dropped,
+    thawed,
+    penalised,
+]
 LOOPS += [epochs, written_results, stale_weights, moved_weights, checkpointed_outside, hooked]
 
 
@@ -253,6 +271,33 @@ def test_the_gradient_of_an_inner_result(device, launched):
     assert not launched
     with pytest.raises(RuntimeError, match="lacks what comes through its other results"):
         compare(features, lambda *given: loop(*given, first=2), device)
+
+    def asking_late(model, draw):
+        for step in range(3):
+            inner, outer = model(draw())
+            loss = loss_of(outer) + inner.mean()
+            yield torch.autograd.grad(loss, inner) if step == 2 else loss.backward()
+
+    with pytest.raises(RuntimeError, match="lacks what comes through its other results"):
+        compare(features, asking_late, device)
+
+
+def test_inputs_that_a_loss_does_not_reach_are_not_visited(device, launched):
+    def towers(m, xs):
+        return trunk(m, xs[0]) + xs[2].detach(), m.narrow_bn(m.narrow(xs[1])).tanh().exp()
+
+    def loop(model, draw):
+        for step in range(5):
+            if step == 3:
+                model.narrow.weight.register_hook(lambda grad: grad.clamp(-1, 1))
+            leaves = [draw().requires_grad_() for _ in range(3)]
+            xs = [leaves[0], leaves[1].tanh() if step == 2 else leaves[1], leaves[2].tanh()]
+            for y in (*model(xs), xs[2]):
+                loss_of(y).backward()
+            yield [x.grad for x in leaves]
+
+    compare(towers, loop, device)
+    assert launched
 
 
 def overwrites_input(m, x):

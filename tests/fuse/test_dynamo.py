@@ -3,12 +3,14 @@
 import copy
 import gc
 import io
+import random
 import re
 import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -204,6 +206,46 @@ def test_code_that_asks_for_the_grad_mode():
     for mode in (torch.enable_grad, torch.no_grad):
         with mode():
             torch.testing.assert_close(fused(x), model(x))
+
+
+def refused(function):
+    def forward(m, x):
+        try:
+            return function(m, m.block(x))
+        finally:
+            pass
+
+    return forward
+
+
+def with_an_assert(m, y):
+    assert y.sum() < 1e6
+    return y
+
+
+BEYOND_DYNAMO = {
+    "a list of layers": lambda m, y: y * (2 if m.bn in m.taps else 3),
+    "python's random numbers": lambda m, y: y * random.random(),
+    "an assert": with_an_assert,
+    "numpy": lambda m, y: y * isinstance(np.prod(y.shape), np.int64),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_DYNAMO)
+def test_what_dynamo_would_change_runs_as_it_is(name):
+    model = with_block(refused(BEYOND_DYNAMO[name]))
+    model.taps = [model.bn] * ("list" in name)
+    fused, x = ne.fuse(model, (images(),)), images(batch=3)
+    found, expected = ((random.seed(0), m(x))[1] for m in (fused, model))
+    torch.testing.assert_close(found, expected)
+    assert "traced by Dynamo" not in ne.explain(fused)
+
+
+def test_an_attribute_that_requires_grad():
+    fused = ne.fuse(with_block(refused(lambda m, y: y + m.prompt), prompt=torch.ones(1)), images())
+    fused.prompt.requires_grad_()
+    fused(x := images()).sum().backward()
+    assert fused.prompt.grad.item() == x.numel()
 
 
 def test_an_untested_python_goes_to_dynamo(monkeypatch):

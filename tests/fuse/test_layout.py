@@ -97,6 +97,12 @@ def test_training(name, device):
     check_training(Parts(ENDINGS[name]).to(device).train(), images(device), images(device, 3, 4))
 
 
+def test_an_inputs_gradient_has_its_layout(device):
+    model, x = Parts(trunk).to(device).train(), images(device).requires_grad_()
+    model.compile(backend="naryeltwise")
+    assert torch.autograd.grad(model(x).square().sum(), x)[0].is_contiguous()
+
+
 def test_a_padded_average_that_trains_stays_in_nchw(device):
     model = Parts(lambda m, x: trunk(m, F.avg_pool2d(trunk(m, x), 3, 1, 1))).to(device).train()
     twin, x = copy.deepcopy(model), images(device)

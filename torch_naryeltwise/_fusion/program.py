@@ -6,12 +6,12 @@ without that rewrite. The CPU knows before it goes on. A GPU is asked at once af
 PyTorch has counted, and otherwise reports as soon as it has got that far.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from .._extension import native
 from .graph.analysis import Target
@@ -45,7 +45,11 @@ class Version:
 
 
 class Program:
-    def __init__(self, graph: fx.Graph, target: Target, finish: Finish) -> None:
+    def __init__(
+        self, graph: fx.Graph, target: Target, finish: Finish, weights: tuple[Tensor, ...] = ()
+    ) -> None:
+        """Give the `weights` if every call has the same, which saves picking them out."""
+        self._weights = weights
         original = recipe_of(graph)
         self._rewrite = lambda doubted: Version(original(), target, finish, doubted)
         self.version = Version(graph, target, finish, frozenset())
@@ -61,19 +65,19 @@ class Program:
         """Without anything to derive, a call need not pass through here."""
         return self if self.version.derivation else self.version.function
 
-    def current(self, inputs: Sequence[Any]) -> Version:
+    def current(self, inputs: Iterable[Any]) -> Version:
         """The version that suits the weights, as far as the GPU has told."""
         derivation = self.version.derivation
         if not derivation.reports_late:
             return self.version
-        seen = native.sum_versions(derivation.weights(*inputs))
+        seen = native.sum_versions(self._weights or derivation.weights(*inputs))
         has_alarm = derivation.kernel.has_alarm()
         if seen == self._weights_seen and not has_alarm:
             self._waits = 0
         elif not torch.cuda.is_current_stream_capturing():
             self._weights_seen, self._waits = seen, self._waits + 1
             if has_alarm or self._waits <= _MOST_WAITS_IN_A_ROW:
-                return self._review(inputs)
+                return self._review(tuple(inputs))
         return self.version
 
     def _review(self, inputs: Sequence[Any]) -> Version:

@@ -22,7 +22,7 @@ def split_prelude(graph: fx.Graph, device: torch.device) -> Function | None:
     if any(notes(node).switches_mode for node in graph.nodes):
         return None
     inputs, aliasing = graph.find_nodes(op="placeholder"), Aliasing(graph)
-    known = {x for x in inputs if not _lies_on(x, device)}
+    known = {x for x in inputs if not (_lies_on(x, device) or aliasing.is_written(x))}
     for node in graph.nodes:
         _name_the_destination(node, device)
         is_pure = node.op.startswith("call") and not (is_opaque(node) or draws_at(node))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from ..._extension import native
-from ..graph.aliasing import Aliasing, allocates, is_written_through_views
+from ..graph.aliasing import Aliasing, is_written_through_views
 from ..graph.notes import notes, records_gradients
+from ..graph.op_table import CHANNEL_NORMS, ROW_NORMS, read
 from ..program import Program, Version
 from ..replay import gpu as gpus
 from ..replay.conditions import must_launch_singly
@@ -27,6 +28,7 @@ from .notes import value_of
 LOGGER = logging.getLogger("torch_naryeltwise")
 # One graph serves every model of a class, and all blocks that are compiled one by one.
 _MOST_MODELS = 64
+_SAVING = ("conv", "linear", *CHANNEL_NORMS, *ROW_NORMS)  # a tensor for their backward pass
 
 
 def replay_device(graph: fx.Graph) -> torch.device | None:
@@ -53,7 +55,7 @@ class Signature:
             i for i, x in enumerate(results) if x in bits and fed[x] & everything & ~bits[x]
         ]
         self.has_common_trunk = any(
-            allocates(x) and records_gradients(x) and fed[x] & everything == everything
+            read(x, *_SAVING) and records_gradients(x) and fed[x] & everything == everything
             for x in graph.nodes
         )
 

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from ..._extension import native
 from ..dynamo.compiling import Compiled
-from ..graph.guards import raise_if_interruption
+from ..graph.guards import raise_if_interruption, require
 from ..replay.conditions import has_function_modes
 from ..report import Report
 from .graph import NEEDS_GRADIENTS, Miss
@@ -66,7 +66,7 @@ class _Caller(threading.local):
     """The lookup runs without these, so that one graph serves all. The graph gets them back."""
 
     is_compiling = False
-    is_in_inference_mode = False
+    is_in_inference_mode = has_gradients_on = False
     dispatch_modes: tuple[Any, ...] = ()
 
 
@@ -110,9 +110,16 @@ class DynamoGraphs:
             return _UNCOMPILED
         if call.grad_mode and native.any_requires_grad(snapshot.tensors()):
             return NEEDS_GRADIENTS
-        args = tuple([_ordinary(x) for x in args])
-        arguments = twins.root, args, {name: _ordinary(x) for name, x in kwargs.items()}
-        twins.before_call()
+        aliases = {id(x): _ordinary(x) for x in call.leaves if _is_inference_tensor(x)}
+        if aliases:
+            args = tuple([aliases.get(id(x), x) for x in args])
+            kwargs = {name: aliases.get(id(x), x) for name, x in kwargs.items()}
+        arguments = twins.root, args, kwargs
+        if not twins.before_call():
+            self._failures[call.kind] = (
+                "an attribute refers to its modules, which Dynamo would miss"
+            )
+            return _UNCOMPILED
         result = self._look_up(call, *arguments)
         if result is _UNCOMPILED and self._may_compile(call, module):
             result = native.call_isolated(_isolated(self._compile, call, module, arguments))
@@ -140,6 +147,8 @@ class DynamoGraphs:
         tables = [vars(part)[name] for part in parts for name in _WATCHED]
         for table in (*tables, *(vars(module)[name] for name in _WATCHED[2:]), *GLOBAL_HOOKS):
             snapshot.add_container(table, "")
+        for part in (module, *parts):
+            snapshot.add_class(part)
         for tensor in itertools.chain(module.parameters(), module.buffers()):
             if tensor.layout is not torch.strided or type(tensor) not in (Tensor, nn.Parameter):
                 self._renewals = _MOST_RENEWALS + 1
@@ -161,11 +170,11 @@ class DynamoGraphs:
         self._graphs, self._compilations = [], 0
 
     def _look_up(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        outer = _CALLER.is_in_inference_mode, _CALLER.dispatch_modes
+        outer = _CALLER.is_in_inference_mode, _CALLER.has_gradients_on, _CALLER.dispatch_modes
         modes = tuple([_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())])
         try:
             _CALLER.is_in_inference_mode = torch.is_inference_mode_enabled()
-            _CALLER.dispatch_modes = modes
+            _CALLER.has_gradients_on, _CALLER.dispatch_modes = call.grad_mode, modes
             with torch._C._InferenceMode(False):
                 torch._C._set_grad_enabled(call.grad_mode and self._asks_for_grad_mode)
                 return self._run(module, args, kwargs)
@@ -173,7 +182,7 @@ class DynamoGraphs:
             raise_if_interruption(error)
             return Miss(str(error))
         finally:
-            _CALLER.is_in_inference_mode, _CALLER.dispatch_modes = outer
+            _CALLER.is_in_inference_mode, _CALLER.has_gradients_on, _CALLER.dispatch_modes = outer
             for mode in reversed(modes):
                 _push_mode(mode)
 
@@ -218,8 +227,11 @@ class DynamoGraphs:
 
     def _rewrite(self, graph: fx.GraphModule) -> Callable[..., Any]:
         compiled = Compiled(graph, self._cuda_graphs, has_unseen_readers=not self._is_root)
-        if compiled.is_training or compiled.draws or compiled.has_effects:
-            raise _Refused("it records gradients, draws random numbers or writes an input")
+        tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        if compiled.draws or tracer.output.random_calls:
+            raise _Refused("it draws random numbers")
+        if compiled.is_training or compiled.has_effects:
+            raise _Refused("it records gradients, or may write an input or a weight")
         if compiled.host_work:  # Its submodules may then be replayed.
             raise _Refused(*compiled.host_work)
         if not (compiled.is_replayed() or compiled.report.fused):
@@ -241,13 +253,17 @@ class DynamoGraphs:
 
 def _may_depend_on_grad_mode(code: CodeType) -> bool:
     """Libraries ask for it to decide on checkpointing, which changes no value."""
-    return "is_grad_enabled" in code.co_names and "gradient_checkpointing" not in code.co_names
+    names = *code.co_names, *code.co_consts
+    return "is_grad_enabled" in names and "gradient_checkpointing" not in names
 
 
 def _with_the_callers_modes(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
         if _CALLER.is_compiling:
             raise _Ready
+        if _CALLER.has_gradients_on:
+            needs_them = any([isinstance(x, Tensor) and x.requires_grad for x in inputs])
+            require(not needs_them, NEEDS_GRADIENTS.reason)
         modes = _CALLER.dispatch_modes
         for mode in reversed(modes):
             _push_mode(mode)
@@ -275,12 +291,14 @@ def _isolated(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any
     return run
 
 
-def _ordinary(value: Any) -> Any:
+def _is_inference_tensor(value: Any) -> bool:
+    return type(value) is Tensor and value.is_inference()
+
+
+def _ordinary(x: Tensor) -> Any:
     """Dynamo would compile again for an inference tensor."""
-    if type(value) is not Tensor or not value.is_inference():
-        return value
     with torch._C._InferenceMode(False):
-        return alias_of(value)
+        return alias_of(x)
 
 
 def _failures_of(module: nn.Module) -> _Failures:

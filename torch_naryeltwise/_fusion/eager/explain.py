@@ -9,9 +9,9 @@ from torch import nn
 from ... import _arguments
 from ..report import Report
 from .advice import advice_for
+from .compiled_models import unwrapped
 from .example import stand_in_example
 from .forward import forward_of
-from .overrides import unwrapped
 
 _DEEPEST_SEARCH = 4
 

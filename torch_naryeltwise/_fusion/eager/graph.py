@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,7 +49,9 @@ class FusedGraph:
         # A layer that is called as a whole has weights that are no inputs of the graph.
         self._tensors = traced.snapshot.tensors()
         target = Target.of(traced.graph, False, may_stop=True, has_unseen_readers=not is_root)
-        self._program = Program(traced.graph, target, lambda graph, _: compile_graph(graph))
+        self._program = Program(
+            traced.graph, target, lambda graph, _: compile_graph(graph), self._weights
+        )
         self._may_write_inputs = self._program.version.may_write_inputs
         self._is_root, self.has_answered = is_root, False
         self._frozen_at: int | None = -1  # the weights' fingerprint when none required grad
@@ -87,13 +90,13 @@ class FusedGraph:
             self._frozen_at = fingerprint
         if self._may_write_inputs and self._is_given_a_weight(call):
             return Miss("it may write an input that is one of its weights", may_pass=True)
-        inputs, backups, replays = (*call.leaves, *self._weights), [], self._replays
+        backups, replays = [], self._replays
         try:
-            request = self._request(call, inputs) if replays else None
+            request = self._request(call) if replays else None
             leaves = replays.replay(request) if replays and request else None
             if leaves is None:
                 backups = back_up(call.leaves) if self._may_write_inputs else []
-                leaves = self._program(*inputs)
+                leaves = self._program(*call.leaves, *self._weights)
                 if replays and request:
                     replays.consider(request)
         except Exception as error:
@@ -109,14 +112,15 @@ class FusedGraph:
         given = {memory_of(x) for x in call.leaves if isinstance(x, Tensor)}
         return not given.isdisjoint(map(memory_of, self._tensors))
 
-    def _request(self, call: Call, inputs: tuple[Any, ...]) -> Request | None:
+    def _request(self, call: Call) -> Request | None:
         """None if this call cannot be replayed."""
         # Copies of the inputs would share no memory, so a write into one would miss the other.
         if must_launch_singly(self._device) or (
             self._may_write_inputs and share_memory(call.leaves)
         ):
             return None
-        version, weights = self._program.current(inputs), self._weights
+        weights = self._weights
+        version = self._program.current(chain(call.leaves, weights))
         numbers: list[Any] = [x for x in call.leaves if type(x) is float]
         numbers += [x.tolist() for x in self._host_weights]
         addresses = self.snapshot.fingerprint, version

@@ -6,13 +6,13 @@ anew at the first call.
 """
 
 from collections.abc import Callable
-from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from .compiled_models import undo_compiling, unwrapped
 from .forward import FusedForward, forward_of
 from .lone_norms import LONE_NORMS
 from .tracer.layers import is_called_whole
@@ -24,7 +24,7 @@ _HOMES_OF_LAYERS = ("torch.nn.", "torch.ao.", "torch._dynamo.", "torch_naryeltwi
 def install(model: nn.Module, record: dict[str, Any]) -> None:
     """`record` is plain data that the model's modules share."""
     for module in model.modules():
-        _undo_compiling(module)
+        undo_compiling(module)
     model = unwrapped(model)
     for module in model.modules():
         attributes, forward = vars(module), forward_of(module)
@@ -38,26 +38,6 @@ def install(model: nn.Module, record: dict[str, Any]) -> None:
         else:
             continue
         attributes[MODEL_RECORD] = record
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module inside a result of `torch.compile`."""
-    return unwrapped(model._modules["_orig_mod"]) if _is_wrapper(model) else model  # type: ignore[arg-type]
-
-
-def _is_wrapper(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch._dynamo.") and "_orig_mod" in module._modules
-
-
-def _undo_compiling(module: Any) -> None:
-    """A wrapper stays, for the sake of its keys, but only passes its calls on."""
-    attributes = vars(module)
-    if _is_wrapper(module):
-        attributes["dynamo_ctx"] = partial  # The wrapper applies it again when it is copied.
-        module._initialize()
-    elif original := getattr(attributes.get("forward"), "_torchdynamo_orig_callable", None):
-        attributes["forward"] = original
-    attributes.pop("_compiled_call_impl", None)
 
 
 def restore(make: Callable[..., nn.Module], arguments: tuple[Any, ...], is_root: bool) -> nn.Module:

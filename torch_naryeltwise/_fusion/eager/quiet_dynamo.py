@@ -12,6 +12,8 @@ import torch
 
 # Dynamo sets the generators back when it has compiled, so other threads would draw numbers twice.
 _REWINDERS = (torch.random, "set_rng_state"), (torch.cuda, "set_rng_state"), (random, "setstate")
+# An assert on a GPU would end the process's use of it, and traced NumPy gives other types.
+_EXACT = {"rewrite_assert_with_torch_assert": False, "trace_numpy": False}
 _LOCK = threading.RLock()
 
 
@@ -24,6 +26,7 @@ def quiet_dynamo() -> Iterator[None]:
 
     with _LOCK, ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\.")
+        undo.enter_context(torch._dynamo.config.patch(_EXACT))
         for handler in _handlers_of_pytorch():
             handler.addFilter(is_from_another_thread)
             undo.callback(handler.removeFilter, is_from_another_thread)

@@ -5,6 +5,9 @@ convolutions add it for free, and get it back if nothing else joins it. Linear l
 free too, but the backward pass of an activation behind one can sum the bias's gradient.
 """
 
+from typing import Any
+
+import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
@@ -23,7 +26,9 @@ def split_biases(graph: fx.Graph, target: Target) -> None:
             continue
         weight, bias, is_on_gpu = op.options["weight"], op.options["bias"], target.is_on_gpu(layer)
         if op.kind == "linear":
-            if is_on_gpu and _shares_backward_pass(layer, bias):
+            if is_on_gpu and (
+                _shares_backward_pass(layer, bias) or _slows_the_product(layer, bias)
+            ):
                 _split(layer, layer, bias, 0)
         elif is_steady(bias) and is_on_gpu and (pixels := _pixels_of_a_norm(layer, weight)):
             _split(layer, pixels, bias, 0)
@@ -43,6 +48,21 @@ def _pixels_of_a_norm(conv: fx.Node, weight: fx.Node) -> fx.Node | None:
     has_rows = len(shape_of(weight)) == 4 and tree_leaves(permuted.args[1:]) == [0, 2, 3, 1]
     is_normalized = read(sole_user(permuted), *ROW_NORMS) and is_contiguous(layout_of(permuted))
     return permuted if has_rows and is_normalized else None
+
+
+def _slows_the_product(linear: fx.Node, bias: fx.Node) -> bool:
+    """With a bias, cuBLAS chooses slower kernels for float32 without TF32."""
+    matmul: Any = torch.backends.cuda.matmul
+    is_exact = dtype_of(linear) == torch.float32 and matmul.fp32_precision != "tf32"
+    has_rows = is_steady(bias) and shape_of(bias) == shape_of(linear)[-1:]
+    return is_exact and has_rows and _is_taken_by(sole_user(linear))
+
+
+def _is_taken_by(reader: fx.Node | None) -> bool:
+    """Whether a sum can add the bias for it."""
+    if reader is not None and name_of(reader) in ("permute", "dropout"):
+        return _is_taken_by(sole_user(reader))
+    return read(reader, "activation", "add", "mul") is not None
 
 
 def _shares_backward_pass(linear: fx.Node, bias: fx.Node) -> bool:

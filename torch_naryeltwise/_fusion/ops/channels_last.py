@@ -18,7 +18,15 @@ from ..graph.layouts import Layout, broadcast, dense, is_like_channels_last, sam
 from ..graph.nodes import add_call, add_check
 from ..graph.notes import HALF_TYPES, dtype_of, facts_of, floats, layout_of, notes, shape_of
 from ..graph.op_table import CONVERSIONS, name_of, read
-from ..graph.orders import CHANNELS_LAST, Order, expect_order, order_of, reorder, strides_in
+from ..graph.orders import (
+    CHANNELS_LAST,
+    Order,
+    expect_order,
+    has_clear_order,
+    order_of,
+    reorder,
+    strides_in,
+)
 from ..graph.readers import tensor_users
 
 _VIEWS = {"permute", "transpose", "chunk", "split", "unbind", "narrow", "unsqueeze", "squeeze"}
@@ -35,7 +43,7 @@ def choose_channels_last(graph: fx.Graph, target: Target) -> None:
     convolutions = [node for node in graph.nodes if _would_gain(node, target)]
     # Where both layouts meet in the model, the sizes of a call can decide those of its results.
     inputs = filter(floats, graph.find_nodes(op="placeholder"))
-    if not convolutions or any(is_like_channels_last(layout_of(x)) for x in inputs):
+    if not convolutions or not all(map(_is_clearly_nchw, inputs)):
         return
     elements = sum(shape_of(node).numel() for node in convolutions) / len(convolutions)
     if target.records_gradients and elements < _FEWEST_ELEMENTS_IN_TRAINING:
@@ -43,6 +51,11 @@ def choose_channels_last(graph: fx.Graph, target: Target) -> None:
     turning = _Turning(graph, set(convolutions))
     if turning.count_copies() < len(convolutions):
         turning.apply(target)
+
+
+def _is_clearly_nchw(x: fx.Node) -> bool:
+    is_map = len(shape_of(x)) == 4 and not notes(x).is_weight
+    return has_clear_order(layout_of(x)) if is_map else not is_like_channels_last(layout_of(x))
 
 
 def has_tensor_cores_for(dtype: torch.dtype) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, TypeGuard
 
 import torch
@@ -19,6 +20,8 @@ from .memory import is_dense, memory_of, share_memory
 from .pools import Loan, Pool
 
 Gradients = Sequence[Tensor | None]
+# For each input of a node, whether this backward pass needs its gradient. None stands for all.
+Wanted = tuple[bool, ...] | None
 
 _MOST_BACKWARD_GRAPHS = 8
 
@@ -44,13 +47,23 @@ class CapturedStep:
         with torch.enable_grad(), hooks:
             results = request.function(self._weights, *own)
             self.edges = [get_gradient_edge(y) if needs_gradient(y) else None for y in results]
-        self.sources = list(filter(needs_gradient, (*own, *self._weights)))
+        inputs = *own, *self._weights
+        reached = _inputs_reached_by([x for x in self.edges if x is not None], inputs)
+        self.places = sorted(set[int]().union(*reached))  # of those that get a gradient
+        self.sources = [inputs[i] for i in self.places]
+        self._optional = [i for i in self.places if not all(i in x for x in reached)]
         # Autograd could not follow a write through one result into another tensor.
         if share_memory(results, filter(torch.is_tensor, (*own, *self._weights))):
             raise ValueError("a result shares its memory with an input or with another result")
         if any(needs_gradient(x) and x._version for x in own):
             raise ValueError("it writes an input that requires grad")
         return [y.detach() if isinstance(y, Tensor) else y for y in results]
+
+    def suits(self, request: Request) -> bool:
+        """Autograd visits all inputs of a node. Where a loss leaves out some result, it would call
+        the hooks of that one's own inputs with None, and free the graphs behind them."""
+        inputs = (*request.leaves, *request.weights) if self._optional else ()
+        return all(inputs[i].is_leaf and not inputs[i]._backward_hooks for i in self._optional)
 
     def drop(self) -> None:
         self._backward, self.edges, self.sources, self._weights = {}, [], [], ()
@@ -60,7 +73,7 @@ class CapturedStep:
         return self.forward.is_dropped() or bool(self.failure)
 
     def replay_backward(
-        self, grads: Gradients, invalid: dict[int, str], keeps: bool
+        self, grads: Gradients, wanted: Wanted, invalid: dict[int, str], keeps: bool
     ) -> tuple[Gradients, set[int]] | None:
         """Also says which activations it has read. None if no CUDA graph can do it."""
         # FSDP gathers a weight again for the backward pass, perhaps to another place.
@@ -68,19 +81,21 @@ class CapturedStep:
         if has_moved or must_launch_singly(self.gpu.device) or not all(map(_is_plain, grads)):
             return None
         layouts = [None if x is None else (x.shape, x.stride()) for x in grads]
-        key = *layouts, kernel_settings(), torch._C._is_any_autocast_enabled()
+        key = *layouts, wanted, kernel_settings(), torch._C._is_any_autocast_enabled()
         has_room = self.activations.are_allocated and len(self._backward) < _MOST_BACKWARD_GRAPHS
         if key not in self._backward and has_room and not invalid:
-            self._capture_backward(key, grads, frees=not keeps)
+            self._capture_backward(key, grads, wanted, frees=not keeps)
         graph, read, frees = self._backward.get(key, (None, set(), False))
         if graph is None or (keeps and frees) or not read.isdisjoint(invalid):
             return None
         found = graph(grads)
         return None if found is None else (found, read)
 
-    def _capture_backward(self, key: Hashable, grads: Gradients, frees: bool) -> None:
+    def _capture_backward(
+        self, key: Hashable, grads: Gradients, wanted: Wanted, frees: bool
+    ) -> None:
         def run(*own: Tensor | None) -> Gradients:
-            found = _differentiate(self.edges, self.sources, own, create_graph=False)
+            found = _differentiate(self.edges, self.sources, own, wanted, create_graph=False)
             # Autograd may keep a gradient as `.grad`, so each needs memory of its own.
             taken = {memory_of(x) for x in own if x is not None}
             return [None if x is None else _apart(x, taken) for x in found]
@@ -107,22 +122,24 @@ class Pass(Loan):
             return None
         self._step, self._versions = step, step.activations.versions()
         self._waiting = {i for i, edge in enumerate(step.edges) if edge is not None}
-        inputs = list(filter(needs_gradient, (*request.leaves, *request.weights)))
+        given = *request.leaves, *request.weights
+        inputs = [given[i] for i in step.places]
         self._inputs, self._input_versions = inputs, native.sum_versions(tuple(inputs))
         return _attach(self._backward, results, self._waiting, inputs)
 
-    def _backward(self, grads: Gradients) -> Gradients:
+    def _backward(self, grads: Gradients, wanted: Wanted) -> Gradients:
         step, keeps = self._step, torch._C._autograd._get_current_graph_task_keep_graph()
         with step.gpu.lock:
             if step.pool.last_loan() is not self:
                 raise RuntimeError(SECOND_TIME)
             invalid = self._freed | step.activations.overwritten_since(self._versions)
             is_plain = not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
-            must_last = keeps or self._is_differentiated_again
+            waiting = self._waiting - {i for i, x in enumerate(grads) if x is not None}
+            must_last = keeps or self._is_differentiated_again or bool(wanted and waiting)
             found, read = (
-                is_plain and step.replay_backward(grads, invalid, must_last)
-            ) or self._run_singly(step.edges, step.sources, self._inputs, grads)
-            self._waiting -= {i for i, x in enumerate(grads) if x is not None and not keeps}
+                is_plain and step.replay_backward(grads, wanted, invalid, must_last)
+            ) or self._run_singly(step.edges, step.sources, self._inputs, grads, wanted)
+            self._waiting = self._waiting if keeps else waiting
             if not must_last:
                 self._freed |= dict.fromkeys(read, SECOND_TIME)
                 self.has_ended = self._has_common_trunk or not self._waiting
@@ -130,7 +147,12 @@ class Pass(Loan):
         return found
 
     def _run_singly(
-        self, edges: list[Any], sources: list[Tensor], inputs: list[Tensor], grads: Gradients
+        self,
+        edges: list[Any],
+        sources: list[Tensor],
+        inputs: list[Tensor],
+        grads: Gradients,
+        wanted: Wanted,
     ) -> tuple[Gradients, set[int]]:
         """Through the capture's autograd graph, whose `sources` stand for the `inputs`."""
         step, create_graph = self._step, torch.is_grad_enabled()
@@ -142,7 +164,7 @@ class Pass(Loan):
         def run() -> tuple[Gradients, Gradients, set[int]]:
             # The captured nodes run on the stream of their capture.
             with step.gpu.own_stream(), step.activations.reading(invalid, frees=False) as read:
-                found = _differentiate(edges, sources, own, create_graph)
+                found = _differentiate(edges, sources, own, wanted, create_graph)
             return found, [None if x is None else x.detach().clone() for x in found], read
 
         found, copies, read = step.gpu.take_turn(run)
@@ -160,7 +182,7 @@ class Pass(Loan):
 
 
 def _attach(
-    backward: Callable[[Gradients], Gradients],
+    backward: Callable[[Gradients, Wanted], Gradients],
     results: Sequence[Any],
     differentiable: set[int],
     inputs: Sequence[Tensor],
@@ -170,9 +192,9 @@ def _attach(
     # Autograd refuses writes into a view that a custom function gives.
     tensors = [results[i].detach() for i in chosen]
 
-    def backward_of_chosen(grads: Gradients) -> Gradients:
+    def backward_of_chosen(grads: Gradients, wanted: Wanted) -> Gradients:
         by_place = dict(zip(chosen, grads, strict=True))
-        return backward([by_place.get(i) for i in range(count)])
+        return backward([by_place.get(i) for i in range(count)], wanted)
 
     attached = Replay.apply((backward_of_chosen, tensors), *inputs) if chosen else ()
     by_place = dict(zip(chosen, attached, strict=True))
@@ -188,7 +210,35 @@ class Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> Any:
-        return None, *context.differentiate(grads)
+        nodes = context.next_functions if has_chosen_inputs() else ()
+        wanted = tuple([_is_wanted(node) for node, _ in nodes])
+        return None, *context.differentiate(grads, None if all(wanted) else wanted)
+
+
+def has_chosen_inputs() -> bool:
+    """Whether this backward pass is one of `autograd.grad`, or was given `inputs`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It is a leaf whose gradient `autograd.grad` gives.
+        return True
+
+
+def _inputs_reached_by(edges: Sequence[Any], inputs: Sequence[Any]) -> list[set[int]]:
+    """For each result, the indices of those on which it depends."""
+    places, reached = {id(x): i for i, x in enumerate(inputs)}, []
+    for edge in edges:
+        seen, pending = {edge.node}, [edge.node]
+        while pending:
+            following = {node for node, _ in pending.pop().next_functions if node} - seen
+            seen |= following
+            pending += following
+        leaves = (id(node.variable) for node in seen if hasattr(node, "variable"))
+        reached.append({places[leaf] for leaf in leaves if leaf in places})
+    return reached
 
 
 def needs_gradient(value: Any) -> TypeGuard[Tensor]:
@@ -205,14 +255,20 @@ def _is_plain(grad: Tensor | None) -> bool:
 
 
 def _differentiate(
-    edges: Sequence[Any], sources: Sequence[Tensor], grads: Gradients, create_graph: bool
+    edges: Sequence[Any],
+    sources: Sequence[Tensor],
+    grads: Gradients,
+    wanted: Wanted,
+    create_graph: bool,
 ) -> Gradients:
     given = [(edge, x) for edge, x in zip(edges, grads, strict=True) if x is not None]
-    if not given:
+    wanted = wanted or (True,) * len(sources)
+    if not (given and any(wanted)):
         return [None] * len(sources)
     roots, seeds = zip(*given, strict=True)
     options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
-    return torch.autograd.grad(roots, sources, seeds, **options)
+    found = iter(torch.autograd.grad(roots, list(compress(sources, wanted)), seeds, **options))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def _apart(x: Tensor, taken: set[int]) -> Tensor:

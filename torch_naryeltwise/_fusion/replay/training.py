@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from .captured_step import CapturedStep, Pass, needs_gradient
+from .captured_step import CapturedStep, Pass, has_chosen_inputs
 from .catalog import MOST_REPLAYS, Catalog
 from .gpu import Gpu
 from .inference import Request
@@ -18,6 +18,7 @@ from .pools import Pool
 
 # Each of these costs the graphs that there are, and so as much credit as several captures.
 _CREDIT_FOR_A_NEW_SIZE, _CREDIT_FOR_A_FAILURE = 4, 16
+_ENGINE: Any = torch.autograd.Variable._execution_engine
 
 
 class Room:
@@ -57,8 +58,8 @@ class TrainingReplays:
         if results is None:
             results = request.function(request.weights, *request.leaves)
         inner = () if self._is_watched else (results[i] for i in self._inner)
-        for y in filter(needs_gradient, inner):
-            _when_watched(y, partial(self._note_watching, is_replayed), not is_replayed)
+        for y in (x for x in inner if x.grad_fn):
+            _when_watched(y, partial(self._note_watching, is_replayed))
         return results
 
     def _replay(self, request: Request) -> Sequence[Any] | None:
@@ -67,7 +68,7 @@ class TrainingReplays:
             pool = gpu.pools.lend(loan)
             found = catalog.find(request.addresses, (request.key, pool))
             step = found or self._capture_if_due(request, pool)
-            if type(step) is CapturedStep:
+            if type(step) is CapturedStep and step.suits(request):
                 return loan.run(step, request)
             loan.has_ended = True
             if not found:
@@ -89,28 +90,34 @@ class TrainingReplays:
             catalog.end_with(weight, addresses)
         return catalog.add(addresses, key, capture)
 
-    def _note_watching(self, is_replayed: bool) -> None:
+    def _note_watching(self, is_replayed: bool, is_misled: bool) -> None:
         self._is_watched = True
         self.catalog.clear()
         self.catalog.note("the gradient of a result is read, and other results add to it")
-        if is_replayed:
+        if is_replayed and is_misled:
             raise RuntimeError(
                 'With mode="reduce-overhead", this call was replayed, so the gradient of a result '
                 "lacks what comes through its other results. Later calls are not replayed: repeat "
-                "the step, or register the hook or retain_grad() from the first step on."
+                "the step, or read that gradient in the first step too."
             )
 
 
-def _when_watched(y: Tensor, report: Callable[[], None], is_strict: bool) -> None:
-    """Reports in the backward pass if the caller reads the gradient of `y`, as Grad-CAM does.
-    If it `is_strict`, any `autograd.grad` counts, since nothing tells which gradients it gives."""
-    result = weakref.ref(y)
+def _when_watched(y: Tensor, report: Callable[[bool], None]) -> None:
+    """Reports in the backward pass if the caller may read the gradient of `y`, as Grad-CAM does,
+    and whether a replay would mislead it. Nothing tells which gradients `autograd.grad` gives, but
+    that call itself refuses to give a missing one."""
+    result, is_passed_on = weakref.ref(y), [False]
 
-    def look(_: object) -> None:
+    def look(grad: Tensor | None) -> None:
         own = result()
-        is_asked_for = is_strict and not torch.autograd._is_checkpoint_valid()
-        if len(hooks() or ()) > 1 or (own is not None and own.retains_grad) or is_asked_for:
-            report()
+        is_read = len(hooks() or ()) > 1 or (own is not None and own.retains_grad)
+        if is_read or has_chosen_inputs():
+            report(is_read or grad is not None)
+        else:  # A pass that ends at `y` shows only in that it does not go on.
+            is_passed_on[0], is_given = False, grad is not None
+            _ENGINE.queue_callback(lambda: None if is_passed_on[0] else report(is_given))
 
+    node: Any = y.grad_fn
+    node.register_prehook(lambda _: is_passed_on.__setitem__(0, True))
     y.register_hook(unserializable_hook(look))
     hooks = weakref.ref(y._backward_hooks)
