@@ -241,6 +241,18 @@ def test_what_dynamo_would_change_runs_as_it_is(name):
     assert "traced by Dynamo" not in ne.explain(fused)
 
 
+def test_a_counter_starts_where_the_models_does():
+    def count(m, y):
+        m.calls += 1
+        return y + m.calls
+
+    model, x = with_block(refused(count), calls=0), images()
+    fused = ne.fuse(model, (x,))
+    for calls in (1, 2, 3):
+        torch.testing.assert_close(fused(x), model(x))
+        assert fused.calls == calls
+
+
 def test_an_attribute_that_requires_grad():
     fused = ne.fuse(with_block(refused(lambda m, y: y + m.prompt), prompt=torch.ones(1)), images())
     fused.prompt.requires_grad_()

@@ -100,7 +100,8 @@ def test_training(name, device):
 def test_an_inputs_gradient_has_its_layout(device):
     model, x = Parts(trunk).to(device).train(), images(device).requires_grad_()
     model.compile(backend="naryeltwise")
-    assert torch.autograd.grad(model(x).square().sum(), x)[0].is_contiguous()
+    gradients = torch.autograd.grad(model(x).square().sum(), [x, model.b.weight])
+    assert all(gradient.is_contiguous() for gradient in gradients)
 
 
 def test_a_padded_average_that_trains_stays_in_nchw(device):

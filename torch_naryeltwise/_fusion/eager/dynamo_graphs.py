@@ -126,7 +126,8 @@ class DynamoGraphs:
             if result is None:
                 result = self._look_up(call, *arguments)
         twins.after_call()
-        return result
+        given = (x for x in call.leaves if aliases.get(id(x), _UNCOMPILED) is result)
+        return next(given, result) if aliases and result is not _UNCOMPILED else result
 
     def has_graphs(self) -> bool:
         return bool(self._graphs)

@@ -75,6 +75,7 @@ class PlainTwins:
             with self._lock:
                 for copy, before in self._twins.accept_first_change():
                     _copy_changes(copy, before, self._partners[id(copy)])
+            self.before_call()  # Otherwise a return to the old value would look like no change.
 
 
 def _without_overrides(attributes: dict[str, Any], is_root: bool) -> dict[str, Any]:

@@ -162,6 +162,7 @@ class _Turning:
         for (x, reader), stand_in in stand_ins.items():
             reader.replace_input_with(x, stand_in)
         for node, (_, strides) in self._turned.items():
+            _turn_trained_weight(node)
             if floats(node):
                 notes(node).floats = facts_of(node)._replace(strides=tuple(strides))
                 notes(node).has_free_layout = True
@@ -173,6 +174,15 @@ class _Turning:
             for x in filter(floats, inputs if self._restored or has_views else ()):
                 if len(shape_of(x)) > 2 and not notes(x).is_weight:
                     add_check(graph, expect_order, x, order_of(layout_of(x)))
+
+
+def _turn_trained_weight(node: fx.Node) -> None:
+    """PyTorch would turn it too, but would leave its gradient turned."""
+    conv = read(node, "conv")
+    weight: Any = conv and conv.options["weight"]
+    shape = tuple(shape_of(weight)) if floats(weight) and notes(weight).records_gradients else ()
+    if len(shape) == 4 and min(shape[1], shape[2] * shape[3]) > 1:
+        node.replace_input_with(weight, _add_reordering(weight, CHANNELS_LAST, node))
 
 
 def _maps_read_by(node: fx.Node) -> Iterator[fx.Node]:
