@@ -110,3 +110,14 @@ def test_in_place_on_itself(device, dtype):
     x = randn((5, 300), dtype, device)
     exact = formulas.activation_sum(x, x, "tanh")
     assert_matches(ne.activation_sum_(x, x, "tanh"), exact, dtype)
+
+
+@pytest.mark.parametrize("function", [F.gelu, F.silu, torch.sigmoid])
+def test_the_gated_unit_of_fused_models(function, device, dtype):
+    for rows, width in [(3, 5), (70, 64), (1100, 1000)]:
+        both = torch.randn(rows, 2 * width).to(device, dtype).requires_grad_()
+        x, gate = both.chunk(2, -1)
+        found = torch.ops.torch_naryeltwise._gated_unit(gate, x, function.__name__)
+        exact = function(gate.double()) * x.double()
+        assert_matches(found, exact, dtype)
+        assert_same_gradients(found, exact, [both])

@@ -188,15 +188,18 @@ def test_case_of_pooling(device, dtype):
     check_pooling(device, dtype)
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
 @pytest.mark.parametrize("channels", [3, 8, 72])
-def test_case_of_derivation(channels, device, dtype, gpu_rules):
-    """It folds rows with and without whole vectors, and derives scales for over a block's width."""
+def test_case_of_derivation(channels, layout, device, dtype, gpu_rules):
+    """It folds rows with and without whole vectors, turns them, and derives scales for over a
+    block's width."""
     layers = nn.Conv2d(channels, 264, 3), fusing.batch_norm(264), nn.ReLU(), fusing.batch_norm(264)
-    model = nn.Sequential(*layers).eval().to(device, dtype, memory_format=torch.channels_last)
-    x = torch.randn(2, channels, 5, 4).to(device, dtype, memory_format=torch.channels_last)
+    layers += nn.Conv2d(264, 8, 2), nn.Conv2d(8, 8, (2, 1))
+    model = nn.Sequential(*layers).eval().to(device, dtype, memory_format=layout)
+    x = torch.randn(2, channels, 6, 5).to(device, dtype, memory_format=layout)
     # This keeps cuDNN's fused call away, which reads uninitialised memory and multiplies it by 0.
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        found, exact = ne.fuse(model, (x,))(x), model.double()(x.double())
+        found, exact = ne.fuse(model, (x,), cuda_graphs=False)(x), model.double()(x.double())
     assert (found - exact).norm() < 8 * torch.finfo(dtype).eps * exact.norm()
 
 

@@ -125,3 +125,27 @@ def test_results_repeat_whatever_the_number_of_threads(batch, device):
             check(x, end_dim=last)
     finally:
         torch.set_num_threads(threads)
+
+
+DIVISORS = {
+    "outside": lambda total, p: total ** (1 / p) + 0.5,
+    "floor": lambda total, p: total.clamp_min(0.5) ** (1 / p),
+}
+
+
+@pytest.mark.parametrize("form", DIVISORS)
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_other_places_for_eps(form, p, device, dtype):
+    for shape, layout in itertools.product(
+        SHAPES[:4], (torch.contiguous_format, torch.channels_last)
+    ):
+        x = (torch.randn(shape) / shape[1]).to(device, dtype, memory_format=layout).requires_grad_()
+        weight = torch.randn(shape[1]).to(x).requires_grad_()
+        found = torch.ops.torch_naryeltwise.normalize_bbox(x, weight, p, 0.5, eps_form=form)
+        wide = x.double()
+        divisor = DIVISORS[form](wide.abs().pow(p).sum(1, keepdim=True), p)
+        exact = weight.double()[:, None, None] * wide / divisor
+        assert_matches(found, exact, dtype)
+        formulas.assert_same_gradients(found, exact, [x, weight])
+    with pytest.raises(ValueError, match="unknown eps_form 'beside'"):
+        torch.ops.torch_naryeltwise.normalize_bbox(x, eps_form="beside")
