@@ -19,6 +19,7 @@ from timm.layers import drop_path
 from torch import nn
 from torchvision.ops import stochastic_depth
 
+import torch_naryeltwise as ne
 from torch_naryeltwise._fusion import program
 
 pytestmark = pytest.mark.usefixtures("gpu_rules")
@@ -41,7 +42,7 @@ def rows(x):
 def transformer_block(norm):
     def function(m, x):
         stream = rows(x)
-        stream = stream + m.linear(stream)
+        stream = stream + F.linear(stream, m.linear.weight)
         return stream + m.linear(getattr(m, norm)(stream))
 
     return function
@@ -212,6 +213,11 @@ def test_no_more_is_saved_than_in_eager(function, share, device):
 def test_the_gradient_of_normalize_on_both_sides_of_eps(p, device):
     model = Parts(lambda m, x: F.normalize(x, p, eps=2.5 if p == 2 else 6.0)).to(device)
     assert check_training(model, images(device)) == {"normalize_bbox": 1}
+
+
+def test_a_float32_linear_layer_leaves_its_bias_to_the_next_sum(device):
+    fused = fuse_and_check(with_norms(lambda m, x: m.linear(rows(x)).relu() + rows(x)), device)
+    assert "bias, relu, add" in ne.explain(fused)
 
 
 @pytest.fixture

@@ -244,7 +244,7 @@ def test_resnet_is_as_accurate_as_the_model(dtype, autocasts, device, engine):
     with torch.no_grad():
         exact = copy.deepcopy(model).double()(x.double())
         with torch.autocast(device, dtype, enabled=autocasts):
-            fused = ne.fuse(model, (x,))
+            fused = ne.fuse(model, (x,), cuda_graphs=False)  # A replay would hide the calls.
             assert engine.calls_of(fused, x) == 17
             found, own = fused(x), model(x)
     assert found.dtype == own.dtype

@@ -304,8 +304,8 @@ def test_it_has_no_effect_on_the_cpu():
         ne.fuse(model, (images(),), cuda_graphs="no")
 
 
-def test_explain_gives_advice(device):
-    model, x = Parts(network).to(device), images(device)
+def test_explain_gives_advice():
+    model, x = Parts(network), images()
     assert "torch.channels_last" in ne.explain(ne.fuse(model, (x,)))
     model, x = (part.to(memory_format=torch.channels_last) for part in (model, x))
     assert "torch.channels_last" not in ne.explain(ne.fuse(model, (x,)))

@@ -51,7 +51,8 @@ def _pixels_of_a_norm(conv: fx.Node, weight: fx.Node) -> fx.Node | None:
 
 
 def _slows_the_product(linear: fx.Node, bias: fx.Node) -> bool:
-    """With a bias, cuBLAS chooses slower kernels for float32 without TF32."""
+    """With a bias, cuBLAS chooses slower kernels for float32 without TF32. On an H100 that costs
+    ViT-S and ConvNeXt-T a quarter to a third more time at batch 1."""
     matmul: Any = torch.backends.cuda.matmul
     is_exact = dtype_of(linear) == torch.float32 and matmul.fp32_precision != "tf32"
     has_rows = is_steady(bias) and shape_of(bias) == shape_of(linear)[-1:]
