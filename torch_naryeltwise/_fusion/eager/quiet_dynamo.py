@@ -1,6 +1,7 @@
 """Keeps a compilation that the user has not asked for from showing, or from disturbing others."""
 
 import logging
+import os
 import random
 import threading
 import warnings
@@ -15,10 +16,24 @@ _REWINDERS = (torch.random, "set_rng_state"), (torch.cuda, "set_rng_state"), (ra
 # An assert on a GPU would end the process's use of it, and traced NumPy gives other types.
 _EXACT = {"rewrite_assert_with_torch_assert": False, "trace_numpy": False}
 _LOCK = threading.RLock()
+_is_orphaned = False
+
+
+def _note_fork() -> None:
+    """A thread that was compiling does not follow into a child process, and keeps Dynamo's lock."""
+    global _is_orphaned
+    _is_orphaned = not _LOCK.acquire(blocking=False)
+    if not _is_orphaned:
+        _LOCK.release()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 @contextmanager
 def quiet_dynamo() -> Iterator[None]:
+    if _is_orphaned:
+        raise RuntimeError("the process was forked while another thread compiled")
     thread = threading.get_ident()
 
     def is_from_another_thread(record: logging.LogRecord) -> bool:
