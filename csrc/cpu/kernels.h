@@ -5,6 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "plan/channel_norm_plan.h"
+#include "plan/checksum_plan.h"
 #include "plan/derivation_plan.h"
 #include "plan/gradient_plan.h"
 #include "plan/lp_norm_plan.h"
@@ -21,6 +22,7 @@ using AllocateSums = c10::function_ref<double*(GradOutputId, const PerDim& sizes
   namespace ne::cpu::instruction_set {                                  \
   void run(const ElementwisePlan& plan);                                \
   void run(const LpNormPlan& plan);                                     \
+  void run(const ChecksumPlan& plan);                                   \
   void run(const DerivationPlan& plan);                                 \
   void run(const ChannelNormPlan& plan, ChannelPass pass);              \
   void run(const RowNormPlan& plan, int64_t parts, double* partials);   \

@@ -229,6 +229,14 @@ bool is_like_channels_last(const SizesAndStrides& layout) {
          c10::is_channels_last_strides_3d(layout.first, layout.second);
 }
 
+uint64_t checksum(const at::Tensor& x) {
+  TORCH_CHECK(x.is_cpu() && x.scalar_type() == at::kFloat && x.is_non_overlapping_and_dense(),
+              "a checksum needs a dense float32 tensor on the CPU");
+  uint64_t result = 0;
+  cpu::run(ChecksumPlan{static_cast<const uint32_t*>(x.const_data_ptr()), x.numel(), &result});
+  return result;
+}
+
 // The ops use Python's METH_FASTCALL convention, since pybind11's would cost a tenth of a call.
 template <auto function, size_t... I>
 PyObject* call_fast(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
@@ -277,6 +285,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("dense_layout", standard_layout);
   m.def("is_like_channels_last", is_like_channels_last);
   m.def("prefer_direct_kernels", [](bool wanted) { cuda::prefers_direct_kernels = wanted; });
+  m.def("checksum", torch::wrap_pybind_function_no_gil(checksum));
   py::class_<cuda::Graph>(m, "CudaGraph", py::module_local())
       .def("replay", torch::wrap_pybind_function_no_gil(cuda::replay));
   m.def("begin_capture", torch::wrap_pybind_function(cuda::begin_capture));

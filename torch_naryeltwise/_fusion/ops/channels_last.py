@@ -1,8 +1,8 @@
-"""Runs an NCHW model's convolutions, and the calls between them, in channels_last on a GPU.
+"""Runs an NCHW model's convolutions, and the calls between them, in channels_last.
 
-cuDNN's tensor cores want that layout, and would otherwise turn each map there and back. A value
-whose layout may now differ from the model's is "turned". Wherever a reader could tell, such as the
-caller or a call that is not known here, it first gets the model's layout back.
+cuDNN's tensor cores and oneDNN want that layout, and would otherwise turn each map there and back.
+A value whose layout may now differ from the model's is "turned". Wherever a reader could tell, such
+as the caller or a call that is not known here, it first gets the model's layout back.
 """
 
 import re
@@ -28,6 +28,7 @@ from ..graph.orders import (
     strides_in,
 )
 from ..graph.readers import tensor_users
+from .onednn import geometry_to_pack, would_copy_a_large_weight
 
 _VIEWS = {"permute", "transpose", "chunk", "split", "unbind", "narrow", "unsqueeze", "squeeze"}
 # Whether these give a view or a copy depends on the layout.
@@ -48,9 +49,9 @@ def choose_channels_last(graph: fx.Graph, target: Target) -> None:
     elements = sum(shape_of(node).numel() for node in convolutions) / len(convolutions)
     if target.records_gradients and elements < _FEWEST_ELEMENTS_IN_TRAINING:
         return
-    turning = _Turning(graph, set(convolutions))
+    turning = _Turning(graph, set(convolutions), target)
     if turning.count_copies() < len(convolutions):
-        turning.apply(target)
+        turning.apply()
 
 
 def _is_clearly_nchw(x: fx.Node) -> bool:
@@ -73,16 +74,19 @@ def _would_gain(node: fx.Node, target: Target) -> bool:
         and shape[1] >= _FEWEST_CHANNELS
         and shape[2] * shape[3] > 1
         and not is_like_channels_last(layout_of(node))
-        and has_tensor_cores_for(dtype_of(node))
-        and target.is_on_gpu(node)
+        and (
+            has_tensor_cores_for(dtype_of(node))
+            if target.is_on_gpu(node)
+            else geometry_to_pack(node, target) is not None
+        )
     )
 
 
 class _Turning:
     """Plans the change without making it."""
 
-    def __init__(self, graph: fx.Graph, convolutions: set[fx.Node]) -> None:
-        self._graph, self._aliasing = graph, Aliasing(graph)
+    def __init__(self, graph: fx.Graph, convolutions: set[fx.Node], target: Target) -> None:
+        self._graph, self._aliasing, self._target = graph, Aliasing(graph), target
         self._free: set[fx.Node] = set()  # No reader can tell their layout.
         for node in reversed(graph.nodes):
             if all(self._cannot_tell(user) for user in tensor_users(node)):
@@ -108,6 +112,8 @@ class _Turning:
     def _cannot_tell(self, user: fx.Node) -> bool:
         # PyTorch 2.11's gradient of a padded average is wrong in channels_last, and slow anyway.
         if name_of(user) == "avg_pool2d" and notes(user).records_gradients:
+            return False
+        if would_copy_a_large_weight(user, self._target):
             return False
         if self._owns_memory(user):
             return True
@@ -146,7 +152,7 @@ class _Turning:
             self._turned[node] = _layout_after(node, layouts)
             self._restored += [node] * (node not in self._free)
 
-    def apply(self, target: Target) -> None:
+    def apply(self) -> None:
         graph, has_views = self._graph, False
         stand_ins: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         for node in self._restored:
@@ -169,7 +175,7 @@ class _Turning:
             if node.target == "view":
                 node.target, has_views = "reshape", True
         # Other layouts of the inputs would give the model's results other layouts too.
-        inputs = graph.find_nodes(op="placeholder") * target.may_stop
+        inputs = graph.find_nodes(op="placeholder") * self._target.may_stop
         with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
             for x in filter(floats, inputs if self._restored or has_views else ()):
                 if len(shape_of(x)) > 2 and not notes(x).is_weight:

@@ -15,6 +15,7 @@ from ..graph.op_table import CHANNEL_NORMS, ROW_NORMS, name_of, op_of, read
 from ..graph.vectors import vector_of
 from ..report import Report
 from .fusion import Addition, Call, Fusion, Lowering, Memory, Upsampling
+from .onednn import pack_weights
 from .plan import Plan
 from .site import call_of_site
 from .turned_weights import turn_weights
@@ -58,6 +59,7 @@ def lower(plan: Plan) -> tuple[Report, Derivation]:
             call.nodes[-1].replace_all_uses_with(call.nodes[0])
             erase(call.nodes[1:])
     turn_weights(plan.graph, lowering)
+    pack_weights(plan.graph, plan.target)
     replacements = _derive_remaining_vectors(plan, derivation)
     derivation.finish()
     for node, derived in replacements.items():
