@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..graph.aliasing import Aliasing
 from ..graph.codegen import Function, compile_calls
+from ..graph.nodes import first_after_inputs
 from ..graph.notes import notes
 from ..graph.op_table import name_of
 from .host_work import draws_at, is_host_number
@@ -39,7 +40,7 @@ def split_prelude(graph: fx.Graph, device: torch.device) -> Function | None:
         return None
     needed = [x for x in (*inputs, *calls) if x not in known or not known.issuperset(x.users)]
     prelude = compile_calls(inputs, calls, tuple(needed))
-    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+    with graph.inserting_before(first_after_inputs(graph)):
         for node in (x for x in needed if x.op != "placeholder"):
             stand_in = graph.placeholder(f"sent_{node.name}")
             stand_in.meta = node.meta

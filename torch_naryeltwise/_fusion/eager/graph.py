@@ -37,7 +37,7 @@ class Miss:
 
 NEEDS_GRADIENTS = Miss("a weight requires grad", may_pass=True)
 TOO_SMALL = Miss("its graph would save less than its checks cost")
-# A lone activation or bias of ours gains about 20 us on as much, on a CPU or a GPU.
+# This is an estimate of the size from which a lone activation or bias pays for the graph's checks.
 _FEWEST_BYTES_ALONE = 2**20
 
 
@@ -62,10 +62,8 @@ class FusedGraph:
         workload = Workload(self._program.version.graph)
         # On request the whole model is replayed in any case.
         if workload.saves_launches() or (is_requested and self._is_root and workload.launches):
-            self._replays, self._device = (
-                InferenceReplays(gpu, workload, is_requested, 1),
-                gpu.device,
-            )
+            self._replays = InferenceReplays(gpu, workload, is_requested, 1)
+            self._device = gpu.device
             # Kernels get these as numbers, which a capture fixes.
             self._host_weights = [x for x in self._weights if x.device != gpu.device]
 

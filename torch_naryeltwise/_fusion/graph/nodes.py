@@ -41,6 +41,11 @@ def sole_user(node: fx.Node) -> fx.Node | None:
     return user if user and is_sole_use(node, user) else None
 
 
+def first_after_inputs(graph: fx.Graph) -> fx.Node:
+    first: fx.Node = next(node for node in graph.nodes if node.op != "placeholder")
+    return first
+
+
 def add_value(
     graph: fx.Graph, function: Callable[..., Any], *arguments: Any, value: Any = None
 ) -> fx.Node:

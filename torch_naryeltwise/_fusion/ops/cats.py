@@ -13,7 +13,7 @@ from itertools import accumulate
 from torch import fx
 
 from ..graph import layouts
-from ..graph.nodes import is_sole_use
+from ..graph.nodes import first_after_inputs, is_sole_use
 from ..graph.notes import device_of, dtype_of, floats, layout_of, shape_of
 from ..graph.op_table import name_of, op_of, read
 from ..graph.readers import tensor_users
@@ -76,7 +76,7 @@ def _install_if_faster(
         return
     dim = op_of(whole).options["dim"] % len(shape_of(whole))
     starts = 0, *accumulate(shape_of(part)[dim] for part in parts)
-    with plan.graph.inserting_before(next(x for x in plan.graph.nodes if x.op != "placeholder")):
+    with plan.graph.inserting_before(first_after_inputs(plan.graph)):
         settings = dim, starts, is_shared, dtype_of(whole), device_of(whole)
         buffer = plan.graph.call_function(CatBuffer, settings)
     filled = {index for index, part in enumerate(parts) if part in written}

@@ -15,7 +15,7 @@ from torch import fx
 from ..graph.aliasing import Aliasing, allocates, writes
 from ..graph.analysis import Target
 from ..graph.layouts import Layout, broadcast, dense, is_like_channels_last, same_order
-from ..graph.nodes import add_call, add_check
+from ..graph.nodes import add_call, add_check, first_after_inputs
 from ..graph.notes import HALF_TYPES, dtype_of, facts_of, floats, layout_of, notes, shape_of
 from ..graph.op_table import CONVERSIONS, name_of, read
 from ..graph.orders import (
@@ -176,7 +176,7 @@ class _Turning:
                 node.target, has_views = "reshape", True
         # Other layouts of the inputs would give the model's results other layouts too.
         inputs = graph.find_nodes(op="placeholder") * self._target.may_stop
-        with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+        with graph.inserting_before(first_after_inputs(graph)):
             for x in filter(floats, inputs if self._restored or has_views else ()):
                 if len(shape_of(x)) > 2 and not notes(x).is_weight:
                     add_check(graph, expect_order, x, order_of(layout_of(x)))

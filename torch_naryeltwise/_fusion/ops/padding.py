@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._activations import Activation
 from ..graph.layouts import dense, in_layout, is_like_channels_last
-from ..graph.nodes import value_of
+from ..graph.nodes import first_after_inputs, value_of
 from ..graph.notes import device_of, dtype_of, floats, layout_of, shape_of
 from ..graph.op_table import is_number, read
 from ..graph.readers import tensor_users
@@ -39,9 +39,7 @@ def assign_padded_buffers(plan: Plan) -> None:
             continue
         if has_relu and plan.target.is_on_gpu(x) and is_like_channels_last(layout_of(x)):
             continue
-        with plan.graph.inserting_before(
-            next(y for y in plan.graph.nodes if y.op != "placeholder")
-        ):
+        with plan.graph.inserting_before(first_after_inputs(plan.graph)):
             settings = widths, value, dtype_of(x), device_of(x)
             buffer = plan.graph.call_function(PaddedBuffer, settings)
         plan.keep(replace(fusion, destination=BufferPart(buffer, 0, "padding"), is_faster=True))

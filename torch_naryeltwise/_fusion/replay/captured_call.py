@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from .gpu import Gpu, Graph
-from .memory import borrowed, distinct_elements, empty_in_same_order, is_dense, memory_of
+from .memory import (
+    borrowed,
+    distinct_elements,
+    empty_in_same_order,
+    is_dense,
+    memory_of,
+    version_of,
+)
 from .pools import Pool
 
 # More results than these are copied out in a few launches for all.
@@ -50,10 +57,10 @@ class CapturedCall:
             inputs = {i: empty_in_same_order(x) for i, x in enumerate(leaves) if torch.is_tensor(x)}
             return inputs, function(*(inputs.get(i, x) for i, x in enumerate(leaves)))
 
-        versions = _versions_of(weights)
+        versions = list(map(version_of, weights))
         graph, (inputs, results) = self._gpu.capture(call, pool, draws)
         self._written = [i for i, x in inputs.items() if x._version]
-        now = _versions_of(weights)
+        now = list(map(version_of, weights))
         self._written_weights = [i for i, version in enumerate(versions) if version != now[i]]
         self._buffers = [(i, borrowed(distinct_elements(x))) for i, x in inputs.items()]
         self._plan_results(results, inputs, leaves, set(map(memory_of, weights)))
@@ -116,10 +123,6 @@ class CapturedCall:
                 with torch.no_grad():
                     distinct_elements(leaves[i]).copy_(buffer)
         return copies
-
-
-def _versions_of(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if x.is_inference() else x._version for x in tensors]
 
 
 def _whole(views: list[Tensor]) -> Tensor:

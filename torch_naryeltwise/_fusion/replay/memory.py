@@ -69,3 +69,8 @@ def share_memory(tensors: Iterable[Any], others: Iterable[Tensor] = ()) -> bool:
     """Whether one of the tensors does so with another of them, or with one of the others."""
     memories = [memory_of(x) for x in tensors if isinstance(x, Tensor)]
     return len(set(memories).difference(map(memory_of, others))) < len(memories)
+
+
+def version_of(tensor: Tensor) -> int:
+    """An inference tensor has no counter of writes. Only inference mode may write it."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -17,7 +17,7 @@ from ...graph.nodes import add_guard, add_value, pin_numbers
 from ...graph.notes import note_result, notes
 from ...graph.op_table import CONVERSIONS, name_of
 from ...graph.writes import written_arguments
-from ...replay.memory import memory_of
+from ...replay.memory import memory_of, version_of
 from . import tensor_calls
 from .errors import Failed, Unreadable, Untraceable
 from .host_work import HostWorkCheck
@@ -115,10 +115,10 @@ class Recorder(TorchFunctionMode):
         written: list[Tensor] = []
         self.lower(written_arguments(function, name, args, kwargs), written)
         self._note_writes(written, name)
-        versions = list(map(_version_of, tensors))
+        versions = list(map(version_of, tensors))
         check = self._check
         result = check.run(name, function, args, kwargs) if check else function(*args, **kwargs)
-        written += [x for x, old in zip(tensors, versions, strict=True) if _version_of(x) != old]
+        written += [x for x, old in zip(tensors, versions, strict=True) if version_of(x) != old]
         self._note_writes(written, name)
         writes = bool(written)
 
@@ -226,11 +226,6 @@ class Recorder(TorchFunctionMode):
         self.weights.append(tensor)
         self._nodes[id(tensor)] = weakref.ref(tensor), node
         return node
-
-
-def _version_of(tensor: Tensor) -> int:
-    """An inference tensor has none, but PyTorch refuses to write it here."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _holds_tensors(value: object) -> bool:
