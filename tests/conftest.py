@@ -3,6 +3,7 @@ import torch
 from emulated_cuda import count_replays, use_gpu_rules
 
 from torch_naryeltwise import _C
+from torch_naryeltwise._fusion.graph.layers import Layer
 
 
 def pytest_addoption(parser):
@@ -52,6 +53,12 @@ def two_gpus():
 @pytest.fixture
 def gpu_rules(device, monkeypatch):
     use_gpu_rules(monkeypatch, device)
+
+
+@pytest.fixture
+def pytorch_layers(monkeypatch):
+    """Convolutions and linear layers stay PyTorch's, as large ones do."""
+    monkeypatch.setattr(Layer, "is_faster", lambda *arguments: False)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@
 
 #include "backends/partial_sums.h"
 #include "plan/channel_norm_plan.h"
+#include "plan/convolution_plan.h"
 #include "plan/derivation_plan.h"
 #include "plan/lp_norm_plan.h"
 #include "plan/pooling_plan.h"
@@ -22,6 +23,15 @@ void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device);
 at::Tensor run(const RowNormPlan& plan, at::Device device);
 void run(const WindowPoolPlan& plan, at::Device device);
 void run(const DerivationPlan& plan, at::Device device);
+
+// The tiling's three numbers, or none if nothing was computed, and any partial sums of the result.
+struct Convolved {
+  std::vector<int64_t> tiling;
+  std::optional<at::Tensor> sums;
+};
+Convolved try_to_run(const ConvolutionPlan& plan, bool leaves_sums,
+                     std::optional<int64_t> tiling_index, at::Device device);
+void run(const SqueezePlan& plan, at::Device device);
 
 // A byte that kernels can set, and that the host can read without waiting for them. After some
 // thousands, the same bytes are handed out again.

@@ -1,9 +1,9 @@
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
 
 #include "backends/cuda.h"
+#include "backends/cuda_limits.h"
 #include "cuda/backward/backward.h"
 
 namespace ne::cuda {
@@ -37,7 +37,7 @@ std::optional<PartialSums> run_gradient(Plan plan, const at::Tensor& grad) {
     sums = at::empty(partial_shape(sizes, geometry.rank, walk->accumulator_count), options);
   }
   C10_CUDA_CHECK(launch_gradient(plan, *walk, sums.defined() ? sums.data_ptr() : nullptr,
-                                 c10::cuda::getCurrentCUDAStream()));
+                                 current_stream(grad.device())));
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
     if (walk->accumulators[i] >= 0) partials[i] = sums.narrow(0, walk->accumulators[i], 1);
   }

@@ -1,19 +1,19 @@
 // Launches the derivation kernel, and provides the flags by which it reports to the host.
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
 
 #include <atomic>
 #include <cstring>
 
 #include "backends/cuda.h"
+#include "backends/cuda_limits.h"
 #include "cuda/derivation/derivation.h"
 
 namespace ne::cuda {
 
 void run(const DerivationPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  C10_CUDA_CHECK(launch_derivation(plan, c10::cuda::getCurrentCUDAStream(device.index())));
+  C10_CUDA_CHECK(launch_derivation(plan, current_stream(device)));
 }
 
 uint8_t* next_host_flag(at::Device device) {

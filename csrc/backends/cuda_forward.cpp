@@ -3,7 +3,6 @@
 #include <ATen/ops/sum.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
 
 #include "backends/cuda.h"
 #include "backends/cuda_limits.h"
@@ -27,7 +26,7 @@ void append_terms(ElementwisePlan& part, const ElementwisePlan& plan, size_t fir
 
 // Runs a plan that has too many terms for one launch. Each launch passes its result to the next in
 // float or double, so the output is still rounded only once.
-void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, cudaStream_t stream) {
+void launch_in_parts(const ElementwisePlan& plan, const at::Tensor& out, Stream stream) {
   const Geometry& geometry = plan.geometry;
   const at::Tensor buffer =
       at::empty({geometry.numel()}, out.options().dtype(plan.in_double ? at::kDouble : at::kFloat));
@@ -64,14 +63,14 @@ at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarTy
 void run(ElementwisePlan plan, const at::Tensor& out) {
   rewrite_terms(plan);
   const c10::cuda::CUDAGuard guard(out.device());
-  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(out.get_device());
+  const Stream stream = current_stream(out.device());
   if (plan.terms.size() > kMaxTermsPerLaunch) return launch_in_parts(plan, out, stream);
   C10_CUDA_CHECK(launch_elementwise(plan, stream));
 }
 
 void run(const LpNormPlan& plan, const at::Tensor& out) {
   const c10::cuda::CUDAGuard guard(out.device());
-  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(out.get_device());
+  const Stream stream = current_stream(out.device());
   const int most_blocks = limits_of(out.get_device()).cluster_blocks;
   const RegisterTiling tiling = tile_in_registers(plan, most_blocks);
   if (const auto status = launch_if_dense(plan, tiling, most_blocks, stream)) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
 #include <c10/util/CallOnce.h>
 
 #include "cuda/lp_norm/lp_norm.h"
@@ -9,6 +10,7 @@
 namespace ne::cuda {
 
 struct DeviceLimits {
+  int architecture;  // for which the kernels that it runs were compiled
   int multiprocessors, cluster_blocks;
   bool overlaps_kernels;
 };
@@ -23,12 +25,16 @@ inline const DeviceLimits& limits_of(c10::DeviceIndex device) {
     C10_CUDA_CHECK(cudaDriverGetVersion(&driver));
     C10_CUDA_CHECK(
         cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-    C10_CUDA_CHECK(query_cluster_blocks(limits.cluster_blocks));
-    // Clusters show that the kernels were compiled for sm_90. Graphs hold overlaps from CUDA 12.3
-    // on.
-    limits.overlaps_kernels = limits.cluster_blocks > 1 && driver >= 12030;
+    C10_CUDA_CHECK(query_kernels(limits.architecture, limits.cluster_blocks));
+    // Graphs hold overlaps from CUDA 12.3 on.
+    limits.overlaps_kernels = limits.architecture >= 90 && driver >= 12030;
   });
   return limits;
+}
+
+inline Stream current_stream(at::Device device) {
+  return {c10::cuda::getCurrentCUDAStream(device.index()),
+          limits_of(device.index()).overlaps_kernels};
 }
 
 }  // namespace ne::cuda

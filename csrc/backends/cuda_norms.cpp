@@ -1,7 +1,6 @@
 // Launches the passes of batch, group, layer and RMS norm, with room for their partial sums.
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
 
 #include "backends/cuda.h"
 #include "backends/cuda_limits.h"
@@ -18,20 +17,20 @@ void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device) {
     partials = allocate({plan.cells() * tiling.parts, 2}, {2, 1}, at::kDouble, device);
   C10_CUDA_CHECK(launch_channel_pass(
       plan, pass, tiling, partials.defined() ? static_cast<SumPair*>(partials.data_ptr()) : nullptr,
-      limits_of(device.index()).overlaps_kernels, c10::cuda::getCurrentCUDAStream(device.index())));
+      current_stream(device)));
 }
 
 bool try_to_run(const ChannelNormPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   const auto status = launch_if_direct(plan, limits_of(device.index()).cluster_blocks,
-                                       c10::cuda::getCurrentCUDAStream(device.index()));
+                                       current_stream(device));
   C10_CUDA_CHECK(status.value_or(cudaSuccess));
   return status.has_value();
 }
 
 at::Tensor run(const RowNormPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device.index());
+  const Stream stream = current_stream(device);
   if (const auto status = launch_if_direct(plan, stream)) {
     C10_CUDA_CHECK(*status);
     return {};

@@ -1,7 +1,6 @@
 // Launches the pooling kernels.
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
 
 #include "backends/cuda.h"
 #include "backends/cuda_limits.h"
@@ -11,14 +10,14 @@ namespace ne::cuda {
 
 void run(const WindowPoolPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  C10_CUDA_CHECK(launch_window_pool(plan, c10::cuda::getCurrentCUDAStream(device.index())));
+  C10_CUDA_CHECK(launch_window_pool(plan, current_stream(device)));
 }
 
 bool try_to_run(const MapMeanPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   const DeviceLimits& limits = limits_of(device.index());
   const auto status = launch_map_mean(plan, limits.multiprocessors, limits.cluster_blocks,
-                                      c10::cuda::getCurrentCUDAStream(device.index()));
+                                      current_stream(device));
   C10_CUDA_CHECK(status.value_or(cudaSuccess));
   return status.has_value();
 }

@@ -47,7 +47,7 @@ class Engine:
 
 
 @pytest.fixture
-def engine(monkeypatch, gpu_rules):
+def engine(monkeypatch, gpu_rules, pytorch_layers):
     return Engine(monkeypatch)
 
 

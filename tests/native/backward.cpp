@@ -61,7 +61,7 @@ std::string kernel_for_gradient(Maps maps, int terms, bool has_gates, bool has_v
   CHECK(!plan.is_summed(plan.outputs[1]) || plan.sums_along(plan.outputs[1], dim));
   const std::optional<Walk> walk = plan_walk(plan, dim);
   if (!walk) return "none";
-  CHECK(launch_gradient(plan, *walk, nullptr, nullptr) == cudaSuccess);
+  CHECK(launch_gradient(plan, *walk, nullptr, {}) == cudaSuccess);
   return launched;
 }
 

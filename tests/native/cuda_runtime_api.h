@@ -50,7 +50,9 @@ inline cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const v
                                        void** arguments) {
   device.blocks = config->gridDim.x, device.threads = config->blockDim.x;
   device.shared_bytes = config->dynamicSmemBytes;
-  device.blocks_in_cluster = config->numAttrs ? config->attrs[0].val.clusterDim.x : 1;
+  const bool has_clusters =
+      config->numAttrs > 0 && config->attrs[0].id == cudaLaunchAttributeClusterDimension;
+  device.blocks_in_cluster = has_clusters ? config->attrs[0].val.clusterDim.x : 1;
   check_launch_limits();
   reinterpret_cast<void (*)(const void*)>(const_cast<void*>(kernel))(arguments[0]);
   return cudaSuccess;

@@ -49,7 +49,7 @@ TEST(the_launches_of_a_derivation_hold_each_job_once) {
       job.length = pick({1, 8, 257, 2048}), job.columns = pick({0, 0, 27, 64, 4608, 100000});
       given_plan.jobs.push_back(job);
     }
-    launch_derivation(given_plan, nullptr);
+    launch_derivation(given_plan, {});
     CHECK(jobs_arrived == given_plan.jobs.size());
   }
 }

@@ -121,7 +121,7 @@ std::string kernel_for_sum(Maps maps, int norms, int plain, int shift = 0) {
   while (norms--) terms.push_back({maps.map(), maps.per_channel(), maps.per_channel()});
   while (plain--) terms.push_back({maps.map(0, shift)});
   only_counts = true, counted_elements = 0;
-  CHECK(launch_elementwise(plan_of(maps, terms), nullptr) == cudaSuccess);
+  CHECK(launch_elementwise(plan_of(maps, terms), {}) == cudaSuccess);
   CHECK(counted_elements == maps.geometry.numel());
   return launched;
 }
@@ -135,7 +135,7 @@ std::string kernel_for_upsampling(int64_t samples, int count) {
   std::vector<TermPlan> terms = {{maps.add(small, maps.dtype, 0)}};
   while (count--) terms.push_back({maps.add(large, maps.dtype, 0)});
   only_counts = true, counted_elements = 0;
-  CHECK(launch_elementwise(plan_of(maps, terms), nullptr) == cudaSuccess);
+  CHECK(launch_elementwise(plan_of(maps, terms), {}) == cudaSuccess);
   CHECK(counted_elements == maps.geometry.numel());
   return launched;
 }
@@ -174,7 +174,7 @@ TEST(each_output_element_is_written_once_from_the_right_operands) {
     }
     const ElementwisePlan plan = plan_of(maps, terms);
     reads_of.clear();
-    CHECK(launch_elementwise(plan, nullptr) == cudaSuccess);
+    CHECK(launch_elementwise(plan, {}) == cudaSuccess);
     kernels.insert(launched);
     CHECK(int64_t(reads_of.size()) == plan.geometry.numel());
     for (int64_t element = 0; element < plan.geometry.numel(); ++element) {

@@ -76,9 +76,9 @@ std::string kernel_for_lp_norm(Maps maps, int cluster_blocks, bool whole = false
   plan.p = p;
   const RegisterTiling& tiling = current_tiling = tile_in_registers(plan, cluster_blocks);
   current_bytes = size_of(maps.dtype);
-  std::optional<cudaError_t> status = launch_if_dense(plan, tiling, cluster_blocks, nullptr);
+  std::optional<cudaError_t> status = launch_if_dense(plan, tiling, cluster_blocks, {});
   const LpNormPass pass = tiling.one_pass ? LpNormPass::kWhole : LpNormPass::kPartialSums;
-  if (!status) status = launch_register_tile(plan, tiling, pass, nullptr, nullptr);
+  if (!status) status = launch_register_tile(plan, tiling, pass, nullptr, {});
   CHECK(status == cudaSuccess);
   return launched;
 }
@@ -125,6 +125,8 @@ TEST(the_cluster_size_is_the_devices) {
   for (const auto& [ptx_version, offered, expected] :
        {std::array{90, 8, 8}, {90, 2, 2}, {90, 0, 1}, {80, 8, 1}}) {
     device = {ptx_version, offered};
-    CHECK(query_cluster_blocks(blocks) == cudaSuccess && blocks == expected);
+    int architecture = 0;
+    CHECK(query_kernels(architecture, blocks) == cudaSuccess);
+    CHECK(architecture == ptx_version && blocks == expected);
   }
 }

@@ -86,7 +86,7 @@ std::string kernel_for_rows(int64_t rows, int64_t length, DType dtype, bool is_b
   RowNormPlan plan = {rows, length, true, dtype == DType::kFloat64};
   plan.x = plan.out = {reinterpret_cast<char*>(1 << 20), dtype, length, 1};
   if (is_backward) plan.grad = plan.x;
-  CHECK(launch_row_norm(plan, tile_by_rows(plan, 132), nullptr, nullptr) == cudaSuccess);
+  CHECK(launch_row_norm(plan, tile_by_rows(plan, 132), nullptr, {}) == cudaSuccess);
   return launched;
 }
 
@@ -129,8 +129,8 @@ TEST(a_direct_norm_fits_its_blocks) {
     rows.x = rows.out = {data, dtype, size, 1};
     ChannelNormPlan groups = {2, 4 * size, count, size, false, false, true, rows.in_double};
     groups.x = groups.out = {data, dtype, 4 * size * count, 1, 4 * size};
-    taken[0] += launch_if_direct(rows, nullptr).has_value();
-    taken[1] += launch_if_direct(groups, device.cluster_blocks, nullptr).has_value();
+    taken[0] += launch_if_direct(rows, {}).has_value();
+    taken[1] += launch_if_direct(groups, device.cluster_blocks, {}).has_value();
   }
   CHECK(taken[0] > 2000 && taken[1] > 2000);
 }
@@ -149,7 +149,7 @@ TEST(the_columns_reach_each_element_once_and_fill_each_partial_sum) {
     cell_at.clear(), written_parts.clear();
     SumPair partials;
     CHECK(launch_channel_pass(plan, pass, tile_by_columns(plan, pass, pick({1, 132})), &partials,
-                              false, nullptr) == cudaSuccess);
+                              {}) == cudaSuccess);
     kernels.insert(launched);
     CHECK(int64_t(cell_at.size()) == maps.geometry.numel());
     for (int64_t element = 0; element < maps.geometry.numel(); ++element) {

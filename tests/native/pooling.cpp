@@ -21,7 +21,7 @@ std::string kernel_for_mean(int samples, int vectors, int side) {
   current_case =
       std::to_string(samples) + "x" + std::to_string(vectors) + "x" + std::to_string(side);
   const MapMeanPlan plan = {DType::kFloat16, samples, vectors, side * side};
-  return launch_map_mean(plan, 132, device.cluster_blocks, nullptr) ? launched : "none";
+  return launch_map_mean(plan, 132, device.cluster_blocks, {}) ? launched : "none";
 }
 
 }  // namespace

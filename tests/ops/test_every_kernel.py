@@ -9,6 +9,7 @@ import fusing
 import pytest
 import torch
 import torch.nn.functional as F
+from convolutions import SMALL_CASES, check_convolution, check_squeeze
 from formulas import assert_matches, assert_same_gradients
 from torch import nn
 from views import LAYOUTS
@@ -188,6 +189,18 @@ def test_case_of_pooling(device, dtype):
     check_pooling(device, dtype)
 
 
+def check_convolutions(gpu, dtype):
+    """tests/ops/test_convolution.py has the many cases."""
+    for case in SMALL_CASES.values():
+        assert check_convolution(case, dtype, gpu)
+    check_squeeze((2, 20, 72), 20, dtype, gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_case_of_cuda_convolutions(gpu, dtype):
+    check_convolutions(gpu, dtype)
+
+
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
 @pytest.mark.parametrize("channels", [3, 8, 72])
 def test_case_of_derivation(channels, layout, device, dtype, gpu_rules):
@@ -213,5 +226,7 @@ def test_no_kernel_is_left_out(gpu):
                 ne._C.prefer_direct_kernels(is_direct)
                 check(*case, gpu, dtype)
             check_pooling(gpu, dtype)
+            if dtype != torch.float64:
+                check_convolutions(gpu, dtype)
     built = kernels_in(subprocess.check_output(["nm", "-C", ne._C.__file__], text=True))
     assert built and built == kernels_in("\n".join({event.name for event in profile.events()}))

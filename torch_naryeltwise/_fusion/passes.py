@@ -12,7 +12,7 @@ from .graph.derivation import Derivation
 from .graph.nodes import drop_unused
 from .graph.vectors import note_steady_calls
 from .idioms.activations import find_activations
-from .idioms.biases import split_biases
+from .idioms.biases import split_biases, split_biases_of_own_layers
 from .idioms.gates import merge_gates
 from .idioms.masks import drop_open_masks
 from .idioms.neutral import drop_neutral_calls
@@ -25,6 +25,7 @@ from .ops.chains import fuse_chains
 from .ops.channels_last import choose_channels_last
 from .ops.convolutions import attach_convolutions
 from .ops.gated_units import fuse_gated_units
+from .ops.layers import fuse_layers
 from .ops.lowering import assign_overwrites, lower
 from .ops.lp_norm import fuse_lp_norms
 from .ops.norms import fuse_norms
@@ -45,10 +46,11 @@ _IDIOMS = (
     find_norms,
     find_shortcuts,
     merge_padding,
+    split_biases_of_own_layers,
 )
 # A producer with an epilogue of its own comes before the sums, which take all that is left.
 _PRODUCERS = (fuse_norms, fuse_lp_norms, fuse_pooling, fuse_gated_units, fuse_chains, fuse_sums)
-_ATTACHMENTS = (fuse_upsamplings, attach_convolutions)
+_ATTACHMENTS = (fuse_upsamplings, fuse_layers, attach_convolutions)
 _DESTINATIONS = (assign_cat_buffers, assign_padded_buffers, assign_overwrites)
 
 

@@ -4,9 +4,14 @@ A call first derives what it needs from the weights, and keeps none of it. The s
 the limits on which the rounding of some rewrites rests. If one is exceeded, the graph is rewritten
 without that rewrite. The CPU knows before it goes on. A GPU is asked at once after a write that
 PyTorch has counted, and otherwise reports as soon as it has got that far.
+
+Which kernel is the fastest for a layer depends on its size. So calls that are much larger or
+smaller than the example get another rewriting too.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +21,9 @@ from torch import Tensor, fx
 from .._extension import native
 from .graph.analysis import Target
 from .graph.codegen import Function
+from .graph.layers import has_layers
 from .graph.nodes import recipe_of
+from .graph.notes import floats, notes, shape_of
 from .passes import rewrite
 from .report import Report
 
@@ -25,6 +32,8 @@ Finish = Callable[[fx.Graph, Report], Function]
 
 # Asking waits for the GPU, which weights that change before every call must not make a habit.
 _MOST_WAITS_IN_A_ROW = 4
+# One rewriting serves the calls from half of its size to twice that.
+_SIZE_STEP = 4
 
 
 class Version:
@@ -33,6 +42,7 @@ class Version:
     def __init__(self, graph: fx.Graph, target: Target, finish: Finish, doubted: frozenset[str]):
         self.report, self.derivation, self.may_write_inputs = rewrite(graph, target, doubted)
         self.graph, self.function, self.doubted = graph, finish(graph, self.report), doubted
+        self.weights_seen, self.waits = -1, 0
 
     def derive(self, inputs: Sequence[Any]) -> Any:
         """What `function` takes after the inputs. None if the CPU finds a limit exceeded."""
@@ -49,11 +59,18 @@ class Program:
         self, graph: fx.Graph, target: Target, finish: Finish, weights: tuple[Tensor, ...] = ()
     ) -> None:
         """Give the `weights` if every call has the same, which saves picking them out."""
-        self._weights = weights
+        self._weights, self._measure = weights, _largest_input(graph, target)
         original = recipe_of(graph)
-        self._rewrite = lambda doubted: Version(original(), target, finish, doubted)
-        self.version = Version(graph, target, finish, frozenset())
-        self._weights_seen, self._waits = -1, 0
+        self._rewrite = lambda scale, doubted: Version(
+            original(), replace(target, growth=_SIZE_STEP**scale), finish, doubted
+        )
+        self._versions = {0: Version(graph, target, finish, frozenset())}
+        self.revision = 0  # It grows whenever a version takes the place of another.
+
+    @property
+    def version(self) -> Version:
+        """That for the example's size."""
+        return self._versions[0]
 
     def __call__(self, *inputs: Any) -> Any:
         version = self.current(inputs)
@@ -62,28 +79,52 @@ class Program:
         return version.function(*inputs, *derived)
 
     def as_function(self) -> Function:
-        """Without anything to derive, a call need not pass through here."""
-        return self if self.version.derivation else self.version.function
+        """Without anything to derive or to choose, a call need not pass through here."""
+        return self if self.version.derivation or self._measure else self.version.function
 
-    def current(self, inputs: Iterable[Any]) -> Version:
-        """The version that suits the weights, as far as the GPU has told."""
-        derivation = self.version.derivation
+    def current(self, inputs: Sequence[Any], later_inputs: Sequence[Any] = ()) -> Version:
+        """The version that suits the sizes, and the weights as far as the GPU has told."""
+        scale = self._scale_of(inputs)
+        version = self._versions.get(scale) or self._add(scale, frozenset())
+        derivation = version.derivation
         if not derivation.reports_late:
-            return self.version
-        seen = native.sum_versions(self._weights or derivation.weights(*inputs))
+            return version
+        seen = native.sum_versions(self._weights or derivation.weights(*inputs, *later_inputs))
         has_alarm = derivation.kernel.has_alarm()
-        if seen == self._weights_seen and not has_alarm:
-            self._waits = 0
+        if seen == version.weights_seen and not has_alarm:
+            version.waits = 0
         elif not torch.cuda.is_current_stream_capturing():
-            self._weights_seen, self._waits = seen, self._waits + 1
-            if has_alarm or self._waits <= _MOST_WAITS_IN_A_ROW:
-                return self._review(tuple(inputs))
-        return self.version
+            version.waits += 1
+            if has_alarm or version.waits <= _MOST_WAITS_IN_A_ROW:
+                version = self._review((*inputs, *later_inputs))
+            version.weights_seen = seen
+        return version
+
+    def _scale_of(self, inputs: Sequence[Any]) -> int:
+        if self._measure is None:
+            return 0
+        index, example = self._measure
+        size = inputs[index].numel()
+        return 0 if size in (example, 0) else round(math.log(size / example, _SIZE_STEP))
+
+    def _add(self, scale: int, doubted: frozenset[str]) -> Version:
+        version: Version = native.call_isolated(partial(self._rewrite, scale, doubted))
+        self._versions[scale] = version
+        return version
 
     def _review(self, inputs: Sequence[Any]) -> Version:
-        version = self.version
+        scale = self._scale_of(inputs)
+        version = self._versions[scale]
         while version.derivation and (culprits := version.derivation.find_culprits(inputs)):
             assert not culprits <= version.doubted
-            isolated = partial(self._rewrite, version.doubted | culprits)
-            version = self.version = native.call_isolated(isolated)
+            version = self._add(scale, version.doubted | culprits)
+            self.revision += 1
         return version
+
+
+def _largest_input(graph: fx.Graph, target: Target) -> tuple[int, int] | None:
+    """Its index and its size, if the rewriting depends on the size of a call."""
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    sizes = [(i, shape_of(x).numel()) for i, x in inputs if floats(x) and not notes(x).is_weight]
+    largest = max(sizes, key=lambda pair: pair[1], default=(0, 0))
+    return largest if largest[1] and has_layers(graph, target) else None

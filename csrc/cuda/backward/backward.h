@@ -53,8 +53,8 @@ int dim_to_walk(const GradientPlan& plan);
 std::optional<Walk> plan_walk(const ElementwiseGradientPlan& plan, int dim);
 std::optional<Walk> plan_walk(const LpNormGradientPlan& plan, int dim);
 cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,
-                            cudaStream_t stream);
+                            Stream stream);
 cudaError_t launch_gradient(const LpNormGradientPlan& plan, const Walk& walk, void* sums,
-                            cudaStream_t stream);
+                            Stream stream);
 
 }  // namespace ne::cuda

@@ -42,7 +42,7 @@ class GradientPacker {
 
   template <class Args>
   cudaError_t launch(Kernel<Args> kernel, const Args& all, void* partial_sums,
-                     cudaStream_t stream) const {
+                     Stream stream) const {
     const Geometry& geometry = plan_.geometry;
     packer_.pack(args_.grid);
     args_.partial_sums = static_cast<typename F::Real*>(partial_sums);
@@ -88,7 +88,7 @@ class GradientPacker {
 
 template <class F>
 cudaError_t pack_and_launch(const ElementwiseGradientPlan& plan, const Walk& walk,
-                            void* partial_sums, cudaStream_t stream) {
+                            void* partial_sums, Stream stream) {
   ElementwiseGradientArgs<F> args;
   const GradientPacker<F> packer(plan, walk, args.walk);
   packer.pack(args.relu_result, plan.relu_result);
@@ -109,7 +109,7 @@ cudaError_t pack_and_launch(const ElementwiseGradientPlan& plan, const Walk& wal
 
 template <class F>
 cudaError_t pack_and_launch(const LpNormGradientPlan& plan, const Walk& walk, void* partial_sums,
-                            cudaStream_t stream) {
+                            Stream stream) {
   LpNormGradientArgs<F> args;
   const GradientPacker<F> packer(plan, walk, args.walk);
   packer.pack(args.x, plan.x);
@@ -125,7 +125,7 @@ cudaError_t pack_and_launch(const LpNormGradientPlan& plan, const Walk& walk, vo
 }
 
 template <class Plan>
-cudaError_t launch_in_format(const Plan& plan, const Walk& walk, void* sums, cudaStream_t stream) {
+cudaError_t launch_in_format(const Plan& plan, const Walk& walk, void* sums, Stream stream) {
   if (plan.in_double) return pack_and_launch<ScalarDouble>(plan, walk, sums, stream);
   if (walk.width == 8) return pack_and_launch<Aligned8>(plan, walk, sums, stream);
   if (walk.width == 4) return pack_and_launch<Aligned4>(plan, walk, sums, stream);
@@ -135,12 +135,12 @@ cudaError_t launch_in_format(const Plan& plan, const Walk& walk, void* sums, cud
 }  // namespace
 
 cudaError_t launch_gradient(const ElementwiseGradientPlan& plan, const Walk& walk, void* sums,
-                            cudaStream_t stream) {
+                            Stream stream) {
   return launch_in_format(plan, walk, sums, stream);
 }
 
 cudaError_t launch_gradient(const LpNormGradientPlan& plan, const Walk& walk, void* sums,
-                            cudaStream_t stream) {
+                            Stream stream) {
   return launch_in_format(plan, walk, sums, stream);
 }
 

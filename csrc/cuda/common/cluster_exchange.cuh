@@ -56,6 +56,15 @@ class ClusterExchange {
     }
   }
 
+  // Writes the values to that address in one block.
+  static NE_INLINE void send(float4* place, float4 values, uint32_t block) {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];" ::
+            "r"(in_block(__cvta_generic_to_shared(place), block)),
+        "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(in_block(barrier(), block))
+        : "memory");
+  }
+
   static NE_INLINE void wait_for_delivery() {
     for (uint32_t delivered = 0; !delivered;) {
       asm volatile(
@@ -82,6 +91,7 @@ class ClusterExchange {
   static NE_INLINE void wait_until_open() {}
   template <class Real>
   static NE_INLINE void send_to_all(Real*, Real, uint32_t) {}
+  static NE_INLINE void send(float4*, float4, uint32_t) {}
   static NE_INLINE void wait_for_delivery() {}
 #endif
 };

@@ -110,7 +110,7 @@ class Cursor : public Position<F, kSlabs> {
         const char* const address = in_slab(first, out, slab);
         if (has(this->live(), slab, k) &&
             (reinterpret_cast<uintptr_t>(address) + edge) % kSectorBytes != 0) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+          prefetch_into_l2(address);
         }
       }
     };

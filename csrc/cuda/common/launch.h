@@ -26,25 +26,33 @@ Kernel<Args> handle_of(void (*kernel)(Args)) {
   return {reinterpret_cast<const void*>(kernel)};
 }
 
+struct Stream {
+  cudaStream_t handle;
+  bool overlaps_kernels;  // as early_launch.cuh describes
+};
+
 struct LaunchShape {
   uint32_t blocks, threads, shared_bytes;
   uint32_t cluster_blocks = 1;  // more than one needs sm_90
-  // The kernel may start before the previous one ends. This needs sm_90 too, and no cluster.
+  // The kernel may start before the previous one ends, where the stream allows it.
   bool starts_early = false;
+
+  LaunchShape early() const { return {blocks, threads, shared_bytes, cluster_blocks, true}; }
 };
 
 template <class Args>
-cudaError_t launch(Kernel<Args> kernel, const Args& args, const LaunchShape& shape,
-                   cudaStream_t stream) {
-  cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
-  attribute.val.clusterDim = {shape.cluster_blocks, 1, 1};
-  if (shape.starts_early) {
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
+cudaError_t launch(Kernel<Args> kernel, const Args& args, const LaunchShape& shape, Stream stream) {
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config = {shape.blocks, shape.threads, shape.shared_bytes, stream.handle,
+                               attributes};
+  if (shape.cluster_blocks > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {shape.cluster_blocks, 1, 1};
   }
-  const cudaLaunchConfig_t config = {
-      shape.blocks, shape.threads, shape.shared_bytes,
-      stream,       &attribute,    shape.cluster_blocks > 1 || shape.starts_early};
+  if (shape.starts_early && stream.overlaps_kernels) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
   void* arguments[] = {const_cast<Args*>(&args)};
   cudaLaunchKernelExC(&config, kernel.address, arguments);
   return cudaGetLastError();

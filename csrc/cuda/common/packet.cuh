@@ -20,6 +20,12 @@ struct Packet {
   uint32_t words[(kBytes + 3) / 4];
 };
 
+// Shared memory moves a uint4 with one access.
+NE_INLINE uint4 words_of(const Packet<16>& p) {
+  return {p.words[0], p.words[1], p.words[2], p.words[3]};
+}
+NE_INLINE Packet<16> packet_of(uint4 words) { return {{words.x, words.y, words.z, words.w}}; }
+
 template <class T>
 struct TypeTag {
   using Type = T;
@@ -83,6 +89,10 @@ NE_INLINE T round_to(Real value) {
 NE_INLINE float widen(float value) { return value; }
 NE_INLINE float widen(__half value) { return __half2float(value); }
 NE_INLINE float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+
+NE_INLINE void prefetch_into_l2(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Loads the packet's first kBytes from an address that is aligned to kBytes, or to 16. If not
 // `wanted`, they get the fill bits instead. Plain C++ would put a branch around each load.

@@ -38,14 +38,8 @@ class SharedBuffer {
   static NE_INLINE void end_batch() { __pipeline_commit(); }
   static NE_INLINE void await_all_but(int batches) { __pipeline_wait_prior(batches); }
 
-  NE_INLINE Packet<kCellBytes> packet() const {
-    const uint4 words = *as<uint4>();
-    return {{words.x, words.y, words.z, words.w}};
-  }
-
-  NE_INLINE void put(const Packet<kCellBytes>& packet) const {
-    *as<uint4>() = {packet.words[0], packet.words[1], packet.words[2], packet.words[3]};
-  }
+  NE_INLINE Packet<kCellBytes> packet() const { return packet_of(*as<uint4>()); }
+  NE_INLINE void put(const Packet<kCellBytes>& packet) const { *as<uint4>() = words_of(packet); }
 
   // get and put move either a single value, or enough floats to fill whole cells.
   template <class Real, int kCount>

@@ -25,6 +25,6 @@ struct DerivationArgs {
 Kernel<DerivationArgs> derivation_kernel_handle();
 
 // Takes several launches only if the jobs do not fit the arguments of one.
-cudaError_t launch_derivation(const DerivationPlan& plan, cudaStream_t stream);
+cudaError_t launch_derivation(const DerivationPlan& plan, Stream stream);
 
 }  // namespace ne::cuda

@@ -19,7 +19,7 @@ int indices_in_block(const DerivationPlan& plan, const DerivationJob& job) {
 
 }  // namespace
 
-cudaError_t launch_derivation(const DerivationPlan& plan, cudaStream_t stream) {
+cudaError_t launch_derivation(const DerivationPlan& plan, Stream stream) {
   using Args = DerivationArgs;
   for (size_t next = 0; next < plan.jobs.size();) {
     Args args = {plan.failures + next * plan.failure_stride, plan.failure_stride};

@@ -13,10 +13,6 @@ NE_INLINE char* address_at(const DerivationOperand& operand, int index) {
   return operand.data + int64_t{index} * operand.stride;
 }
 
-NE_INLINE void prefetch_into_l2(const char* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // A warp scales one row. Each thread returns its share of the folded row's sum of squares.
 template <class From, class To, int kWidth>
 NE_INLINE float fold_row(const char* weights, char* folded, int columns, float factor) {

@@ -2,6 +2,7 @@
 // runs straight through to the activation, because a taken branch costs as much as many additions.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/buffered_cursor.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/elementwise/affine_scale_bias.cuh"
@@ -165,6 +166,7 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads,
                                                           S::kMinBlocks))
     affine_kernel(const __grid_constant__ AffineArgs<F, S::kCapacity> args) {
   static_assert(S::kCapacity % S::kInFlight == 0);
+  take_turn();
   if (const uint32_t index = first_index<F>(); has_work(args.grid, index))
     AffineThread<F, S>(args, index).run();
 }

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/elementwise/direct_args.h"
 #include "cuda/tuning.h"
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(tuning::kDirectThreads)
   Epilogue<OneActivation, TypedMaps<T, 1, kWidth>> epilogue = {
       {activation, activation.is_identity() || args.adds_last}};
 
+  take_turn();
   Packet<kWidth * sizeof(T)> x;
   load_packet<kWidth * sizeof(T)>(x, args.x.data + offset_in(args.x), true);
   epilogue.load(0, args.addend.data + offset_in(args.addend), args.addend.data != nullptr);

@@ -45,7 +45,7 @@ std::optional<uint32_t> fill_bits_of(float number, DType dtype) {
 
 template <class F>
 std::optional<cudaError_t> launch_direct(const ElementwisePlan& plan, const DirectFormula& formula,
-                                         cudaStream_t stream) {
+                                         Stream stream) {
   const Geometry& geometry = plan.geometry;
   const int outermost = geometry.rank - 1;
   const ArgsPacker<F> packer(geometry, {outermost, geometry.sizes[outermost]}, geometry.sizes);
@@ -93,12 +93,12 @@ std::optional<cudaError_t> launch_direct(const ElementwisePlan& plan, const Dire
   std::copy_n(formula.activation.parameters, 2, args.parameters);
   const uint32_t blocks = ceil_div(args.size, tuning::kDirectThreads * F::kWidth);
   return launch(DirectVariant<F>::kernel(out.dtype, scale_dtype, formula.activation.kind), args,
-                {blocks, tuning::kDirectThreads, 0}, stream);
+                LaunchShape{blocks, tuning::kDirectThreads, 0}.early(), stream);
 }
 
 }  // namespace
 
-std::optional<cudaError_t> launch_if_direct(const ElementwisePlan& plan, cudaStream_t stream) {
+std::optional<cudaError_t> launch_if_direct(const ElementwisePlan& plan, Stream stream) {
   const int64_t rank = plan.geometry.rank, size = plan.geometry.numel();
   const DType dtype = plan.out().dtype;
   const std::optional<DirectFormula> formula = direct_formula_of(plan);

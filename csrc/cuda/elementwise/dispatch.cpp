@@ -73,7 +73,7 @@ bool has_only_streams(const ElementwisePlan& plan, int width) {
 }
 
 std::optional<cudaError_t> launch_if_affine(const ElementwisePlan& plan, int width,
-                                            cudaStream_t stream) {
+                                            Stream stream) {
   using namespace tuning::affine;
   if (prefers_generic(plan, width) || plan.fold > Fold::kMin ||
       width * size_of(plan.out().dtype) != 16) {
@@ -123,7 +123,7 @@ int dim_to_unroll(const Geometry& geometry) {
 }
 
 // The plan's indices and byte offsets must fit 32 bits.
-cudaError_t launch_best_kernel(const ElementwisePlan& plan, cudaStream_t stream) {
+cudaError_t launch_best_kernel(const ElementwisePlan& plan, Stream stream) {
   using namespace tuning::generic;
   if (plan.in_double) return launch_generic<ScalarDouble, Scalars<double>>(plan, stream);
   if (const auto status = launch_if_direct(plan, stream)) return *status;
@@ -150,7 +150,7 @@ cudaError_t launch_best_kernel(const ElementwisePlan& plan, cudaStream_t stream)
 }  // namespace
 
 // The kernels use 32-bit indices and offsets, so a larger plan is halved until its slices fit.
-cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream) {
+cudaError_t launch_elementwise(const ElementwisePlan& plan, Stream stream) {
   const int dim = dim_to_split(plan.geometry);
   if (dim == Geometry::kNone) return launch_best_kernel(plan, stream);
   const int64_t size = plan.geometry.sizes[dim];

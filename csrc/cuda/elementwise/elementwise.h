@@ -23,6 +23,6 @@ namespace ne::cuda {
 void rewrite_terms(ElementwisePlan& plan);
 
 // The plan may have at most kMaxTermsPerLaunch terms.
-cudaError_t launch_elementwise(const ElementwisePlan& plan, cudaStream_t stream);
+cudaError_t launch_elementwise(const ElementwisePlan& plan, Stream stream);
 
 }  // namespace ne::cuda

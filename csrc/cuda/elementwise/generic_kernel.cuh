@@ -2,6 +2,7 @@
 // instantiations serves every op. That is cheap because each branch serves many elements.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/buffered_cursor.cuh"
 #include "cuda/elementwise/generic_args.h"
 #include "cuda/elementwise/generic_scale_bias.cuh"
@@ -186,6 +187,7 @@ class GenericThread {
 template <class F, class S>
 __global__ void __launch_bounds__(tuning::kElementwiseThreads, S::kMinBlocks)
     generic_kernel(const __grid_constant__ GenericArgs<F, S::kCapacity> args) {
+  take_turn();
   if (const uint32_t index = first_index<F>(); has_work(args.grid, index))
     GenericThread<F, S>(args, index).run();
 }

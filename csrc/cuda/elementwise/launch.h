@@ -14,17 +14,17 @@ namespace ne::cuda {
 
 template <class F, class Args>
 cudaError_t launch_over_slab(Kernel<Args> kernel, const Args& args, uint32_t cells,
-                             cudaStream_t stream) {
+                             Stream stream) {
   constexpr uint32_t kThreads = tuning::kElementwiseThreads;
   const uint32_t blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
-  return launch(kernel, args, {blocks, kThreads, cells * kCellBytes * kThreads}, stream);
+  return launch(kernel, args, LaunchShape{blocks, kThreads, cells * kCellBytes * kThreads}.early(), stream);
 }
 
 // Launches nothing, and returns nothing, unless the direct kernel is the fastest for the plan.
-std::optional<cudaError_t> launch_if_direct(const ElementwisePlan& plan, cudaStream_t stream);
+std::optional<cudaError_t> launch_if_direct(const ElementwisePlan& plan, Stream stream);
 
 template <class F, class S>
-cudaError_t launch_generic(const ElementwisePlan& plan, cudaStream_t stream) {
+cudaError_t launch_generic(const ElementwisePlan& plan, Stream stream) {
   const ArgsPacker<F> packer = ArgsPacker<F>::for_slabs(plan.geometry, S::kSlabs);
   GenericArgs<F, S::kCapacity> args;
   packer.pack_header(args, plan);
@@ -48,7 +48,7 @@ bool pack_scale_or_bias(const char*& data, SourceArgs<F>& others, SourceArgs<F> 
 
 // Launches nothing, and returns nothing, unless the plan suits the affine kernel.
 template <class F, class S>
-std::optional<cudaError_t> launch_affine(const ElementwisePlan& plan, cudaStream_t stream) {
+std::optional<cudaError_t> launch_affine(const ElementwisePlan& plan, Stream stream) {
   const ArgsPacker<F> packer = ArgsPacker<F>::for_slabs(plan.geometry, S::kSlabs);
   AffineArgs<F, S::kCapacity> args = {};
   packer.pack_header(args, plan);

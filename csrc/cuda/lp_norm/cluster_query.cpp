@@ -1,4 +1,5 @@
-// Asks the device for its largest cluster, which is smaller on a slice of a partitioned GPU.
+// Asks the device for the architecture of the kernels that it runs, and for its largest cluster,
+// which is smaller on a slice of a partitioned GPU.
 #include <algorithm>
 
 #include "cuda/lp_norm/dense_lp_norm.h"
@@ -7,7 +8,7 @@
 
 namespace ne::cuda {
 
-cudaError_t query_cluster_blocks(int& most_blocks) {
+cudaError_t query_kernels(int& architecture, int& most_blocks) {
   most_blocks = 1;
   // This kernel's blocks are the hardest to place: no other has launch bounds as loose.
   const void* kernel = register_tile_kernel_for(DType::kFloat64, {LpNormPath::kStrided}).address;
@@ -20,6 +21,7 @@ cudaError_t query_cluster_blocks(int& most_blocks) {
     cudaOccupancyMaxPotentialClusterSize(&most_blocks, kernel, &largest);
     most_blocks = std::max(most_blocks, 1);
   }
+  architecture = attributes.ptxVersion;
   return cudaGetLastError();
 }
 

@@ -37,7 +37,7 @@ std::optional<DenseLpNorm> as_dense(const LpNormPlan& plan) {
 
 template <class Args>
 cudaError_t launch_dense(Kernel<Args> kernel, const DenseLpNormLaunch<Args>& tiled,
-                         cudaStream_t stream) {
+                         Stream stream) {
   if (tiled.shape.shared_bytes > most_shared_bytes(1)) {
     cudaFuncSetAttribute(kernel.address, cudaFuncAttributeMaxDynamicSharedMemorySize,
                          kMaxClusterSharedBytes);
@@ -48,7 +48,7 @@ cudaError_t launch_dense(Kernel<Args> kernel, const DenseLpNormLaunch<Args>& til
 }  // namespace
 
 std::optional<cudaError_t> launch_if_dense(const LpNormPlan& plan, const RegisterTiling& tiling,
-                                           int most_blocks, cudaStream_t stream) {
+                                           int most_blocks, Stream stream) {
   const DType dtype = plan.dtype();
   if (tiling.path != LpNormPath::kTuned || tiling.width * size_of(dtype) == 16) return std::nullopt;
   const std::optional<DenseLpNorm> norm = as_dense(plan);

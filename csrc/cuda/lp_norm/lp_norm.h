@@ -19,8 +19,9 @@
 
 namespace ne::cuda {
 
-// Asks how many blocks the current device can run as one cluster. That is 1 without clusters.
-cudaError_t query_cluster_blocks(int& most_blocks);
+// Asks for which architecture the current device's kernels were compiled, and how many blocks it
+// can run as one cluster. That is 1 without clusters.
+cudaError_t query_kernels(int& architecture, int& most_blocks);
 
 // Each path can do all that those before it can, more slowly. Only kTuned has vectors.
 enum class LpNormPath : uint8_t {
@@ -53,10 +54,10 @@ enum class LpNormPass : uint8_t { kWhole, kPartialSums, kApply };
 
 RegisterTiling tile_in_registers(const LpNormPlan& plan, int most_blocks);
 cudaError_t launch_register_tile(const LpNormPlan& plan, const RegisterTiling& tiling,
-                                 LpNormPass pass, void* sums, cudaStream_t stream);
+                                 LpNormPass pass, void* sums, Stream stream);
 
 // Launches one of the other two kernels, if it is faster for the plan than this tiling would be.
 std::optional<cudaError_t> launch_if_dense(const LpNormPlan& plan, const RegisterTiling& tiling,
-                                           int most_blocks, cudaStream_t stream);
+                                           int most_blocks, Stream stream);
 
 }  // namespace ne::cuda

@@ -33,7 +33,7 @@ void pack_weight(RegisterTileArgs& args, const LpNormPlan& plan, int along) {
 }  // namespace
 
 cudaError_t launch_register_tile(const LpNormPlan& plan, const RegisterTiling& tiling,
-                                 LpNormPass pass, void* sums, cudaStream_t stream) {
+                                 LpNormPass pass, void* sums, Stream stream) {
   RegisterTileArgs args = {};
   args.x = plan.kept.operands[LpNormPlan::kX].data;
   args.out = plan.kept.operands[LpNormPlan::kOut].data;

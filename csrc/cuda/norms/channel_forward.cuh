@@ -14,8 +14,8 @@ __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(
     moments_kernel(const __grid_constant__ ColumnArgs args) {
   constexpr int kRows = tuning::moments_rows(kWidth);
   using Walk = ColumnWalk<Real, kWidth, kRows, 1, false>;
+  take_turn();
   Walk walk(args);
-  let_next_kernel_start();
   const ColumnOperand& x = args.inputs[0];
   Real origins[kWidth], pivots[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
   visit_vector_type<Real, kWidth>(x.dtype, [&](auto tag) {
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(
   Walk walk(args);
   Epilogue<TwoActivations<Real>, ColumnMaps<Walk>> epilogue = {
       {activations_of<Real>(args)}, {walk, args, walk.first_of(args.result)}};
-  await_previous_kernel();
+  take_turn();
   const Affines<Real, kWidth> affines(walk, args);
   walk.each_step([&] {
     typename Walk::Tile values;

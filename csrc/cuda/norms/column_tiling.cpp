@@ -148,7 +148,7 @@ void pack_operands(const ChannelNormPlan& plan, ChannelPass pass, ColumnArgs& ar
 
 cudaError_t launch_columns(const ChannelNormPlan& plan, ChannelPass pass,
                            const ColumnTiling& tiling, SumPair* partials, bool starts_early,
-                           cudaStream_t stream) {
+                           Stream stream) {
   ColumnArgs args = {tiling};
   number_parts(plan, tiling, args);
   pack_operands(plan, pass, args);
@@ -188,17 +188,18 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
 }
 
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
-                                const ColumnTiling& tiling, SumPair* partials, bool overlaps,
-                                cudaStream_t stream) {
+                                const ColumnTiling& tiling, SumPair* partials,
+                                Stream stream) {
   // A kernel that starts early reads its maps before it waits. So it may only follow the group
   // kernel, which writes none of them, and which has itself waited for the kernel before it.
   if (!is_summing(pass)) {
     const bool follows_groups = pass == ChannelPass::kNormalize || !plan.uses_running;
-    return launch_columns(plan, pass, tiling, nullptr, overlaps && follows_groups, stream);
+    return launch_columns(plan, pass, tiling, nullptr, follows_groups, stream);
   }
   uint32_t threads = kWarp;
   if (partials != nullptr) {
-    if (const cudaError_t status = launch_columns(plan, pass, tiling, partials, false, stream))
+    const bool waits_first = pass == ChannelPass::kStatistics;
+    if (const cudaError_t status = launch_columns(plan, pass, tiling, partials, waits_first, stream))
       return status;
     while (threads < tuning::kGroupThreads && 2 * threads < plan.group_size * tiling.parts)
       threads *= 2;
@@ -206,7 +207,7 @@ cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
   if (plan.groups() > INT32_MAX) return cudaErrorInvalidConfiguration;
   return launch(
       group_kernel_for(pass, plan.in_double), {plan, partials, tiling.parts},
-      {static_cast<uint32_t>(plan.groups()), threads, 0, 1, overlaps && partials != nullptr},
+      {static_cast<uint32_t>(plan.groups()), threads, 0, 1, partials != nullptr},
       stream);
 }
 

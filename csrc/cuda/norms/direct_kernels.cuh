@@ -4,6 +4,7 @@
 // and move them to the mean of all. So a large mean costs no digits, and there is only one barrier.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/cluster_exchange.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/sums.cuh"
@@ -84,6 +85,7 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads)
   const bool adds = is_live && args.residual.data != nullptr;
   const auto address_in = [&](const DirectMap& map) { return map.at(0, row) + 16 * vector; };
 
+  take_turn();
   Packet<16> x, residual;
   load_packet<16>(x, address_in(args.x), is_live);
   load_packet<16>(residual, address_in(args.residual), adds, kNegativeZeros<T>);
@@ -129,6 +131,7 @@ __global__ void __launch_bounds__(tuning::kDirectNormThreads, tuning::direct_gro
   Epilogue<OneActivation, TypedMaps<T, kItems, kWidth>> epilogue = {
       {args.activation, args.adds_last}};
 
+  take_turn();
   Packet<kBytes> x[kItems];
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {

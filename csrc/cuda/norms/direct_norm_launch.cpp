@@ -47,7 +47,7 @@ struct DirectPacker {
 
 }  // namespace
 
-std::optional<cudaError_t> launch_if_direct(const RowNormPlan& plan, cudaStream_t stream) {
+std::optional<cudaError_t> launch_if_direct(const RowNormPlan& plan, Stream stream) {
   DirectPacker packer = {plan.x.dtype, 16 / size_of(plan.x.dtype), 1, plan.rows};
   DirectRowArgs args = {packer.map(plan.x), packer.map(plan.residual), packer.map(plan.sum),
                         packer.map(plan.out),
@@ -65,11 +65,11 @@ std::optional<cudaError_t> launch_if_direct(const RowNormPlan& plan, cudaStream_
   args.eps = plan.eps, args.subtracts_mean = plan.subtracts_mean;
   const uint32_t blocks = ceil_div(plan.rows, args.block_rows);
   return launch(direct_row_kernel_for(packer.dtype, packer.parameter_dtype), args,
-                {blocks, args.block_rows * args.row_threads, 0}, stream);
+                LaunchShape{blocks, args.block_rows * args.row_threads, 0}.early(), stream);
 }
 
 std::optional<cudaError_t> launch_if_direct(const ChannelNormPlan& plan, int most_cluster_blocks,
-                                            cudaStream_t stream) {
+                                            Stream stream) {
   constexpr int kThreads = tuning::kDirectNormThreads;
   DirectPacker packer = {plan.x.dtype, 16 / size_of(plan.x.dtype), plan.samples, plan.pixels};
   while (plan.group_size % packer.width != 0) packer.width /= 2;
@@ -96,7 +96,7 @@ std::optional<cudaError_t> launch_if_direct(const ChannelNormPlan& plan, int mos
   args.inverse_deviations = static_cast<float*>(plan.inverse_deviations);
   const uint32_t threads = round_up(ceil_div(across * down, blocks), kWarp);
   return launch(direct_group_kernel_for(packer.dtype, packer.parameter_dtype, packer.width), args,
-                {static_cast<uint32_t>(plan.groups() * blocks), threads, 0, args.cluster_blocks},
+                LaunchShape{static_cast<uint32_t>(plan.groups() * blocks), threads, 0, args.cluster_blocks}.early(),
                 stream);
 }
 

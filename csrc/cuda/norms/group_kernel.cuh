@@ -45,13 +45,11 @@ __global__ void __launch_bounds__(tuning::kGroupThreads)
   const int64_t channel = blockIdx.x * plan.group_size % plan.channels;
   const auto prefetch = [&](const VectorOperand& vector) {
     const int bytes = vector.dtype < DType::kFloat32 ? 2 : vector.dtype == DType::kFloat32 ? 4 : 8;
-    if (vector.data != nullptr)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(vector.data + channel * vector.stride * bytes));
+    if (vector.data != nullptr) prefetch_into_l2(vector.data + channel * vector.stride * bytes);
   };
   prefetch(plan.weight), prefetch(plan.bias), prefetch(plan.running_mean),
       prefetch(plan.running_var);
-  await_previous_kernel();
-  let_next_kernel_start();
+  take_turn();
   kIsBackward ? finisher.find_slopes() : finisher.find_affines();
 }
 

@@ -47,10 +47,9 @@ struct ColumnTiling {
 ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int multiprocessors);
 
 // If the plan has sums to take in this pass, `partials` has room for `tiling.parts` for each cell.
-// With `overlaps`, which needs sm_90, a kernel starts before the previous one has ended.
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
-                                const ColumnTiling& tiling, SumPair* partials, bool overlaps,
-                                cudaStream_t stream);
+                                const ColumnTiling& tiling, SumPair* partials,
+                                Stream stream);
 
 struct RowTiling {
   int width;
@@ -66,11 +65,11 @@ RowTiling tile_by_rows(const RowNormPlan& plan, int multiprocessors);
 // A plan with a `grad` is a backward pass. It fills `partials`, in the arithmetic's type, as
 // [tiling.blocks][plan.parameter_grads][plan.length].
 cudaError_t launch_row_norm(const RowNormPlan& plan, const RowTiling& tiling, void* partials,
-                            cudaStream_t stream);
+                            Stream stream);
 
 // These launch nothing, and return nothing, unless the plan is a forward pass that suits them.
-std::optional<cudaError_t> launch_if_direct(const RowNormPlan& plan, cudaStream_t stream);
+std::optional<cudaError_t> launch_if_direct(const RowNormPlan& plan, Stream stream);
 std::optional<cudaError_t> launch_if_direct(const ChannelNormPlan& plan, int most_cluster_blocks,
-                                            cudaStream_t stream);
+                                            Stream stream);
 
 }  // namespace ne::cuda

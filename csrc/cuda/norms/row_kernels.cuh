@@ -4,6 +4,7 @@
 // of the mean, and the variance, without the cancellation that a large mean would cause.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/norms/row_walk.cuh"
 #include "math/row_statistics.h"
 
@@ -30,6 +31,7 @@ template <class Real, int kWidth, bool kIsChunked, bool kSubtractsMean>
 __global__ void __launch_bounds__(tuning::kRowMaxThreads, kIsChunked ? 1 : tuning::kRowMinBlocks)
     row_norm_kernel(const __grid_constant__ RowArgs args) {
   using Walk = RowWalk<Real, kWidth, kIsChunked>;
+  take_turn();
   const RowNormPlan& plan = args.plan;
   Walk walk(args);
   typename Walk::Tile values = {};

@@ -59,7 +59,7 @@ RowTiling tile_by_rows(const RowNormPlan& plan, int multiprocessors) {
 }
 
 cudaError_t launch_row_norm(const RowNormPlan& plan, const RowTiling& tiling, void* partials,
-                            cudaStream_t stream) {
+                            Stream stream) {
   RowArgs args = {plan, 1.0 / plan.length, tiling, partials};
   for (RowOperand* operand : row_operands(args.plan)) {
     operand->row *= size_of(operand->dtype), operand->column *= size_of(operand->dtype);
@@ -67,7 +67,7 @@ cudaError_t launch_row_norm(const RowNormPlan& plan, const RowTiling& tiling, vo
   const uint32_t threads = tiling.lanes * tiling.teams;
   const uint32_t shared_bytes = partials ? threads * tiling.width * (plan.in_double ? 8 : 4) : 0;
   return launch(row_kernel_for(plan, tiling), args,
-                {static_cast<uint32_t>(tiling.blocks), threads, shared_bytes}, stream);
+                {static_cast<uint32_t>(tiling.blocks), threads, shared_bytes, 1, /*starts_early=*/plan.grad.data == nullptr}, stream);
 }
 
 }  // namespace ne::cuda

@@ -95,7 +95,7 @@ class RowWalk {
     const VectorRun run = vectors_of(operand, row_step());
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
-      if (i < live_) asm volatile("prefetch.global.L2 [%0];" ::"l"(run.first + i * run.step));
+      if (i < live_) prefetch_into_l2(run.first + i * run.step);
     }
   }
 

@@ -1,6 +1,7 @@
 // Max and average pooling over windows, and the mean of whole maps.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/cluster_sum.cuh"
 #include "cuda/common/packet.cuh"
 #include "cuda/common/scalar_lanes.cuh"
@@ -41,6 +42,7 @@ __global__ void __launch_bounds__(tuning::kElementwiseThreads)
   const WindowSpan rows(row, plan.down, plan.counts_padding);
   const WindowSpan columns(column, plan.across, plan.counts_padding);
 
+  take_turn();
   float results[kWidth];
   for (float& result : results) result = kIsMax ? -INFINITY : 0;
 #pragma unroll 1
@@ -88,6 +90,7 @@ __global__ void __launch_bounds__(tuning::map_mean::kThreads)
                  pixels = vector < plan.vectors ? plan.pixels : 0;
   const char* const top = plan.x.at(sample, 0) + 16 * vector;
 
+  take_turn();
   float sums[kWidth] = {};
 #pragma unroll 1
   for (uint32_t row = (block * kThreads + threadIdx.x) >> shift; row < pixels;

@@ -29,9 +29,9 @@ Kernel<WindowPoolArgs> window_pool_kernel_for(DType dtype, bool is_max);
 Kernel<MapMeanArgs> map_mean_kernel_for(DType dtype);
 
 // Each tensor must have fewer than 2^31 elements.
-cudaError_t launch_window_pool(const WindowPoolPlan& plan, cudaStream_t stream);
+cudaError_t launch_window_pool(const WindowPoolPlan& plan, Stream stream);
 // Launches nothing, and returns nothing, if too few blocks would have to read large maps.
 std::optional<cudaError_t> launch_map_mean(const MapMeanPlan& plan, int multiprocessors,
-                                           int most_cluster_blocks, cudaStream_t stream);
+                                           int most_cluster_blocks, Stream stream);
 
 }  // namespace ne::cuda

@@ -6,17 +6,17 @@
 
 namespace ne::cuda {
 
-cudaError_t launch_window_pool(const WindowPoolPlan& plan, cudaStream_t stream) {
+cudaError_t launch_window_pool(const WindowPoolPlan& plan, Stream stream) {
   const uint32_t threads = plan.samples * plan.down.out_size * plan.across.out_size * plan.vectors;
   const uint32_t blocks = ceil_div(threads, tuning::kElementwiseThreads);
   return launch(window_pool_kernel_for(plan.dtype, plan.is_max),
                 {plan, threads, Divider::by(plan.vectors), Divider::by(plan.across.out_size),
                  Divider::by(plan.down.out_size)},
-                {blocks, tuning::kElementwiseThreads, 0}, stream);
+                LaunchShape{blocks, tuning::kElementwiseThreads, 0}.early(), stream);
 }
 
 std::optional<cudaError_t> launch_map_mean(const MapMeanPlan& plan, int multiprocessors,
-                                           int most_cluster_blocks, cudaStream_t stream) {
+                                           int most_cluster_blocks, Stream stream) {
   using namespace tuning::map_mean;
   const uint32_t pixels = plan.pixels;
   uint32_t across = 1, cluster = 1;
@@ -36,7 +36,7 @@ std::optional<cudaError_t> launch_map_mean(const MapMeanPlan& plan, int multipro
   const uint32_t strips = ceil_div(plan.vectors, across);
   return launch(map_mean_kernel_for(plan.dtype),
                 {plan, across, strips, cluster, Divider::by(strips), 1.0f / pixels},
-                {static_cast<uint32_t>(blocks()), kThreads, 0, cluster}, stream);
+                LaunchShape{static_cast<uint32_t>(blocks()), kThreads, 0, cluster}.early(), stream);
 }
 
 }  // namespace ne::cuda

@@ -108,7 +108,7 @@ class Replayed:
         version = self._program.current(inputs)
         sizes = tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in leaves])
         numbers = [inputs[i].item() for i in signature.host_numbers]
-        addresses = native.fingerprint(weights), version
+        addresses = native.fingerprint(weights), self._program.revision
         function = partial(self._run, version, inputs)
         request = Request(function, leaves, weights, addresses, key_of(sizes, numbers))
         if isinstance(replays, InferenceReplays):

@@ -15,7 +15,7 @@ def work_in(graph: fx.Graph) -> Counter[str]:
     for node in filter(floats, filter(launches, graph.nodes)):
         size = shape_of(node).numel() * dtype_of(node).itemsize
         if (
-            name_of(node) in ("conv2d", "packed_conv2d", "cudnn_epilogue")
+            name_of(node) in ("conv2d", "packed_conv2d", "cudnn_epilogue", "convolution")
             and len(shape_of(node)) == 4
         ):
             work["channels_last" if is_like_channels_last(layout_of(node)) else "NCHW"] += size

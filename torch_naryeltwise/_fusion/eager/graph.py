@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -118,10 +117,10 @@ class FusedGraph:
         ):
             return None
         weights = self._weights
-        version = self._program.current(chain(call.leaves, weights))
+        version = self._program.current(call.leaves, weights)
         numbers: list[Any] = [x for x in call.leaves if type(x) is float]
         numbers += [x.tolist() for x in self._host_weights]
-        addresses = self.snapshot.fingerprint, version
+        addresses = self.snapshot.fingerprint, self._program.revision
         key = key_of(call.sizes, numbers)
         return Request(
             lambda _, *leaves: version.run(*leaves, *weights),

@@ -23,6 +23,7 @@ class Target:
     records_gradients: bool
     may_stop: bool  # Other code takes over a call that the graph does not cover.
     has_unseen_readers: bool  # The model goes on with the graph's results.
+    growth: float = 1  # about how many times as large as the example the calls are
 
     @staticmethod
     def of(graph: fx.Graph, records_gradients: bool, **ending: bool) -> "Target":

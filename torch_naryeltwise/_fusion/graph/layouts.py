@@ -27,6 +27,23 @@ class Step(NamedTuple):
     widths: tuple[int, ...]  # the channels that each input must have, if that matters
 
 
+class Geometry(NamedTuple):
+    """The last arguments of a 2-D convolution."""
+
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+
+    def result_sizes(self, x: Sequence[int], weight: Sequence[int]) -> tuple[int, ...] | None:
+        """None if the input does not fit the weight, or is empty."""
+        (batch, channels, *sides), (filters, group_width, *window) = x, weight
+        reach = [self.dilation[d] * (window[d] - 1) + 1 for d in (0, 1)]
+        places = [(sides[d] + 2 * self.padding[d] - reach[d]) // self.stride[d] + 1 for d in (0, 1)]
+        fits = channels == group_width * self.groups and min(*x, *places) > 0
+        return (batch, filters, *places) if fits else None
+
+
 def follow(steps: Sequence[Step], operands: Sequence[Layout]) -> Layout:
     values = list(operands)
     for rule, references, in_place, widths in steps:

@@ -211,6 +211,8 @@ _FUNCTIONAL: dict[object, Reader] = {
     spelled_calls.add_stacked: lambda left, right, is_contiguous:
         Op("add", (left, right), {"alpha": 1}, layout_rule="contiguous_" * is_contiguous + "stack"),
     spelled_calls.add_to_first_channels: lambda wide, narrow, _: Op("shortcut", (wide, narrow)),
+    spelled_calls.linear_to_channels: lambda x, weight, bias:
+        Op("linear", (x,), {"weight": weight, "bias": bias}, layout_rule="linear_to_channels"),
     spelled_calls.frozen_batch_norm: lambda x, vectors, eps, _:
         replace(_batch_norm(x, *vectors, eps=eps), layout_rule="elementwise"),  # type: ignore[type-var]
     spelled_calls.layer_norm_along: lambda x, dim, weight, bias, eps, _:

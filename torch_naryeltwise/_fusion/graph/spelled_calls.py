@@ -22,6 +22,10 @@ def add_stacked(left: Tensor, right: Tensor, is_contiguous: bool) -> Tensor:
     return (left + right).contiguous() if is_contiguous else left + right
 
 
+def linear_to_channels(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias).permute(0, 3, 1, 2)
+
+
 def frozen_batch_norm(
     x: Tensor, vectors: tuple[Tensor, ...], eps: float, dtype: torch.dtype
 ) -> Tensor:

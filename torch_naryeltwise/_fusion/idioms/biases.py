@@ -12,11 +12,13 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from ..graph.aliasing import readers
-from ..graph.analysis import Target
+from ..graph.analysis import Analysis, Target
+from ..graph.layers import layer_of
 from ..graph.layouts import has_bias_in_kernel, is_contiguous
-from ..graph.nodes import add_call, set_argument, sole_user
+from ..graph.nodes import add_call, condense, set_argument, sole_user
 from ..graph.notes import dtype_of, facts_of, floats, is_steady, layout_of, notes, shape_of
-from ..graph.op_table import ROW_NORMS, name_of, read
+from ..graph.op_table import ROW_NORMS, name_of, op_of, read
+from ..graph.spelled_calls import linear_to_channels
 
 
 def split_biases(graph: fx.Graph, target: Target) -> None:
@@ -30,7 +32,7 @@ def split_biases(graph: fx.Graph, target: Target) -> None:
                 _shares_backward_pass(layer, bias) or _slows_the_product(layer, bias)
             ):
                 _split(layer, layer, bias, 0)
-        elif is_steady(bias) and is_on_gpu and (pixels := _pixels_of_a_norm(layer, weight)):
+        elif is_steady(bias) and is_on_gpu and (pixels := _pixels_of_a_norm(layer, weight, target)):
             _split(layer, pixels, bias, 0)
         elif is_steady(bias) or (
             is_on_gpu and not has_bias_in_kernel(shape_of(weight), layout_of(layer))
@@ -39,13 +41,40 @@ def split_biases(graph: fx.Graph, target: Target) -> None:
             _split(layer, layer, bias, len(shape_of(weight)) - 2)
 
 
-def _pixels_of_a_norm(conv: fx.Node, weight: fx.Node) -> fx.Node | None:
+def split_biases_of_own_layers(analysis: Analysis) -> bool:
+    """A linear layer that this package's kernel will run takes in the chain behind it, even
+    through the permutation that ends a ConvNeXt block. Says whether the graph has new nodes."""
+    nodes = [x for x in analysis.graph.nodes if read(x, "linear")]
+    nodes = [x for x in nodes if _runs_on_own_kernel(x, analysis.target, _is_taken_by(sole_user(x)))]
+    for node in nodes:
+        op, user, dims_behind = op_of(node), sole_user(node), 0
+        if user and _permutes(user, [0, 3, 1, 2]) and _is_taken_by(user):
+            if analysis.aliasing.can_postpone(node.all_input_nodes, node, user):
+                condense([node, user], linear_to_channels, *op.operands, *op.options.values())
+                node, dims_behind = user, 2
+        bias = op.options["bias"]
+        if is_steady(bias) and floats(bias) and shape_of(bias) == shape_of(op.options["weight"])[:1]:
+            _split(node, node, bias, dims_behind)
+    return bool(nodes)
+
+
+def _runs_on_own_kernel(node: fx.Node, target: Target, saves_a_pass: bool) -> bool:
+    layer = layer_of(node, target)
+    is_covered = layer is not None and layer.writes_vectors()
+    return bool(layer and is_covered and layer.is_faster(target, layer.filters * saves_a_pass))
+
+
+def _permutes(node: fx.Node, order: list[int]) -> bool:
+    return name_of(node) == "permute" and not node.kwargs and tree_leaves(node.args[1:]) == order
+
+
+def _pixels_of_a_norm(conv: fx.Node, weight: fx.Node, target: Target) -> fx.Node | None:
     """The call that moves the channels to the end for a layer norm, as in ConvNeXt."""
     permuted, *others = [*readers(conv), None]
-    if permuted is None or others != [None] or name_of(permuted) != "permute" or permuted.kwargs:
+    if permuted is None or others != [None] or _runs_on_own_kernel(conv, target, False):
         return None
     # A 3-D convolution of one sample has four dimensions too.
-    has_rows = len(shape_of(weight)) == 4 and tree_leaves(permuted.args[1:]) == [0, 2, 3, 1]
+    has_rows = len(shape_of(weight)) == 4 and _permutes(permuted, [0, 2, 3, 1])
     is_normalized = read(sole_user(permuted), *ROW_NORMS) and is_contiguous(layout_of(permuted))
     return permuted if has_rows and is_normalized else None
 

@@ -61,7 +61,8 @@ def _can_write(plan: Plan, part: fx.Node, cat: fx.Node) -> bool:
         fusion is not None
         and fusion.producer.writes_strided
         and fusion.destination is Memory.FRESH
-        and fusion.natural_type() == fusion.dtype == dtype_of(cat)
+        and fusion.natural_type() in (None, fusion.dtype)
+        and fusion.dtype == dtype_of(cat)
     )
 
 
@@ -133,7 +134,9 @@ class _Cats:
         if _splits_channels(user):  # Its pieces are slices in the model too.
             users = (x for piece in tensor_users(user) for x in tensor_users(piece))
             return all(self._reads_slices(x) or _makes_dense(x) for x in users)
-        fusion = None if read(user, "conv") else self.plan.fusion_with(user)
+        fusion = self.plan.fusion_with(user)
+        if fusion and user in fusion.producer.maps:  # The call stays PyTorch's.
+            return False
         return bool(read(user, "cat") or (fusion and fusion.producer.reads_strided))
 
     def share_if_faster(self, whole: fx.Node) -> None:

@@ -14,9 +14,10 @@ from torch import fx
 
 from ..graph.aliasing import Aliasing, allocates, writes
 from ..graph.analysis import Target
+from ..graph.layers import has_tensor_cores_for
 from ..graph.layouts import Layout, broadcast, dense, is_like_channels_last, same_order
 from ..graph.nodes import add_call, add_check, first_after_inputs
-from ..graph.notes import HALF_TYPES, dtype_of, facts_of, floats, layout_of, notes, shape_of
+from ..graph.notes import dtype_of, facts_of, floats, layout_of, notes, shape_of
 from ..graph.op_table import CONVERSIONS, name_of, read
 from ..graph.orders import (
     CHANNELS_LAST,
@@ -57,11 +58,6 @@ def choose_channels_last(graph: fx.Graph, target: Target) -> None:
 def _is_clearly_nchw(x: fx.Node) -> bool:
     is_map = len(shape_of(x)) == 4 and not notes(x).is_weight
     return has_clear_order(layout_of(x)) if is_map else not is_like_channels_last(layout_of(x))
-
-
-def has_tensor_cores_for(dtype: torch.dtype) -> bool:
-    cudnn: Any = torch.backends.cudnn
-    return dtype in HALF_TYPES or (dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32")
 
 
 def _would_gain(node: fx.Node, target: Target) -> bool:

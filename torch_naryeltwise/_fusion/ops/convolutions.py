@@ -1,5 +1,5 @@
-"""A convolution takes the sum that reads it as its epilogue. It runs on the first engine that
-accepts it, with that epilogue and its destination."""
+"""A convolution that `layers.py` has left to PyTorch takes the sum that reads it as its epilogue.
+It runs on the first engine that accepts it, with that epilogue and its destination."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ def attach_convolutions(plan: Plan) -> None:
             may_fold = plan.sensitivity.may_rewrite(fusion.nodes[-1])
             engines = (*[cudnn.lower] * may_fold, _with_its_own_bias, lower_epilogue)
             # Its map is its own result, with which the epilogue starts.
-            producer = Producer("convolution", (conv,), engines=engines, **STRIDED)
+            producer = Producer("PyTorch's convolution", (conv,), engines=engines, **STRIDED)
             nodes = plan.in_order((conv, *fusion.nodes))
             plan.keep(replace(fusion, nodes=nodes, producer=producer, epilogue=epilogue))
 
@@ -39,6 +39,7 @@ def _can_join(plan: Plan, node: fx.Node, fusion: Fusion) -> bool:
     op, last = read(node, "conv"), fusion.nodes[-1]
     return (
         op is not None
+        and plan.fusion_with(node) is None
         and all(map(floats, (*op.operands, op.options["weight"])))
         and sole_user(node) in fusion.nodes
         and shape_of(node) == shape_of(last)

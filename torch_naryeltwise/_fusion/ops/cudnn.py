@@ -15,10 +15,11 @@ from torch import fx
 from ..._activations import Activation
 from ..._extension import native
 from ..graph.derivation import Fold
-from ..graph.layouts import is_like_channels_last, is_standard
+from ..graph.layers import geometry_of
+from ..graph.layouts import Geometry, is_like_channels_last, is_standard
 from ..graph.nodes import set_argument, sole_user
 from ..graph.notes import device_of, dtype_of, is_steady, layout_of, notes, shape_of
-from ..graph.op_table import op_of, pair, read
+from ..graph.op_table import op_of, read
 from ..graph.vectors import Vector, as_vector, vector_of
 from .algebra import Term
 from .cudnn_site import CudnnSite, notices_new_engines
@@ -37,14 +38,13 @@ def lower(fusion: Fusion, lowering: Lowering) -> Call | None:
     # A residual's own scale and bias must be those of a second convolution, as in a projection.
     terms = [epilogue.term] + [residual] * bool(residual and residual != Term(residual.x))
     if not (
-        (epilogue.term.activation, epilogue.sum_activation) == (None, Activation("relu"))
+        could_finish(epilogue)
         and {(shape_of(x), dtype_of(x)) for x in fusion.maps()} == {(shape_of(conv), fusion.dtype)}
         and fusion.dtype != torch.double
         and not isinstance(fusion.destination, BufferPart)
         and lowering.target.is_on_gpu(conv)
         and all(_can_fold(term, lowering) for term in terms)
         and _STEPS_OF_THE_CHECKS + sum(x.steps() for x in terms) <= native.MOST_DERIVATION_STEPS
-        and (geometry := _fast_geometry(conv, has_residual=bool(residual)))
         and notices_new_engines(device_of(conv).type)
     ):
         return None
@@ -53,18 +53,24 @@ def lower(fusion: Fusion, lowering: Lowering) -> Call | None:
     plain = Epilogue(biased, residual and Term(residual.x), epilogue.sum_activation)
     rest: Any = lower_epilogue(replace(fusion, epilogue=plain, is_faster=True), lowering)
     arguments = *op_of(conv).operands, weight, *rest.arguments[1:]
-    site = CudnnSite(geometry, rest.function, fusion.dtype)
+    site = CudnnSite(geometry_of(op_of(conv)), rest.function, fusion.dtype)
     return Call("cuDNN's epilogue", site, arguments, fusion.nodes)
 
 
-def _fast_geometry(conv: fx.Node, has_residual: bool) -> tuple[Any, ...] | None:
-    weight, _, *sizes, groups = op_of(conv).options.values()
-    (width, group_width, *_), pairs = shape_of(weight), [pair(x) for x in sizes]
+def could_finish(epilogue: Epilogue) -> bool:
+    conv: Any = epilogue.term.x
+    has_relu = (epilogue.term.activation, epilogue.sum_activation) == (None, Activation("relu"))
+    return bool(has_relu and read(conv, "conv") and _fast_geometry(conv, bool(epilogue.residual)))
+
+
+def _fast_geometry(conv: fx.Node, has_residual: bool) -> Geometry | None:
+    geometry = geometry_of(op_of(conv))
+    if geometry is None or not is_like_channels_last(layout_of(conv)):
+        return None
+    (width, group_width, *_), groups = shape_of(op_of(conv).options["weight"]), geometry.groups
     has_vectors = group_width % (_VECTOR if groups == 1 else _NARROWEST_GROUP) == 0
     reads_image = (group_width, groups, has_residual) == (_IMAGE_CHANNELS, 1, False)
-    is_fast = (has_vectors or reads_image) and width % _VECTOR == 0
-    is_fixed = all(pairs) and type(groups) is int and is_like_channels_last(layout_of(conv))
-    return (*pairs, groups) if is_fast and is_fixed else None
+    return geometry if (has_vectors or reads_image) and width % _VECTOR == 0 else None
 
 
 def _can_fold(term: Any, lowering: Lowering) -> bool:

@@ -4,6 +4,7 @@ Some of cuDNN's engines turn NaN into 0, and nothing says which one it will choo
 problem is tried once on NaN and infinity, and goes to this package's own kernel if that fails.
 """
 
+import math
 import threading
 from collections.abc import Hashable
 from functools import cache
@@ -53,7 +54,6 @@ class CudnnSite:
     __name__ = "cudnn_epilogue"
 
     def __init__(self, geometry: Any, rest: Any, dtype: torch.dtype) -> None:
-        """The geometry is the stride, the padding, the dilation and the groups."""
         self._geometry, self._dtype, self._rest = geometry, dtype, rest
         self._verdicts = _Verdicts()
 
@@ -98,15 +98,12 @@ class CudnnSite:
 
     def _result_layout(self, x: Layout, weight: Layout, *residual: Layout) -> Layout | None:
         """None unless cuDNN's result would have the sizes and the strides of the model's."""
-        (batch, channels, *sides), (width, group_width, *kernel) = x[0], weight[0]
-        stride, padding, dilation, groups = self._geometry
-        room = [sides[d] + 2 * padding[d] - dilation[d] * (kernel[d] - 1) - 1 for d in (0, 1)]
-        places = [room[d] // stride[d] + 1 for d in (0, 1)]
-        result = dense(torch.Size((batch, width, *places)), True)
+        sizes = self._geometry.result_sizes(x[0], weight[0])
+        if sizes is None:
+            return None
+        result = dense(sizes, True)
         is_plain = (
-            channels == group_width * groups
-            and min(*x[0], *places) > 0
-            and max(torch.Size(sizes).numel() for sizes, _ in (x, result)) < 2**31
+            max(math.prod(sizes), math.prod(x[0])) < 2**31
             and any(map(is_like_channels_last, (x, weight)))
             and residual in ((), (result,))
         )
@@ -116,7 +113,12 @@ class CudnnSite:
         x, weight, bias = map(torch.zeros_like, (*operands[:2], operands[-1]))
         bias += 1
         bias[0], bias[1], bias[2] = torch.nan, torch.inf, -torch.inf
-        residual = x.new_empty_strided(*result)
+        # NaN equals nothing, so 2 stands in for it on both sides, and 3 for infinity.
+        expected = bias.relu().nan_to_num(2, 3).view(-1, 1, 1)
+        # Some engines for narrow groups multiply the neighbouring groups by zeros too.
+        groups, residual = self._geometry.groups, x.new_empty_strided(*result)
+        clean = len(bias) - len(bias) // groups if groups > 1 else len(bias)
+        x[:, -1] = torch.nan if groups > 1 else 0
         try:
             if len(operands) > 3:
                 found = [self._convolve(x, weight, residual.zero_(), bias)]
@@ -127,7 +129,7 @@ class CudnnSite:
         except RuntimeError as error:  # cuDNN has no engine for it.
             raise_if_interruption(error)
             return False
-        # NaN equals nothing, so 2 stands in for it on both sides, and 3 for infinity.
-        expected = bias.relu().nan_to_num(2, 3).view(-1, 1, 1)
         lie_right = all((y.shape, y.stride()) == result for y in found)
-        return lie_right and all(y.nan_to_num_(2, 3).eq_(expected).all() for y in found)
+        return lie_right and all(
+            y.nan_to_num_(2, 3).eq_(expected)[:, :clean].all() for y in found
+        )

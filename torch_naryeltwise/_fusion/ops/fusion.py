@@ -57,14 +57,17 @@ class Producer:
     writes_strided: bool = False
     may_overwrite: bool = False  # its first map
     writes_any_type: bool = False
-    layout_rule: Rule | None = None  # of the first call, if the op table cannot tell it
+    layout_rule: Rule | None = None  # of its own call, if the op table cannot tell it
     keeps_own_layout: bool = False  # It needs no other, or no reader can tell.
 
 
-class Upsampling(NamedTuple):
-    """A prologue. The node is one of the maps, and is read from its source."""
+class Deferred(NamedTuple):
+    """A prologue, such as an upsampling. The node is one of the maps, but the producer gets
+    `function(*arguments)` for it, which has its sizes and strides and is read from its source."""
 
     node: fx.Node
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
 
 
 class Addition(NamedTuple):
@@ -114,7 +117,7 @@ class BufferPart(NamedTuple):
 class Fusion:
     nodes: tuple[fx.Node, ...]  # the calls that it stands for, in the graph's order
     producer: Producer
-    prologue: Upsampling | Addition | None = None
+    prologue: Deferred | Addition | None = None
     epilogue: Epilogue | None = None
     destination: Memory | BufferPart = Memory.FRESH
     dtype: torch.dtype = torch.float32  # of the result; the plan sets it
@@ -141,6 +144,7 @@ class Fusion:
         maps, steps = self.maps(), []
         calls = [node for node in self.nodes if node not in maps]
         indices = {node: i for i, node in enumerate([*maps, *calls])}
+        own_call = self.epilogue.term.x if self.epilogue else calls[0] if calls else None
         for node, op in zip(calls, map(op_of, calls), strict=True):
             tensors = [x for x in op.operands if isinstance(x, fx.Node)]
             inputs = [indices[x] if x in indices else layout_of(x) for x in tensors]
@@ -148,7 +152,7 @@ class Fusion:
                 inputs += [((), ())] * (len(op.operands) - len(tensors))
             has_fixed_widths = op.kind in ("batch_norm", "shortcut")
             widths = tuple(shape_of(x)[1] for x in tensors) if has_fixed_widths else ()
-            own_rule = self.producer.layout_rule if node is calls[0] else None
+            own_rule = self.producer.layout_rule if node is own_call else None
             rule = own_rule or RULES.get(op.layout_rule or op.kind, broadcast)
             steps.append(Step(rule, tuple(inputs), op.in_place, widths))
         return steps

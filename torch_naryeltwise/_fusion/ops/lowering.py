@@ -11,15 +11,14 @@ from ..graph.aliasing import readers
 from ..graph.derivation import Derivation
 from ..graph.nodes import calls_of, erase
 from ..graph.notes import Notes, dtype_of, facts_of, floats, is_steady, notes
-from ..graph.op_table import CHANNEL_NORMS, ROW_NORMS, name_of, op_of, read
+from ..graph.op_table import CHANNEL_NORMS, ROW_NORMS, name_of, read
 from ..graph.vectors import vector_of
 from ..report import Report
-from .fusion import Addition, Call, Fusion, Lowering, Memory, Upsampling
+from .fusion import Addition, Call, Deferred, Fusion, Lowering, Memory
 from .onednn import pack_weights
 from .plan import Plan
 from .site import call_of_site
 from .turned_weights import turn_weights
-from .upsampled import upsample_in_reader
 
 _NORMS = (*CHANNEL_NORMS, *ROW_NORMS, "layer_norm_along")
 _LENGTHS = ("normalize", "unit_length")
@@ -106,9 +105,8 @@ def _install(fusion: Fusion, call: Call) -> None:
     graph, prologue, arguments = last.graph, fusion.prologue, call.arguments
     facts = facts_of(last)._replace(dtype=fusion.dtype)
     with graph.inserting_before(last):
-        if isinstance(prologue, Upsampling):
-            op = op_of(prologue.node)
-            source = graph.call_function(upsample_in_reader, (*op.operands, *op.options["sizes"]))
+        if isinstance(prologue, Deferred):
+            source = graph.call_function(prologue.function, prologue.arguments)
             arguments = tuple(source if x is prologue.node else x for x in arguments)
         site = last
         if isinstance(prologue, Addition):

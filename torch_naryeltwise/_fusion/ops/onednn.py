@@ -6,6 +6,7 @@ takes a checksum of the weight. That reads it once, where packing reads it and w
 
 import math
 import weakref
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor, fx
 
 from ..._extension import native
 from ..graph.analysis import Target
-from ..graph.layouts import dense, in_layout, is_like_channels_last, is_standard
+from ..graph.layers import geometry_of
+from ..graph.layouts import Geometry, dense, in_layout, is_like_channels_last, is_standard
 from ..graph.notes import device_of, dtype_of, floats, is_steady, layout_of, shape_of
-from ..graph.op_table import pair, read
+from ..graph.op_table import read
 
 # Below this many multiplications, calling oneDNN takes longer than PyTorch's own loop.
 _LEAST_WORK = 2**18
@@ -28,16 +30,15 @@ _PACKED: weakref.WeakKeyDictionary[Any, dict[Any, tuple[int, Tensor]]] = weakref
 _mkldnn = torch.ops.mkldnn
 
 
-def geometry_to_pack(node: fx.Node, target: Target) -> tuple[Any, ...] | None:
-    """The stride, the padding, the dilation and the groups, if it would gain in channels_last."""
+def geometry_to_pack(node: fx.Node, target: Target) -> Geometry | None:
+    """If the convolution would gain in channels_last."""
     op = read(node, "conv")
     if op is None or "groups" not in op.options or target.records_gradients:
         return None
-    weight, bias, *sizes, groups = op.options.values()
+    weight, bias, *_ = op.options.values()
     tensors = [node, *op.operands, weight, *filter(None, [bias])]
     if not all(floats(x) and dtype_of(x) == torch.float32 for x in tensors):
         return None
-    pairs = [pair(x) for x in sizes]
     gains = (
         native.cpu_instruction_set() != "DEFAULT"
         and torch.backends.mkldnn.is_available()
@@ -50,7 +51,7 @@ def geometry_to_pack(node: fx.Node, target: Target) -> tuple[Any, ...] | None:
         and is_steady(weight)
         and is_standard(layout_of(weight))
     )
-    return (*pairs, groups) if gains and all(pairs) and type(groups) is int else None
+    return geometry_of(op) if gains else None
 
 
 def would_copy_a_large_weight(node: fx.Node, target: Target) -> bool:
@@ -67,36 +68,29 @@ def pack_weights(graph: fx.Graph, target: Target) -> None:
         op, geometry = read(node, "conv"), geometry_to_pack(node, target)
         is_large = op and geometry and shape_of(op.options["weight"]).numel() >= _FEWEST_WEIGHTS
         if op and is_large and is_like_channels_last(layout_of(node)):
-            arguments = *op.operands, op.options["weight"], op.options["bias"], geometry
+            arguments = *op.operands, op.options["weight"], op.options["bias"]
             node.op, node.target, node.args, node.kwargs = (
                 "call_function",
-                packed_conv2d,
+                update_wrapper(partial(packed_conv2d, geometry), packed_conv2d),
                 arguments,
                 {},
             )
 
 
-def packed_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]) -> Any:
+def packed_conv2d(geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     stride, padding, dilation, groups = geometry
     is_turned = any(is_like_channels_last((y.shape, y.stride())) for y in (x, weight))
     # A counter of operations must see the convolution, and PyTorch has the message for a misfit.
     is_watched = torch._C._len_torch_dispatch_stack() or not torch._C._get_mkldnn_enabled()
-    if is_watched or not (is_turned and _fits(x, weight, geometry)):
+    sizes = geometry.result_sizes(x.shape, weight.shape)
+    # For a single row or column, PyTorch's strides depend on its back end.
+    if is_watched or not (is_turned and sizes and min(sizes[2:]) > 1):
         return F.conv2d(x, weight, bias, *geometry)
     settings = padding, stride, dilation, groups
     packed = _packed(weight, settings, x.shape)
     bias = None if bias is None else bias.contiguous()
     result = _mkldnn._convolution_pointwise.default(x, packed, bias, *settings, "none", [], "")
     return in_layout(result, dense(result.shape, True))
-
-
-def _fits(x: Tensor, weight: Tensor, geometry: tuple[Any, ...]) -> bool:
-    """Whether the result has several pixels. Otherwise PyTorch's strides depend on its back end."""
-    (batch, channels, *sides), (_, group_width, *window) = x.shape, weight.shape
-    stride, padding, dilation, groups = geometry
-    room = [sides[d] + 2 * padding[d] - dilation[d] * (window[d] - 1) - 1 for d in (0, 1)]
-    has_pixels = room[0] >= stride[0] and room[1] >= stride[1]
-    return has_pixels and min(batch, *sides) > 0 and channels == group_width * groups
 
 
 def _packed(weight: Tensor, settings: tuple[Any, ...], sizes: torch.Size) -> Tensor:

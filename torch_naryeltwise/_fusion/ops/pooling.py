@@ -1,16 +1,16 @@
 """Pooling and the mean of whole maps go to this package's kernels, in channels_last on CUDA."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from ..graph.guards import require
-from ..graph.layouts import Layout, Rule, dense, is_like_channels_last
+from ..graph.layouts import Layout, dense, is_like_channels_last
 from ..graph.notes import shape_of
-from ..graph.op_table import Op, averages_whole_maps, pair
+from ..graph.op_table import Op, averages_whole_maps, op_of, pair
 from .fusion import Fusion, Producer
 from .plan import Plan
 from .sum_sites import STRIDED
@@ -30,9 +30,8 @@ def fuse_pooling(plan: Plan) -> None:
 
 def _producer(node: fx.Node, op: Op) -> Producer | None:
     if averages_whole_maps(node):
-        # A pooling to one pixel keeps the memory format, and `mean` does not.
-        rule = partial(_layout_of_means, len(shape_of(node)), op.kind != "mean")
-        return Producer("pooling", op.operands, partial(_compute_means, rule), layout_rule=rule)
+        form = MeansForm.of(node)
+        return Producer("pooling", op.operands, form.compute, layout_rule=form.layout)
     if "kernel_size" not in op.options:
         return None
     size, stride, padding, *flags = op.options.values()
@@ -74,12 +73,19 @@ class _Window(NamedTuple):
         return out
 
 
-@lru_cache(1024)
-def _layout_of_means(rank: int, keeps_format: bool, x: Layout) -> Layout:
-    require(0 not in x[0], "a mean's input is empty")
-    return dense((*x[0][:2], 1, 1)[:rank], keeps_format and is_like_channels_last(x))
+class MeansForm(NamedTuple):
+    rank: int
+    keeps_format: bool  # A pooling to one pixel keeps the memory format, and `mean` does not.
 
+    @staticmethod
+    def of(node: fx.Node) -> "MeansForm":
+        return MeansForm(len(shape_of(node)), op_of(node).kind != "mean")
 
-def _compute_means(rule: Rule, operands: Sequence[Tensor], out: None) -> Any:
-    (x,) = operands
-    return _private_ops._mean_of_maps.default(x).as_strided(*rule((x.shape, x.stride())))
+    @lru_cache(1024)  # noqa: B019
+    def layout(self, x: Layout) -> Layout:
+        require(0 not in x[0], "a mean's input is empty")
+        return dense((*x[0][:2], 1, 1)[: self.rank], self.keeps_format and is_like_channels_last(x))
+
+    def compute(self, operands: Sequence[Tensor], out: None) -> Any:
+        (x,) = operands
+        return _private_ops._mean_of_maps.default(x).as_strided(*self.layout((x.shape, x.stride())))

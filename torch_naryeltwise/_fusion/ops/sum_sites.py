@@ -15,7 +15,7 @@ from ..graph.nodes import calls_of
 from ..graph.notes import device_of, dtype_of, records_gradients, shape_of
 from ..graph.vectors import Vector, as_vector
 from .algebra import Sum, Term
-from .fusion import Call, Compute, Fusion, Lowering, Memory, Producer, Upsampling
+from .fusion import Call, Compute, Deferred, Fusion, Lowering, Memory, Producer
 from .plan import Plan
 from .site import call_of_site
 from .upsampled import reading_upsampled
@@ -43,10 +43,10 @@ def add_sum(plan: Plan, total: Sum) -> None:
     # Behind a ReLU the op saves its result. Any other activation's input is computed again.
     needs_sum = total.activation is not None and total.activation.name != "relu"
     recomputed = Sum(tuple(term for term in total.terms if needs_sum or term.activation))
-    plan.add(Fusion(total.nodes, _producer_of(total), is_faster=is_faster), recomputed.operands())
+    plan.add(Fusion(total.nodes, producer_of(total), is_faster=is_faster), recomputed.operands())
 
 
-def _producer_of(total: Sum) -> Producer:
+def producer_of(total: Sum) -> Producer:
     name, maps = (
         "shortcut" if total.is_shortcut or total.slopes else "fused_sum",
         tuple(total.operands()),
@@ -71,7 +71,7 @@ def lower_epilogue(fusion: Fusion, lowering: Lowering) -> Call | None:
     x = epilogue.term.x
     if fusion.destination is Memory.FRESH and dtype_of(x) == fusion.natural_type() == fusion.dtype:
         fusion = replace(fusion, destination=Memory.FIRST_MAP)
-    nodes, producer = tuple(y for y in fusion.nodes if y is not x), _producer_of(epilogue.as_sum())
+    nodes, producer = tuple(y for y in fusion.nodes if y is not x), producer_of(epilogue.as_sum())
     return _lower(replace(fusion, nodes=nodes, producer=producer, epilogue=None), lowering)
 
 
@@ -116,7 +116,7 @@ def _lower(fusion: Fusion, lowering: Lowering) -> Call | None:
     if total.slopes:
         rows = lowering.derivation.add([as_vector(1.0), total.slopes], dtype)
         compute = partial(_weigh_halves, terms, constants, itemgetter(*map(refer, rows)), dim)
-    if isinstance(fusion.prologue, Upsampling):
+    if isinstance(fusion.prologue, Deferred):
         place = operands.index(fusion.prologue.node)
         compute = partial(reading_upsampled, compute, place, map_count, fusion.dtype)
     producer = replace(fusion.producer, arguments=tuple(operands[map_count:]))

@@ -11,10 +11,10 @@ from torch import fx
 from ..graph.nodes import nodes_in, sole_user
 from ..graph.notes import dtype_of, floats, is_plain_value, shape_of
 from ..graph.op_table import read
-from .fusion import Fusion, Producer, Upsampling
+from .fusion import Deferred, Fusion, Producer
 from .plan import Plan
 from .sum_sites import STRIDED
-from .upsampled import copy_map
+from .upsampled import copy_map, upsample_in_reader
 
 
 def fuse_upsamplings(plan: Plan) -> None:
@@ -24,7 +24,8 @@ def fuse_upsamplings(plan: Plan) -> None:
             continue
         if not all(map(is_plain_value, nodes_in(op.options["sizes"]))):
             continue
-        user, prologue = sole_user(node), Upsampling(node)
+        user = sole_user(node)
+        prologue = Deferred(node, upsample_in_reader, (x, *op.options["sizes"]))
         reader = plan.fusion_with(user) if user else None
         if reader and _can_read(plan, reader, node, x):
             nodes = plan.in_order((node, *reader.nodes))

@@ -1,0 +1,166 @@
+// A thread makes a strip of a few channels and columns, and holds their weights in registers.
+//
+// On a large map it walks down its strip, and adds each input row to all the sums that the row
+// reaches, so nothing is loaded twice. On a small map it makes one row, and loads all at once.
+#pragma once
+
+#include "cuda/common/early_launch.cuh"
+#include "cuda/common/sums.cuh"
+#include "cuda/convolution/convolution.h"
+#include "cuda/convolution/epilogue.cuh"
+#include "cuda/tuning.h"
+
+namespace ne::cuda {
+
+// A step takes kStride rows of the input. A row of the result takes kSteps steps.
+template <class T, int kSize, int kStride, int kWidth, int kColumns>
+struct DepthwiseStrip {
+  static constexpr int kSteps = (kSize + kStride - 1) / kStride, kTaps = kSize * kSize;
+  static constexpr int kReach = (kColumns - 1) * kStride + kSize, kBytes = kWidth * sizeof(T);
+  using Rows = Packet<kBytes>[kStride][kReach];
+
+  float weights[kWidth * kTaps];
+  float sums[kSteps][kColumns][kWidth] = {};  // The last is that of the oldest row.
+
+  // The words of neighbouring threads lie an odd number apart, so no bank is met twice.
+  NE_INLINE void read_weights(const char* own) {
+    struct alignas(kBytes) Aligned : Packet<kBytes> {};
+    float values[kWidth];
+    each_element<kTaps, kWidth>([&](int i, int k) {
+      if (k == 0) unpack<T>(values, Packet<kBytes>(reinterpret_cast<const Aligned*>(own)[i]));
+      weights[i * kWidth + k] = values[k];
+    });
+  }
+
+  NE_INLINE void next_step() {
+#pragma unroll
+    for (int age = kSteps - 1; age >= 0; --age) {
+      each_element<kColumns, kWidth>(
+          [&](int i, int k) { sums[age][i][k] = age > 0 ? sums[max(age - 1, 0)][i][k] : 0; });
+    }
+  }
+
+  NE_INLINE void add(const Rows& rows) {
+    each_element<kStride, kReach>([&](int row, int column) {
+      float x[kWidth];
+      unpack<T>(x, rows[row][column]);
+      each_element<kSteps, kColumns>([&](int age, int i) {
+        const int down = age * kStride + row, across = column - i * kStride;
+        if (down >= kSize || across < 0 || across >= kSize) return;
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k)
+          sums[age][i][k] = fmaf(x[k], weights[k * kTaps + down * kSize + across], sums[age][i][k]);
+      });
+    });
+  }
+};
+
+template <class T, int kSize, int kStride, bool kWalks>
+__global__ void __launch_bounds__(tuning::convolution::depthwise_threads(kWalks),
+                                  tuning::convolution::depthwise_blocks(kSize, kWalks))
+    depthwise_kernel(const __grid_constant__ DepthwiseArgs args) {
+  constexpr int kWidth = tuning::convolution::depthwise_channels(kSize, kWalks);
+  constexpr int kColumns = tuning::convolution::depthwise_columns(kSize, kStride, kWalks);
+  using Strip = DepthwiseStrip<T, kSize, kStride, kWidth, kColumns>;
+  constexpr int kSteps = Strip::kSteps, kFilterBytes = Strip::kTaps * sizeof(T);
+  extern __shared__ uint4 block_weights[];
+  __shared__ float of_threads[tuning::convolution::depthwise_threads(kWalks) * kWidth];
+  const ConvolutionPlan& plan = args.plan;
+  const ConvolutionAxis &down = plan.down, &across = plan.across;
+  const uint32_t block = args.by_groups.divide(blockIdx.x), sample = args.by_parts.divide(block);
+  const int32_t first_channel = (blockIdx.x - block * args.groups) * args.vectors * kWidth;
+  const int32_t channels = min(int32_t(args.vectors) * kWidth, plan.channels - first_channel);
+  const uint32_t own_strip = args.by_vectors.divide(threadIdx.x);
+  const int32_t own_channel = (threadIdx.x - own_strip * args.vectors) * kWidth;
+  const uint32_t index = (block - sample * args.parts) * args.strips + own_strip;
+  const int32_t band = args.by_strips_across.divide(index), first_row = band * args.rows;
+  const int32_t first_column = (index - band * args.strips_across) * kColumns;
+  const bool is_live = own_strip < args.strips && own_channel < channels;
+  const int32_t rows = is_live ? min(int32_t(args.rows), down.out_size - first_row) : 0;
+  const int32_t top = first_row * kStride - down.padding;
+  const int32_t left = first_column * kStride - across.padding;
+  const char* const corner = plan.x + int64_t{sample} * plan.sample_stride +
+                             int64_t{left} * across.x_stride + (first_channel + own_channel) * sizeof(T);
+  // The walk asks for a step more than it needs, and the window may end in mid-step.
+  const uint32_t bottom = rows > 0 ? max(0, min(down.x_size, top + (rows - 1) * kStride + kSize)) : 0;
+  const auto load = [&](int32_t step, typename Strip::Rows& x) {
+    each_element<kStride, Strip::kReach>([&](int row, int column) {
+      const int32_t y = top + step * kStride + row;
+      load_packet<Strip::kBytes>(
+          x[row][column], corner + int64_t{y} * down.x_stride + int64_t{column} * across.x_stride,
+          (uint32_t(y) < bottom) & (uint32_t(left + column) < uint32_t(across.x_size)));
+    });
+  };
+
+  if (!plan.weights_are_settled) await_previous_kernel();
+  const uint4* const weights =
+      reinterpret_cast<const uint4*>(plan.weight + int64_t{first_channel} * kFilterBytes);
+#pragma unroll 4
+  for (int32_t i = threadIdx.x; i < channels * kFilterBytes / 16; i += blockDim.x)
+    block_weights[i] = weights[i];
+  ConvolutionEpilogue<T, kColumns, kWidth> epilogue(plan.epilogue, plan.filters);
+  epilogue.load_parameters(first_channel + own_channel);
+  __syncthreads();
+  Strip strip;
+  strip.read_weights(reinterpret_cast<const char*>(block_weights) +
+                     (is_live ? own_channel : 0) * kFilterBytes);
+
+  float totals[kWidth] = {};
+  const auto finish = [&](int32_t row) {
+    const int32_t line = (sample * down.out_size + first_row + row) * across.out_size;
+    const TilePlace place = {line + first_column, 1, line + across.out_size,
+                             first_channel + own_channel};
+    auto& values = strip.sums[kSteps - 1];
+    epilogue.load_residual(place);
+    epilogue.apply_and_store(values, place);
+    if (args.sums == nullptr) return;
+    each_element<kColumns, kWidth>([&](int i, int k) {
+      if (first_column + i < across.out_size) totals[k] += values[i][k];
+    });
+  };
+
+  take_turn();
+  if constexpr (kWalks) {
+    int32_t step = min(max(-top, 0) / kStride, kSteps - 1);  // Rows of padding add nothing.
+    typename Strip::Rows next;
+    load(step, next);
+#pragma unroll 1
+    for (const int32_t end = rows > 0 ? rows + kSteps - 1 : 0; step < end; ++step) {
+      typename Strip::Rows x;
+      each_element<kStride, Strip::kReach>([&](int i, int k) { x[i][k] = next[i][k]; });
+      load(step + 1, next);
+      // Threads that share a sector each ask for another of its columns.
+      const int32_t column = across.padding + own_channel / kWidth % (kColumns * kStride);
+#pragma unroll
+      for (int row = 0; row < kStride; ++row) {
+        const int32_t y = top + (step + args.steps_ahead) * kStride + row;
+        if (args.steps_ahead > 0 && uint32_t(y) < bottom && left + column < across.x_size)
+          prefetch_into_l2(corner + int64_t{y} * down.x_stride + int64_t{column} * across.x_stride);
+      }
+      if (top + step * kStride < int32_t(bottom)) {
+        strip.next_step(), strip.add(x);
+      } else {
+        strip.next_step();
+      }
+      if (step >= kSteps - 1) finish(step - (kSteps - 1));
+    }
+  } else {
+    typename Strip::Rows x[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) load(step, x[step]);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) strip.next_step(), strip.add(x[step]);
+    if (rows > 0) finish(0);
+  }
+
+  if (args.sums == nullptr) return;
+#pragma unroll
+  for (int k = 0; k < kWidth; ++k) of_threads[threadIdx.x * kWidth + k] = totals[k];
+  __syncthreads();
+  for (int32_t channel = threadIdx.x; channel < channels; channel += blockDim.x) {
+    args.sums[int64_t{block} * plan.channels + first_channel + channel] =
+        column_total(of_threads + channel, args.strips, args.vectors * kWidth);
+  }
+}
+
+}  // namespace ne::cuda

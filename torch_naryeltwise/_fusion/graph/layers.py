@@ -1,0 +1,126 @@
+"""Which convolutions and linear layers this package's kernels cover, and where they are faster.
+
+The choice rests on sizes and not on a clock, so that results repeat from process to process.
+`python -m bench.models.layers` has the sweep behind it.
+"""
+
+import math
+import os
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from .analysis import Target
+from .layouts import Geometry, is_contiguous, is_standard
+from .notes import HALF_TYPES, device_of, dtype_of, floats, is_steady, layout_of, shape_of
+from .op_table import Op, pair, read
+
+_VECTOR_BYTES = 16
+_IMAGE_CHANNELS = 4  # With so few, a map may lie in any layout.
+_MOST_TAPS = 2**10
+
+
+class Layer(NamedTuple):
+    pixels: float  # of the result, in the calls that the graph is rewritten for
+    channels: int
+    filters: int
+    taps: int
+    dtype: torch.dtype
+    geometry: Geometry | None  # A linear layer has none.
+
+    def is_depthwise(self) -> bool:
+        return self.geometry is not None and self.geometry.groups > 1
+
+    def is_pointwise(self) -> bool:
+        return self.taps == 1 and (self.geometry is None or self.geometry.padding == (0, 0))
+
+    def reads_vectors(self) -> bool:
+        return self.channels * self.dtype.itemsize % _VECTOR_BYTES == 0
+
+    def writes_vectors(self) -> bool:
+        return self.filters * self.dtype.itemsize % _VECTOR_BYTES == 0
+
+    def is_faster(self, target: Target, saved_channels: int) -> bool:
+        """Than cuDNN or cuBLAS, with a further pass over so many channels of each pixel."""
+        return True
+
+
+def has_tensor_cores_for(dtype: torch.dtype, is_linear: bool = False) -> bool:
+    """For float32, PyTorch's own settings must allow TF32."""
+    if dtype != torch.float32:
+        return dtype in HALF_TYPES
+    flags: Any = torch._C  # The properties of `torch.backends` take several times as long.
+    precision = flags._get_fp32_precision_getter("cuda", "matmul" if is_linear else "conv")
+    return precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
+def geometry_of(conv: Op) -> Geometry | None:
+    """That of a 2-D convolution, if it is fixed."""
+    if "groups" not in conv.options:  # It is a transposed one.
+        return None
+    weight, _, stride, padding, dilation, groups = conv.options.values()
+    window, dilation = shape_of(weight)[2:], pair(dilation)
+    if len(window) != 2 or dilation is None or type(groups) is not int:
+        return None
+    if padding == "valid" or (padding == "same" and window.numel() % 2):
+        padding = [(padding == "same") * dilation[d] * (window[d] // 2) for d in (0, 1)]
+    stride, padding = pair(stride), pair(padding)
+    return stride and padding and Geometry(stride, padding, dilation, groups)
+
+
+def has_layers(graph: fx.Graph, target: Target) -> bool:
+    layers = (x for x in graph.nodes if read(x, "conv", "linear") and floats(x))
+    return not target.records_gradients and any(map(target.is_on_gpu, layers))
+
+
+def layer_of(node: fx.Node, target: Target) -> Layer | None:
+    """If the kernels could run it, given that its results make whole vectors."""
+    op = None if target.records_gradients else read(node, "conv", "linear")
+    if op is None or not all(map(floats, (node, *op.operands, op.options["weight"]))):
+        return None
+    (x,), weight, dtype = op.operands, op.options["weight"], dtype_of(node)
+    is_own_weight = weight.op == "placeholder" and is_steady(weight)
+    if not (
+        target.is_on_gpu(node)
+        and device_of(node) == target.device
+        and is_own_weight
+        and is_standard(layout_of(weight))
+        and len(shape_of(weight)) >= 2
+        and shape_of(node).numel() * shape_of(x).numel() > 0
+    ):
+        return None
+    filters, channels, *window = shape_of(weight)
+    pixels = shape_of(node).numel() // filters * target.growth
+    if op.kind == "linear":
+        has_rows = is_contiguous(layout_of(x)) or layout_of(x)[1][1:] == (1,)
+        is_covered = has_rows and _can_multiply(dtype, target, is_linear=True)
+        return Layer(pixels, channels, filters, 1, dtype, None) if is_covered else None
+    geometry = geometry_of(op)
+    if geometry is None or len(shape_of(x)) != 4 or layout_of(node)[1][1] != 1:
+        return None
+    layer = Layer(pixels, channels * geometry.groups, filters, math.prod(window), dtype, geometry)
+    if layout_of(x)[1][1] != 1 and layer.channels > _IMAGE_CHANNELS:
+        return None
+    if layer.is_depthwise():
+        is_covered = (
+            (channels, filters) == (1, geometry.groups)
+            and window in ([3, 3], [5, 5], [7, 7])
+            and (geometry.stride, geometry.dilation) in (((1, 1), (1, 1)), ((2, 2), (1, 1)))
+            and dtype != torch.double
+        )
+    else:
+        is_covered = layer.taps <= _MOST_TAPS and _can_multiply(dtype, target, is_linear=False)
+        is_covered &= layer.reads_vectors() or geometry.dilation == (1, 1)
+    return layer if is_covered else None
+
+
+def _can_multiply(dtype: torch.dtype, target: Target, is_linear: bool) -> bool:
+    is_supported = dtype == torch.float16 or _generation(target.device) >= 8
+    return is_supported and has_tensor_cores_for(dtype, is_linear)
+
+
+@cache
+def _generation(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
