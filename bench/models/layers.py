@@ -31,7 +31,7 @@ MODELS = [
 ]
 # fmt: on
 BATCHES = {torch.float16: (1, 8, 64), torch.float32: (1, 32)}
-CALLS = 6  # in one CUDA graph, each of which waits for the last as in a model
+CALLS = 10  # in one CUDA graph, each of which waits for the last as in a model
 
 
 class Case(NamedTuple):
@@ -73,16 +73,16 @@ def microseconds(run: Callable[[], object], hopeless: float = math.inf) -> float
         start.record(), work(), end.record(), end.synchronize()
         return float(start.elapsed_time(end)) * 1e3
 
-    if (once := timed(run)) > hopeless:
+    if (once := timed(run)) > hopeless and (once := timed(run)) > hopeless:
         return once
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     for _ in range(CALLS):
         run()
     graph.capture_end()
-    replays = 1 if once > 100 else 3
+    replays = 1 if once > 50 else 2
     # The GPU is still busy when the timed replays are launched.
-    graph.replay(), graph.replay()
+    graph.replay()
     return timed(lambda: [graph.replay() for _ in range(replays)]) / (replays * CALLS)
 
 
@@ -153,7 +153,7 @@ def measure(case: Case, batch: int, dtype: torch.dtype) -> dict[str, Any]:
     problem, times = Problem(case, batch, dtype), dict[str, float]()
     for index, tiling in problem.tilings():
         best = min(times.values(), default=math.inf)
-        times[str(tiling)] = microseconds(partial(problem.ours, index), 2 * best + 40)
+        times[str(tiling)] = microseconds(partial(problem.ours, index), 2 * best + 200)
     is_dense = case.geometry is not None and case.geometry.groups == 1
     has_relu = is_dense and case[3:5] == ("identity", "relu") and case.weight[1] % 8 in (0, 3)
     theirs = [microseconds(partial(problem.theirs, x)) for x in {False, has_relu}]
@@ -163,7 +163,7 @@ def measure(case: Case, batch: int, dtype: torch.dtype) -> dict[str, Any]:
     layer = Layer(pixels, channels, filters, math.prod(window), dtype, case.geometry)
     saved = filters * (not (problem.is_alone or has_relu)) + channels * bool(case.prologue)
     is_chosen = layer.is_faster(Target(problem.x.device, False, True, False), saved)
-    ours = times.get(str(problem.ours(None)), math.inf)
+    ours = times.get(str(problem.ours(None)), min(theirs))  # The site falls back on theirs.
     found = {"ours": ours, "theirs": min(theirs), "chosen": ours if is_chosen else min(theirs)}
     return case._asdict() | {"batch": batch, "dtype": str(dtype), "tilings": times} | found
 

@@ -252,64 +252,6 @@ constexpr int kMostStepsOfFewBlocks = 16, kMostSteps = 256;
 
 }  // namespace map_mean
 
-// ---- Convolutions ----
-
-namespace convolution {
-
-enum class Loader { kDirect, kResident, kGathering, kStaged };
-
-// A warp makes `tall` times 16 pixels of `wide` times 8 filters.
-struct DenseVariant {
-  Loader loader;
-  int tall, wide;
-  int ahead;  // the chunks, or the stages, that are loaded at once
-  int warps_down, warps_across;  // of a block; a direct block may have fewer
-  int blocks;  // that are to be resident on a multiprocessor
-
-  constexpr int most_threads() const { return warps_down * warps_across * kWarp; }
-};
-
-constexpr DenseVariant kDenseVariants[] = {
-    {Loader::kDirect, 1, 1, 3, 16, 1, 1},
-    {Loader::kDirect, 1, 2, 3, 16, 1, 1},
-    {Loader::kDirect, 1, 2, 1, 16, 1, 2},
-    {Loader::kDirect, 1, 4, 2, 12, 1, 1},
-    {Loader::kDirect, 2, 4, 2, 8, 1, 1},
-    {Loader::kResident, 2, 2, 2, 8, 1, 2},
-    {Loader::kResident, 2, 4, 1, 8, 1, 2},
-    {Loader::kResident, 1, 4, 1, 8, 1, 3},
-    {Loader::kResident, 1, 4, 4, 8, 1, 2},
-    {Loader::kResident, 1, 8, 2, 8, 1, 2},
-    {Loader::kResident, 2, 8, 2, 4, 1, 2},
-    {Loader::kGathering, 2, 2, 1, 8, 1, 2},
-    {Loader::kGathering, 1, 4, 1, 4, 1, 6},
-    {Loader::kGathering, 1, 8, 1, 8, 1, 2},
-    {Loader::kGathering, 2, 8, 1, 4, 1, 3},
-    {Loader::kStaged, 1, 4, 5, 4, 1, 3},
-    {Loader::kStaged, 1, 4, 4, 4, 2, 2},
-    {Loader::kStaged, 2, 4, 4, 2, 2, 3},
-    {Loader::kStaged, 2, 4, 3, 4, 2, 2},
-    {Loader::kStaged, 2, 8, 3, 4, 2, 2},
-    {Loader::kStaged, 2, 4, 3, 4, 1, 3},
-    {Loader::kStaged, 4, 8, 3, 2, 2, 2},
-    {Loader::kStaged, 1, 4, 6, 2, 2, 3},
-};
-
-constexpr int kFewestDirectWarps = 4;
-constexpr int kSharedBytesOfAMultiprocessor = 200 << 10;
-
-constexpr int depthwise_threads(bool walks) { return walks ? 128 : 256; }
-constexpr int depthwise_blocks(int size, bool walks) { return !walks ? 1 : size == 7 ? 2 : 3; }
-// A thread of a depthwise convolution has this many channels, and makes this many pixels of a row.
-constexpr int depthwise_channels(int size, bool walks) { return size == 3 && walks ? 4 : 2; }
-constexpr int depthwise_columns(int size, int stride, bool walks) {
-  return walks && (stride == 1 || size == 5) ? 4 : 2;
-}
-
-constexpr int kSqueezeThreads = 512, kSqueezeLoads = 5, kPartsOfASqueezingThread = 8;
-
-}  // namespace convolution
-
 // ---- Deriving from the weights ----
 
 namespace derivation {

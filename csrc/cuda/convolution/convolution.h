@@ -23,17 +23,17 @@ namespace ne::cuda {
 // A chunk is the part of a row that feeds two MMAs. A stage holds two chunks of each row.
 constexpr int kChunkBytes = 64, kStageBytes = 2 * kChunkBytes;
 constexpr int kLargestGatheredSide = 15;  // of a window that reaches into the padding
-constexpr int kMostConvolutionSharedBytes = (99 << 10) - 16;
+constexpr int kMostConvolutionSharedBytes = (99 << 10) - kStageBytes;
 
 // How a convolution is divided among blocks, warps and threads.
 struct ConvolutionTiling {
-  // Of a dense one, an index into tuning's variants. Of a depthwise one, whether its threads walk.
+  // Of a dense one, an index into tuning's variants. Of a depthwise one, its form.
   int variant;
   // The warps of a direct block, or the blocks of a staged cluster, that share one sum. Of a
   // depthwise one, the rows that a thread makes.
   int splits;
   // The tiles of a direct block, or the slices of filters of a resident block. Of a depthwise one,
-  // the steps by which its prefetches run ahead.
+  // the most threads in a block.
   int group;
 };
 
@@ -54,7 +54,7 @@ struct DenseArgs {
 struct DepthwiseArgs {
   ConvolutionPlan plan;
   float* sums;  // If not null, it gets [samples, parts, channels] partial sums of the result.
-  uint32_t vectors, strips, rows, steps_ahead, groups, parts, strips_across;
+  uint32_t vectors, strips, rows, groups, parts, strips_across;
   Divider by_vectors, by_groups, by_parts, by_strips_across;
 };
 
@@ -68,7 +68,7 @@ struct SqueezeArgs {
 template <DType kType>
 struct ConvolutionKernels {
   static Kernel<DenseArgs> dense(int variant);
-  static Kernel<DepthwiseArgs> depthwise(int size, int stride, bool walks);
+  static Kernel<DepthwiseArgs> depthwise(int size, int stride, int form);
   static Kernel<SqueezeArgs> squeeze();
 };
 

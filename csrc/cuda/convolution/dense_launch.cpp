@@ -23,38 +23,6 @@ bool can_gather_along(const ConvolutionAxis& axis) {
 
 }  // namespace
 
-DenseShape::DenseShape(const ConvolutionPlan& plan, const ConvolutionTiling& tiling,
-                       const ConvolutionDevice& device)
-    : variant(tuning::convolution::kDenseVariants[tiling.variant]),
-      chunks(ceil_div(plan.filter_bytes(), kChunkBytes)) {
-  using tuning::convolution::Loader;
-  const int64_t warp_sums = variant.tall * variant.wide * kWarp * 16;  // in bytes
-  pixels = 16 * variant.tall, filters = 8 * variant.wide;
-  warps = variant.warps_down * variant.warps_across;
-  if (variant.loader != Loader::kDirect) pixels *= variant.warps_down;
-  filters *= variant.loader == Loader::kDirect   ? 1
-             : variant.loader == Loader::kStaged ? variant.warps_across
-                                                 : tiling.group;
-  rows = ceil_div(plan.pixels(), pixels), columns = ceil_div(plan.filters, filters);
-  if (variant.loader == Loader::kDirect) {
-    warps = tiling.splits * tiling.group, blocks = ceil_div(rows * columns, tiling.group);
-    shared_bytes = tiling.splits > 1 ? warps * warp_sums : 0;
-  } else if (variant.loader == Loader::kStaged) {
-    blocks = rows * columns * tiling.splits;
-    const int64_t stages = tiling.splits > 1 ? variant.ahead
-                                             : std::min<int64_t>(variant.ahead, ceil_div(chunks, 2));
-    shared_bytes = stages * (pixels + filters) * kStageBytes + (tiling.splits > 1) * warps * warp_sums;
-  } else {
-    const int64_t table = variant.loader == Loader::kGathering ? 8 / size_of(plan.dtype) : 0;
-    shared_bytes = (filters + table) * chunks * kChunkBytes;
-    // Every block is resident from the start, and all walk about equally far.
-    const int64_t fitting = std::clamp<int64_t>(
-        tuning::convolution::kSharedBytesOfAMultiprocessor / shared_bytes, 1, variant.blocks);
-    const int64_t walkers = std::max<int64_t>(fitting * device.multiprocessors / columns, 1);
-    blocks = ceil_div(rows, ceil_div(rows, walkers)) * columns;
-  }
-}
-
 std::vector<ConvolutionTiling> dense_tilings(const ConvolutionPlan& plan,
                                              const ConvolutionDevice& device) {
   using namespace tuning::convolution;
@@ -64,6 +32,7 @@ std::vector<ConvolutionTiling> dense_tilings(const ConvolutionPlan& plan,
                        can_gather_along(plan.across);
   if (is_old && plan.dtype != DType::kFloat16) return tilings;
   const int64_t chunks = ceil_div(plan.filter_bytes(), kChunkBytes);
+  tilings.reserve(64);
   for (int index = 0; index < int(std::size(kDenseVariants)); ++index) {
     const DenseVariant& variant = kDenseVariants[index];
     const auto add = [&](int64_t splits, int64_t group) {
@@ -119,7 +88,7 @@ cudaError_t launch_convolution(const ConvolutionPlan& plan, const ConvolutionTil
       visit_convolution_kernels(plan.dtype, [&](auto all) { return all.dense(tiling.variant); });
   const bool is_staged = shape.variant.loader == tuning::convolution::Loader::kStaged;
   // A staged kernel also has a few bytes of its own.
-  if (shape.shared_bytes + is_staged > kMaxSharedBytes) {
+  if (shape.shared_bytes + is_staged * kStageBytes > kMaxSharedBytes) {
     cudaFuncSetAttribute(kernel.address, cudaFuncAttributeMaxDynamicSharedMemorySize,
                          kMostConvolutionSharedBytes);
   }

@@ -1,4 +1,4 @@
-// A thread makes a strip of a few channels and columns, and holds their weights in registers.
+// A thread makes a strip of a few channels and columns.
 //
 // On a large map it walks down its strip, and adds each input row to all the sums that the row
 // reaches, so nothing is loaded twice. On a small map it makes one row, and loads all at once.
@@ -8,7 +8,7 @@
 #include "cuda/common/sums.cuh"
 #include "cuda/convolution/convolution.h"
 #include "cuda/convolution/epilogue.cuh"
-#include "cuda/tuning.h"
+#include "cuda/convolution/tuning.h"
 
 namespace ne::cuda {
 
@@ -19,18 +19,11 @@ struct DepthwiseStrip {
   static constexpr int kReach = (kColumns - 1) * kStride + kSize, kBytes = kWidth * sizeof(T);
   using Rows = Packet<kBytes>[kStride][kReach];
 
-  float weights[kWidth * kTaps];
-  float sums[kSteps][kColumns][kWidth] = {};  // The last is that of the oldest row.
+  struct alignas(4 * kWidth) Weights {
+    float of[kWidth];
+  };
 
-  // The words of neighbouring threads lie an odd number apart, so no bank is met twice.
-  NE_INLINE void read_weights(const char* own) {
-    struct alignas(kBytes) Aligned : Packet<kBytes> {};
-    float values[kWidth];
-    each_element<kTaps, kWidth>([&](int i, int k) {
-      if (k == 0) unpack<T>(values, Packet<kBytes>(reinterpret_cast<const Aligned*>(own)[i]));
-      weights[i * kWidth + k] = values[k];
-    });
-  }
+  float sums[kSteps][kColumns][kWidth] = {};  // The last is that of the oldest row.
 
   NE_INLINE void next_step() {
 #pragma unroll
@@ -40,31 +33,33 @@ struct DepthwiseStrip {
     }
   }
 
-  NE_INLINE void add(const Rows& rows) {
+  // weights_of(tap) gives its Weights.
+  template <class WeightsOf>
+  NE_INLINE void add(const Rows& rows, WeightsOf&& weights_of) {
     each_element<kStride, kReach>([&](int row, int column) {
       float x[kWidth];
       unpack<T>(x, rows[row][column]);
       each_element<kSteps, kColumns>([&](int age, int i) {
         const int down = age * kStride + row, across = column - i * kStride;
         if (down >= kSize || across < 0 || across >= kSize) return;
+        const Weights weights = weights_of(down * kSize + across);
 #pragma unroll
-        for (int k = 0; k < kWidth; ++k)
-          sums[age][i][k] = fmaf(x[k], weights[k * kTaps + down * kSize + across], sums[age][i][k]);
+        for (int k = 0; k < kWidth; ++k) sums[age][i][k] = fmaf(x[k], weights.of[k], sums[age][i][k]);
       });
     });
   }
 };
 
-template <class T, int kSize, int kStride, bool kWalks>
-__global__ void __launch_bounds__(tuning::convolution::depthwise_threads(kWalks),
-                                  tuning::convolution::depthwise_blocks(kSize, kWalks))
+template <class T, int kSize, int kStride, int kForm>
+__global__ void __launch_bounds__(tuning::convolution::depthwise_variant(kSize, kStride, kForm).threads,
+                                  tuning::convolution::depthwise_variant(kSize, kStride, kForm).blocks)
     depthwise_kernel(const __grid_constant__ DepthwiseArgs args) {
-  constexpr int kWidth = tuning::convolution::depthwise_channels(kSize, kWalks);
-  constexpr int kColumns = tuning::convolution::depthwise_columns(kSize, kStride, kWalks);
+  constexpr auto kShape = tuning::convolution::depthwise_variant(kSize, kStride, kForm);
+  constexpr int kWidth = kShape.channels, kColumns = kShape.columns;
   using Strip = DepthwiseStrip<T, kSize, kStride, kWidth, kColumns>;
   constexpr int kSteps = Strip::kSteps, kFilterBytes = Strip::kTaps * sizeof(T);
-  extern __shared__ uint4 block_weights[];
-  __shared__ float of_threads[tuning::convolution::depthwise_threads(kWalks) * kWidth];
+  extern __shared__ float4 depthwise_weights[];
+  __shared__ float of_threads[kShape.threads * kWidth];
   const ConvolutionPlan& plan = args.plan;
   const ConvolutionAxis &down = plan.down, &across = plan.across;
   const uint32_t block = args.by_groups.divide(blockIdx.x), sample = args.by_parts.divide(block);
@@ -84,26 +79,43 @@ __global__ void __launch_bounds__(tuning::convolution::depthwise_threads(kWalks)
   // The walk asks for a step more than it needs, and the window may end in mid-step.
   const uint32_t bottom = rows > 0 ? max(0, min(down.x_size, top + (rows - 1) * kStride + kSize)) : 0;
   const auto load = [&](int32_t step, typename Strip::Rows& x) {
-    each_element<kStride, Strip::kReach>([&](int row, int column) {
+#pragma unroll
+    for (int row = 0; row < kStride; ++row) {
       const int32_t y = top + step * kStride + row;
-      load_packet<Strip::kBytes>(
-          x[row][column], corner + int64_t{y} * down.x_stride + int64_t{column} * across.x_stride,
-          (uint32_t(y) < bottom) & (uint32_t(left + column) < uint32_t(across.x_size)));
-    });
+      const char* address = corner + int64_t{y} * down.x_stride;
+      asm("" : "+l"(address));  // Otherwise each load would add up its three parts.
+      const uint32_t width = uint32_t(y) < bottom ? across.x_size : 0;
+#pragma unroll
+      for (int column = 0; column < Strip::kReach; ++column, address += across.x_stride)
+        load_packet<Strip::kBytes>(x[row][column], address, uint32_t(left + column) < width);
+    }
   };
 
   if (!plan.weights_are_settled) await_previous_kernel();
-  const uint4* const weights =
-      reinterpret_cast<const uint4*>(plan.weight + int64_t{first_channel} * kFilterBytes);
-#pragma unroll 4
-  for (int32_t i = threadIdx.x; i < channels * kFilterBytes / 16; i += blockDim.x)
-    block_weights[i] = weights[i];
   ConvolutionEpilogue<T, kColumns, kWidth> epilogue(plan.epilogue, plan.filters);
   epilogue.load_parameters(first_channel + own_channel);
+  // The block turns its weights, so that each tap's channels lie side by side.
+  const uint4* const given =
+      reinterpret_cast<const uint4*>(plan.weight + int64_t{first_channel} * kFilterBytes);
+  float* const turned = reinterpret_cast<float*>(depthwise_weights);
+  const int32_t pitch = (args.vectors + 1) * kWidth;
+#pragma unroll 2
+  for (int32_t i = threadIdx.x; i < channels * kFilterBytes / 16; i += blockDim.x) {
+    constexpr int kCount = 16 / sizeof(T);
+    float values[kCount];
+    unpack<T>(values, packet_of(given[i]));
+    const int32_t channel = i * kCount / Strip::kTaps, tap = i * kCount % Strip::kTaps;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      const bool is_next = tap + k >= Strip::kTaps;
+      turned[(tap + k - is_next * Strip::kTaps) * pitch + channel + is_next] = values[k];
+    }
+  }
   __syncthreads();
+  const auto read_weights = [&](int tap) {
+    return *reinterpret_cast<const typename Strip::Weights*>(turned + tap * pitch + (is_live ? own_channel : 0));
+  };
   Strip strip;
-  strip.read_weights(reinterpret_cast<const char*>(block_weights) +
-                     (is_live ? own_channel : 0) * kFilterBytes);
 
   float totals[kWidth] = {};
   const auto finish = [&](int32_t row) {
@@ -119,8 +131,11 @@ __global__ void __launch_bounds__(tuning::convolution::depthwise_threads(kWalks)
     });
   };
 
-  take_turn();
-  if constexpr (kWalks) {
+  if constexpr (kForm == tuning::convolution::kWalking) {
+    typename Strip::Weights weights[Strip::kTaps];
+#pragma unroll
+    for (int tap = 0; tap < Strip::kTaps; ++tap) weights[tap] = read_weights(tap);
+    take_turn();
     int32_t step = min(max(-top, 0) / kStride, kSteps - 1);  // Rows of padding add nothing.
     typename Strip::Rows next;
     load(step, next);
@@ -133,23 +148,24 @@ __global__ void __launch_bounds__(tuning::convolution::depthwise_threads(kWalks)
       const int32_t column = across.padding + own_channel / kWidth % (kColumns * kStride);
 #pragma unroll
       for (int row = 0; row < kStride; ++row) {
-        const int32_t y = top + (step + args.steps_ahead) * kStride + row;
-        if (args.steps_ahead > 0 && uint32_t(y) < bottom && left + column < across.x_size)
+        const int32_t y = top + (step + tuning::convolution::kStepsAhead) * kStride + row;
+        if (uint32_t(y) < bottom && left + column < across.x_size)
           prefetch_into_l2(corner + int64_t{y} * down.x_stride + int64_t{column} * across.x_stride);
       }
       if (top + step * kStride < int32_t(bottom)) {
-        strip.next_step(), strip.add(x);
+        strip.next_step(), strip.add(x, [&](int tap) { return weights[tap]; });
       } else {
         strip.next_step();
       }
       if (step >= kSteps - 1) finish(step - (kSteps - 1));
     }
   } else {
+    take_turn();
     typename Strip::Rows x[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) load(step, x[step]);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) strip.next_step(), strip.add(x[step]);
+    for (int step = 0; step < kSteps; ++step) strip.next_step(), strip.add(x[step], read_weights);
     if (rows > 0) finish(0);
   }
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/convolution/convolution.h"
-#include "cuda/tuning.h"
+#include "cuda/convolution/tuning.h"
 #include "plan/geometry.h"
 
 namespace ne::cuda {
@@ -16,34 +16,58 @@ std::vector<ConvolutionTiling> depthwise_tilings(const ConvolutionPlan& plan) {
       down.stride != across.stride || down.stride > 2 || down.dilation * across.dilation > 1) {
     return {};
   }
-  std::vector<ConvolutionTiling> tilings = {{false, 1, 64}, {false, 1, 128}, {false, 1, 256}};
-  for (int rows = down.out_size; true; rows = ceil_div(rows, 2)) {
-    tilings.push_back({true, rows, 0}), tilings.push_back({true, rows, 3});
-    if (rows == 1) return tilings;
+  using namespace tuning::convolution;
+  std::vector<ConvolutionTiling> tilings = {{kNarrow, 1, 256}};
+  if (has_depthwise_form(down.size, down.stride, kWide))
+    tilings.insert(tilings.end(), {{kWide, 1, 128}, {kWide, 1, 256}});
+  for (int rows = down.out_size; has_depthwise_form(down.size, down.stride, kWalking);
+       rows = ceil_div(rows, 2)) {
+    tilings.push_back({kWalking, rows, depthwise_variant(down.size, down.stride, kWalking).threads});
+    if (rows == 1) break;
   }
+  return tilings;
 }
 
 std::optional<ConvolutionTiling> choose_depthwise(const ConvolutionPlan& plan,
                                                   const ConvolutionDevice& device) {
-  const auto all = depthwise_tilings(plan);
-  return all.empty() ? std::nullopt : std::optional(all[0]);
+  using namespace tuning::convolution;
+  const std::vector<ConvolutionTiling> all = depthwise_tilings(plan);
+  if (all.empty()) return std::nullopt;
+  const int size = plan.down.size, stride = plan.down.stride, height = plan.down.out_size;
+  const int64_t results = plan.pixels() * plan.channels / device.multiprocessors;
+  if (all.back().variant != kWalking || results < fewest_walking_results(size, stride) ||
+      (size == 3 && plan.dtype == DType::kFloat32)) {
+    if (results <= kMostNarrowResults || !has_depthwise_form(size, stride, kWide)) return all[0];
+    // A narrow map needs a larger block to share its weights.
+    return all[size == 3 && plan.across.out_size > 20 ? 1 : 2];
+  }
+  // A short walk loads more rows twice, and a long one may leave multiprocessors idle.
+  const DepthwiseVariant walker = depthwise_variant(size, stride, kWalking);
+  const auto steps = [&](const ConvolutionTiling& tiling) {
+    if (tiling.variant != kWalking) return INT64_MAX;
+    const int64_t threads = ceil_div(height, tiling.splits) * plan.samples * plan.channels /
+                            walker.channels * ceil_div(plan.across.out_size, walker.columns);
+    return ceil_div(threads, device.multiprocessors * walker.blocks * walker.threads) *
+           (tiling.splits + (tiling.splits < height) * (ceil_div(size, stride) - 1) + 1);
+  };
+  return *std::min_element(all.begin(), all.end(),
+                           [&](const auto& a, const auto& b) { return steps(a) < steps(b); });
 }
 
 DepthwiseArgs depthwise_args(const ConvolutionPlan& plan, const ConvolutionTiling& tiling) {
   using namespace tuning::convolution;
-  const bool walks = tiling.variant;
-  const int threads = walks ? depthwise_threads(walks) : tiling.group;
-  const int vector_bytes = depthwise_channels(plan.down.size, walks) * size_of(plan.dtype);
+  const DepthwiseVariant variant = depthwise_variant(plan.down.size, plan.down.stride, tiling.variant);
+  const int vector_bytes = variant.channels * size_of(plan.dtype);
   const int64_t all_vectors = plan.channels * size_of(plan.dtype) / vector_bytes;
   DepthwiseArgs args = {plan};
-  args.rows = tiling.splits, args.steps_ahead = tiling.group;
+  args.rows = tiling.splits;
   args.strips_across =
-      ceil_div(plan.across.out_size, depthwise_columns(plan.down.size, plan.down.stride, walks));
+      ceil_div(plan.across.out_size, variant.columns);
   const int64_t all_strips = ceil_div(plan.down.out_size, args.rows) * args.strips_across;
   // The block's shape leaves the fewest threads idle, but each piece of a pixel costs a little too.
   double least = 0;
   for (int64_t bytes = 16; bytes <= std::min<int64_t>(all_vectors, 64) * vector_bytes; bytes += 16) {
-    const int64_t vectors = bytes / vector_bytes, strips = std::min(threads / vectors, all_strips);
+    const int64_t vectors = bytes / vector_bytes, strips = std::min(tiling.group / vectors, all_strips);
     const int64_t groups = ceil_div(all_vectors, vectors), parts = ceil_div(all_strips, strips);
     const double edges = groups == 1 ? 0 : bytes % kSectorBytes == 0 ? 16 : 48;
     const double cost = groups * parts * round_up(vectors * strips, kWarp) * (1 + edges / bytes);
@@ -63,11 +87,12 @@ cudaError_t launch_depthwise(const DepthwiseArgs& args, const ConvolutionTiling&
     return all.depthwise(plan.down.size, plan.down.stride, tiling.variant);
   });
   const uint32_t channels =
-      args.vectors * tuning::convolution::depthwise_channels(plan.down.size, tiling.variant);
+      (args.vectors + 1) *
+      tuning::convolution::depthwise_variant(plan.down.size, plan.down.stride, tiling.variant).channels;
   return launch(kernel, args,
                 LaunchShape{plan.samples * args.parts * args.groups,
                             uint32_t(round_up(args.vectors * args.strips, kWarp)),
-                            uint32_t(channels * plan.filter_bytes())}
+                            channels * plan.down.size * plan.across.size * 4}
                     .early(),
                 stream);
 }

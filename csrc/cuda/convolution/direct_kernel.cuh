@@ -30,6 +30,8 @@ NE_INLINE void convolve_directly(const DenseArgs& args) {
     });
   };
   typename Tile::Epilogue epilogue(args.plan.epilogue, args.plan.filters);
+  Chunks<T, kAhead, Tile::kLanePixels> chunks(args, windows, byte, step);
+  chunks.pin();
   if (!args.plan.weights_are_settled) await_previous_kernel();
   load_weights();
   epilogue.load_parameters(place.channel);
@@ -43,12 +45,13 @@ NE_INLINE void convolve_directly(const DenseArgs& args) {
   Tile tile;
   while (true) {
     Fragment x[kAhead][Tile::kLanePixels];
-    load_chunks<T>(args, windows, place.pixel, byte, step, x);
+    chunks.load(args, windows, x);
 #pragma unroll
     for (int c = 0; c < kAhead; ++c) tile.multiply(x[c], [&](int j) { return weights[c][j]; });
     byte += kAhead * step;
     if (byte - lane_cell() * 16 >= args.filter_bytes) break;
     load_weights();
+    chunks = {args, windows, byte, step};
   }
 
   if (args.splits > 1) {

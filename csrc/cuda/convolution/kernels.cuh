@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(tuning::convolution::kDenseVariants[kVariant].
   } else if constexpr (v.loader == Loader::kStaged) {
     convolve_in_stages<T, v.tall, v.wide, v.ahead, v.warps_down, v.warps_across>(args);
   } else {
-    convolve_with_resident_filters<T, v.tall, v.wide, v.ahead, v.warps_down, v.loader == Loader::kGathering>(args);
+    convolve_with_resident_filters<T, v.tall, v.wide, v.warps_down, v.loader == Loader::kGathering>(args);
   }
 }
 
@@ -46,19 +46,25 @@ Kernel<DenseArgs> ConvolutionKernels<kType>::dense(int variant) {
 }
 
 template <class T, int kSize, int kStride>
-Kernel<DepthwiseArgs> depthwise_kernel_for(bool walks) {
-  return handle_of(walks ? depthwise_kernel<T, kSize, kStride, true>
-                         : depthwise_kernel<T, kSize, kStride, false>);
+Kernel<DepthwiseArgs> depthwise_kernel_for(int form) {
+  using namespace tuning::convolution;
+  if constexpr (has_depthwise_form(kSize, kStride, kWide)) {
+    if (form == kWide) return handle_of(depthwise_kernel<T, kSize, kStride, kWide>);
+  }
+  if constexpr (has_depthwise_form(kSize, kStride, kWalking)) {
+    if (form == kWalking) return handle_of(depthwise_kernel<T, kSize, kStride, kWalking>);
+  }
+  return handle_of(depthwise_kernel<T, kSize, kStride, kNarrow>);
 }
 
 template <DType kType>
-Kernel<DepthwiseArgs> ConvolutionKernels<kType>::depthwise(int size, int stride, bool walks) {
+Kernel<DepthwiseArgs> ConvolutionKernels<kType>::depthwise(int size, int stride, int form) {
   using T = ElementOf<kType>;
   if (size == 3)
-    return stride == 1 ? depthwise_kernel_for<T, 3, 1>(walks) : depthwise_kernel_for<T, 3, 2>(walks);
+    return stride == 1 ? depthwise_kernel_for<T, 3, 1>(form) : depthwise_kernel_for<T, 3, 2>(form);
   if (size == 5)
-    return stride == 1 ? depthwise_kernel_for<T, 5, 1>(walks) : depthwise_kernel_for<T, 5, 2>(walks);
-  return stride == 1 ? depthwise_kernel_for<T, 7, 1>(walks) : depthwise_kernel_for<T, 7, 2>(walks);
+    return stride == 1 ? depthwise_kernel_for<T, 5, 1>(form) : depthwise_kernel_for<T, 5, 2>(form);
+  return stride == 1 ? depthwise_kernel_for<T, 7, 1>(form) : depthwise_kernel_for<T, 7, 2>(form);
 }
 
 template <DType kType>

@@ -40,7 +40,7 @@ struct Gathering {
   }
 };
 
-template <class T, int kTall, int kWide, int kAhead, int kWarps, bool kGathers>
+template <class T, int kTall, int kWide, int kWarps, bool kGathers>
 NE_INLINE void convolve_with_resident_filters(const DenseArgs& args) {
   using Tile = WarpTile<T, kTall, kWide>;
   constexpr int kChunkElements = Gathering<T>::kChunkElements;
@@ -97,8 +97,8 @@ NE_INLINE void convolve_with_resident_filters(const DenseArgs& args) {
     for (int32_t filter = first_filter; filter < end_filter; filter += Tile::kFilters) {
       const TilePlace place = Tile::place_of(pixel, filter, args.pixels);
       Tile tile;
-      for (int32_t chunk = 0; chunk < chunks; chunk += kAhead) {
-        Fragment x[kAhead][Tile::kLanePixels];
+      for (int32_t chunk = 0; chunk < chunks; ++chunk, weights += kWide * kWarp) {
+        Fragment x[1][Tile::kLanePixels];
         if constexpr (kGathers) {
 #pragma unroll
           for (int i = 0; i < Tile::kLanePixels; ++i) {
@@ -110,15 +110,10 @@ NE_INLINE void convolve_with_resident_filters(const DenseArgs& args) {
             });
           }
         } else {
-          load_chunks<T>(args, windows, place.pixel, chunk * kChunkBytes + lane_cell() * 16,
-                         kChunkBytes, x);
+          const int32_t byte = chunk * kChunkBytes + lane_cell() * 16;
+          Chunks<T, 1, Tile::kLanePixels>(args, windows, byte, kChunkBytes).load(args, windows, x);
         }
-#pragma unroll
-        for (int c = 0; c < kAhead; ++c) {
-          if (c > 0 && chunk + c >= chunks) break;
-          tile.multiply(x[c], [&](int j) { return packet_of(weights[j * kWarp]); });
-          weights += kWide * kWarp;
-        }
+        tile.multiply(x[0], [&](int j) { return packet_of(weights[j * kWarp]); });
       }
       typename Tile::Epilogue epilogue(args.plan.epilogue, args.plan.filters);
       epilogue.load_residual(place), epilogue.load_parameters(place.channel);

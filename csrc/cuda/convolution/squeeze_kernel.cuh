@@ -5,7 +5,7 @@
 #include "cuda/common/sums.cuh"
 #include "cuda/convolution/convolution.h"
 #include "cuda/convolution/epilogue.cuh"
-#include "cuda/tuning.h"
+#include "cuda/convolution/tuning.h"
 
 namespace ne::cuda {
 

@@ -9,13 +9,15 @@
 
 namespace ne::cuda {
 
-// Writes zeros if the source does not exist. The pipeline primitives need to know that statically.
-NE_INLINE void start_copy(uint4* to, const char* from, bool exists) {
+// Writes zeros if the source does not exist. The pipeline primitives need to know that statically,
+// and would put a branch around a copy that may not be wanted.
+NE_INLINE void start_copy(uint4* to, const char* from, bool exists, bool wanted) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::
-                   "r"(uint32_t(__cvta_generic_to_shared(to))),
-               "l"(from), "r"(uint32_t{exists})
-               : "memory");
+  asm volatile(
+      "{.reg .pred p, q; setp.eq.u32 p, %2, 0; setp.ne.u32 q, %3, 0;"
+      "@q cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
+      "l"(from), "r"(uint32_t{exists}), "r"(uint32_t{wanted})
+      : "memory");
 #endif
 }
 
@@ -39,7 +41,8 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
   constexpr int kPixels = kWarpsDown * Tile::kPixels, kFilters = kWarpsAcross * Tile::kFilters;
   constexpr int kPixelCopies = kPixels / kRowsAtOnce, kStageCells = (kPixels + kFilters) * 8;
   constexpr int kWarpCells = Tile::kQuads * kWarp;
-  extern __shared__ uint4 stages[];
+  // Copies into rows that straddle two lines of shared memory are far slower.
+  extern __shared__ __align__(kStageBytes) uint4 stages[];
   if (args.splits > 1) ClusterExchange::open(kWarps * kWarpCells * 16);
   const int32_t index = args.by_splits.divide(blockIdx.x), part = blockIdx.x - index * args.splits;
   const int32_t row = args.by_columns.divide(index), first_pixel = row * kPixels;
@@ -50,7 +53,7 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
 
   const int32_t own_row = threadIdx.x / 8, own_byte = first_stage * kStageBytes + threadIdx.x % 8 * 16;
   uint4* const own_cell = stages + cell_in_stage(own_row, threadIdx.x % 8);
-  const Windows<kPixelCopies, kRowsAtOnce> windows(args, first_pixel + own_row);
+  const Windows<kPixelCopies> windows(args, first_pixel + own_row, kRowsAtOnce);
   const int32_t own_filter = first_filter + Tile::filter_of(own_row / 8, own_row % 8);
   const auto each_filter = [&](int32_t stage, auto&& body) {
     const int32_t byte = own_byte + stage * kStageBytes;
@@ -63,7 +66,7 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
   };
   const auto fetch_filters = [&](int32_t stage, int32_t slot) {
     each_filter(stage, [&](int i, const char* address, bool exists) {
-      start_copy(own_cell + slot + (kPixels + i) * 8, address, exists);
+      start_copy(own_cell + slot + (kPixels + i) * 8, address, exists, stage < count);
     });
   };
   const auto fetch_pixels = [&](int32_t stage, int32_t slot) {
@@ -72,7 +75,7 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
     for (int i = 0; i < kPixelCopies; ++i) {
       const Window& window = windows.each[i];
       start_copy(own_cell + slot + i * kRowsAtOnce * 8, window.address(args, tap),
-                 window.has(args, tap));
+                 window.has(args, tap), stage < count);
     }
   };
 
@@ -88,21 +91,21 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
     }
   }
   take_turn();
-#pragma unroll 1
+#pragma unroll
   for (int32_t stage = 0; stage < kStages - 1; ++stage) {
-    if (stage < count) fetch_pixels(stage, stage * kStageCells);
+    fetch_pixels(stage, stage * kStageCells);
     __pipeline_commit();
   }
 
   const int32_t warp = threadIdx.x / kWarp, warp_pixel = warp / kWarpsAcross * Tile::kPixels;
   const int32_t warp_filter = warp % kWarpsAcross * Tile::kFilters, lane = threadIdx.x % kWarp;
-  Prologue<T, kPixelCopies, kRowsAtOnce> prologue;
+  Prologue<T, kPixelCopies> prologue;
   Tile tile;
   int32_t slot = 0, free_slot = (kStages - 1) * kStageCells;
   // Only a small tile has the registers to load the prologue's factors a stage ahead.
   constexpr bool kLoadsAhead = Tile::kQuads <= 4;
   const auto load_prologue = [&](int32_t stage) {
-    prologue.load(args, first_pixel + own_row, own_byte + stage * kStageBytes);
+    prologue.load(args, windows, own_byte + stage * kStageBytes);
   };
   if (kLoadsAhead && args.plan.prologue.exists) load_prologue(0);
 #pragma unroll 1
@@ -120,9 +123,6 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
     }
     __pipeline_wait_prior(kStages - 2);
     __syncthreads();
-    if (const int32_t next = stage + kStages - 1; next < count)
-      fetch_pixels(next, free_slot), fetch_filters(next, free_slot);
-    __pipeline_commit();
 #pragma unroll
     for (int chunk = 0; chunk < 2; ++chunk) {
       Fragment x[kTall][2];
@@ -134,7 +134,10 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
         const int32_t cell = cell_in_stage(lane % 8, 4 * chunk + lane / 8);
         return read_matrices(stages + slot + (kPixels + warp_filter + 8 * j) * 8 + cell);
       });
+      // The arithmetic of the copies fills the time that the MMAs take.
+      if (chunk == 0) fetch_pixels(stage + kStages - 1, free_slot), fetch_filters(stage + kStages - 1, free_slot);
     }
+    __pipeline_commit();
     free_slot = slot;
     slot = slot == (kStages - 1) * kStageCells ? 0 : slot + kStageCells;
   }

@@ -6,7 +6,7 @@
 #include "cuda/common/early_launch.cuh"
 #include "cuda/convolution/convolution.h"
 #include "cuda/convolution/epilogue.cuh"
-#include "cuda/tuning.h"
+#include "cuda/convolution/tuning.h"
 
 namespace ne::cuda {
 

@@ -19,22 +19,19 @@ struct Tap {
   }
 };
 
-// Where the window of one pixel of the result starts. Pixels beyond the last repeat it.
+// Where the window of one pixel of the result starts. Beyond the last pixel it is in no map.
 struct Window {
-  int32_t offset, top, left;
-
-  static NE_INLINE int32_t sample_of(const DenseArgs& args, int32_t pixel) {
-    return args.by_height.divide(args.by_width.divide(min(pixel, args.pixels - 1)));
-  }
+  int32_t offset, top, left, gate_offset;
 
   Window() = default;
   NE_INLINE Window(const DenseArgs& args, int32_t pixel) {
     const ConvolutionAxis &down = args.plan.down, &across = args.plan.across;
-    pixel = min(pixel, args.pixels - 1);
     const int32_t line = args.by_width.divide(pixel), sample = args.by_height.divide(line);
     top = (line - sample * down.out_size) * down.stride - down.padding;
     left = (pixel - line * across.out_size) * across.stride - across.padding;
-    offset = sample * args.plan.sample_stride + top * down.x_stride + left * across.x_stride;
+    offset = uint32_t(sample) * args.plan.sample_stride + top * down.x_stride + left * across.x_stride;
+    gate_offset = min(sample, args.plan.samples - 1) * args.channel_bytes;
+    if (pixel >= args.pixels) top = down.x_size;
   }
 
   NE_INLINE bool has(const DenseArgs& args, const Tap& tap) const {
@@ -47,39 +44,28 @@ struct Window {
   }
 };
 
-// The windows of a thread's pixels, which are kStep apart.
-template <int kCount, int kStep = 8>
+// The windows of a thread's pixels, which are `step` apart.
+template <int kCount>
 struct Windows {
   Window each[kCount];
 
-  NE_INLINE Windows(const DenseArgs& args, int32_t first) {
+  NE_INLINE Windows(const DenseArgs& args, int32_t first, int32_t step = 8) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) each[i] = Window(args, first + i * kStep);
-  }
-
-  // The padding reads as zeros.
-  NE_INLINE void load(const DenseArgs& args, int32_t byte, Fragment (&x)[kCount]) const {
-    const Tap tap(args, byte);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      load_packet<16>(x[i], each[i].address(args, tap), each[i].has(args, tap));
+    for (int i = 0; i < kCount; ++i) each[i] = Window(args, first + i * step);
   }
 };
 
 // What a ProloguePlan needs for the same 16 bytes of each of a thread's pixels.
-template <class T, int kCount, int kStep = 8>
+template <class T, int kCount>
 class Prologue {
  public:
-  NE_INLINE void load(const DenseArgs& args, int32_t first_pixel, int32_t byte) {
+  NE_INLINE void load(const DenseArgs& args, const Windows<kCount>& windows, int32_t byte) {
     const ProloguePlan& plan = args.plan.prologue;
     const bool exists = byte < args.channel_bytes;
     if (plan.gate != nullptr) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int32_t sample = Window::sample_of(args, first_pixel + i * kStep);
-        load_packet<16>(factors_[i], plan.gate + uint32_t(sample * args.channel_bytes + byte),
-                        exists);
-      }
+      for (int i = 0; i < kCount; ++i)
+        load_packet<16>(factors_[i], plan.gate + uint32_t(windows.each[i].gate_offset + byte), exists);
     } else {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
@@ -124,19 +110,41 @@ class Prologue {
   Fragment factors_[kCount > kWidth / 2 ? kCount : kWidth / 2];
 };
 
-// Loads kChunks chunks that are `step` bytes apart into a lane's fragments, with their prologue.
+// A lane's share of kChunks chunks that are `step` bytes apart. It is found ahead of its loads.
 template <class T, int kChunks, int kCount>
-NE_INLINE void load_chunks(const DenseArgs& args, const Windows<kCount>& windows, int32_t pixel,
-                           int32_t byte, int32_t step, Fragment (&x)[kChunks][kCount]) {
+class Chunks {
+ public:
+  NE_INLINE Chunks(const DenseArgs& args, const Windows<kCount>& windows, int32_t byte, int32_t step)
+      : byte_(byte), step_(step) {
+    each_element<kChunks, kCount>([&](int c, int i) {
+      const Tap tap(args, byte + c * step);
+      offsets_[c][i] = windows.each[i].has(args, tap) ? windows.each[i].offset + tap.offset : -1;
+    });
+  }
+
+  // Keeps the arithmetic before the wait for the previous kernel, where it costs nothing.
+  NE_INLINE void pin() {
+    each_element<kChunks, kCount>([&](int c, int i) { hide_from_optimizer(offsets_[c][i]); });
+  }
+
+  // The padding reads as zeros.
+  NE_INLINE void load(const DenseArgs& args, const Windows<kCount>& windows,
+                      Fragment (&x)[kChunks][kCount]) const {
+    each_element<kChunks, kCount>([&](int c, int i) {
+      load_packet<16>(x[c][i], args.plan.x + offsets_[c][i], int32_t(offsets_[c][i]) >= 0);
+    });
+    if (!args.plan.prologue.exists) return;
+    Prologue<T, kCount> prologues[kChunks];
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) windows.load(args, byte + c * step, x[c]);
-  if (!args.plan.prologue.exists) return;
-  Prologue<T, kCount> prologues[kChunks];
+    for (int c = 0; c < kChunks; ++c) prologues[c].load(args, windows, byte_ + c * step_);
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) prologues[c].load(args, pixel, byte + c * step);
-#pragma unroll
-  for (int c = 0; c < kChunks; ++c) prologues[c].apply(args, x[c]);
-}
+    for (int c = 0; c < kChunks; ++c) prologues[c].apply(args, x[c]);
+  }
+
+ private:
+  int32_t byte_, step_;
+  uint32_t offsets_[kChunks][kCount];
+};
 
 // Filters beyond the last repeat it.
 NE_INLINE const char* filter_at(const DenseArgs& args, int32_t filter) {

@@ -21,6 +21,13 @@ _VECTOR_BYTES = 16
 _IMAGE_CHANNELS = 4  # With so few, a map may lie in any layout.
 _MOST_TAPS = 2**10
 
+# Work is the multiplications times their operands' size. These are for one microsecond of an H100,
+# where cuDNN and cuBLAS have instructions that are twice as fast, and start more slowly.
+_OUR_WORK, _THEIR_WORK, _BYTES, _THEIR_LATENCY = 260e6, 600e6, 2.8e6, 1
+_MEASURED_GENERATION, _MOST_WEIGHT_BYTES = 9, 10e6  # The sweep has no others, and no larger ones.
+# Outside the sweep, and where single elements are read, only a wide lead on the H100 counts.
+_LITTLE_WORK, _THIN, _WIDE = 1e8, 48, 256
+
 
 class Layer(NamedTuple):
     pixels: float  # of the result, in the calls that the graph is rewritten for
@@ -44,7 +51,18 @@ class Layer(NamedTuple):
 
     def is_faster(self, target: Target, saved_channels: int) -> bool:
         """Than cuDNN or cuBLAS, with a further pass over so many channels of each pixel."""
-        return True
+        size, depth = self.dtype.itemsize, self.channels * self.taps
+        if self.is_depthwise() or self.channels <= _IMAGE_CHANNELS:
+            return True
+        work = self.pixels * self.filters * depth * size
+        if self.filters * depth * size > _MOST_WEIGHT_BYTES:
+            return False
+        if _generation(target.device) != _MEASURED_GENERATION or not self.reads_vectors():
+            is_thin = min(depth, self.filters) <= _THIN and max(depth, self.filters) <= _WIDE
+            return work <= _LITTLE_WORK or (is_thin and saved_channels > 0)
+        moved = (self.pixels * (self.channels + self.filters) + self.filters * depth) * size
+        ours, theirs = (math.hypot(work / rate, moved / _BYTES) for rate in (_OUR_WORK, _THEIR_WORK))
+        return ours <= theirs + 2 * self.pixels * saved_channels * size / _BYTES + _THEIR_LATENCY
 
 
 def has_tensor_cores_for(dtype: torch.dtype, is_linear: bool = False) -> bool:
