@@ -49,13 +49,14 @@ def cases_of(model: torch.nn.Module, image: Tensor) -> list[Case]:
     """All that the kernels cover, whether or not they are faster."""
     cases = []
 
-    def note(call: Any, x: Any, out: Any, sums: Any, weight: Tensor, *tensors: Any) -> None:
-        _, _, residual, gate, x_scale, _ = (tensor is not None for tensor in tensors)
-        names = (getattr(x, "name", "identity") for x in call.activations)
-        sizes = tuple(x.shape[1:]), tuple(weight.shape), call.layer.geometry
+    def note(call: Any, x: Any, given: layer_site.Operands, out: Any) -> None:
+        activation, last = (getattr(y, "name", "identity") for y in call.activations)
+        prologue = "gate" * (given.gate is not None) + "norm" * (given.x_scale is not None)
+        chain = activation, last, given.residual is not None, prologue, given.sums is not None
         if not isinstance(x, layer_site.Means):
-            prologue = "gate" * gate + "norm" * x_scale
-            cases.append(Case(*sizes, *names, residual, prologue, sums is not None))  # type: ignore[call-arg]
+            cases.append(
+                Case(tuple(x.shape[1:]), tuple(given.weight.shape), call.layer.geometry, *chain)
+            )
 
     with (
         mock.patch.object(Layer, "is_faster", return_value=True),
@@ -69,9 +70,13 @@ def cases_of(model: torch.nn.Module, image: Tensor) -> list[Case]:
 def microseconds(run: Callable[[], object], hopeless: float = math.inf) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
-    def timed(work: Callable[[], object]) -> float:
-        start.record(), work(), end.record(), end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3
+    def timed(work: Callable[[], object], repeats: int = 1) -> float:
+        start.record()
+        for _ in range(repeats):
+            work()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / repeats
 
     if (once := timed(run)) > hopeless and (once := timed(run)) > hopeless:
         return once
@@ -80,10 +85,9 @@ def microseconds(run: Callable[[], object], hopeless: float = math.inf) -> float
     for _ in range(CALLS):
         run()
     graph.capture_end()
-    replays = 1 if once > 50 else 2
     # The GPU is still busy when the timed replays are launched.
     graph.replay()
-    return timed(lambda: [graph.replay() for _ in range(replays)]) / (replays * CALLS)
+    return timed(graph.replay, 1 if once > 50 else 2) / CALLS
 
 
 class Problem:
@@ -110,7 +114,7 @@ class Problem:
 
     def ours(self, tiling: int | None) -> list[int]:
         case, vectors = self.case, (None, None) if self.is_alone else (self.scale, self.bias)
-        epilogue = *vectors, self.residual, case.activation, [], case.sum_activation, []
+        epilogue = *vectors, self.residual, case.activation, (), case.sum_activation, ()
         geometry = (case.geometry or (1, 0, 1))[:3]
         rest = True, *geometry, self.gate, *self.norm, case.leaves_sums, tiling
         found: list[int] = layer_site.convolve(self.x, self.weight, self.out, *epilogue, *rest)[0]

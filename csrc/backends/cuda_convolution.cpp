@@ -8,11 +8,12 @@
 
 namespace ne::cuda {
 
-Convolved try_to_run(const ConvolutionPlan& plan, bool leaves_sums, std::optional<int64_t> tiling_index,
-                     at::Device device) {
+Convolved try_to_run(const ConvolutionPlan& plan, bool leaves_sums,
+                     std::optional<int64_t> tiling_index, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   const DeviceLimits& limits = limits_of(device.index());
-  const ConvolutionDevice gpu = {limits.architecture, limits.multiprocessors, limits.cluster_blocks};
+  const ConvolutionDevice gpu = {limits.architecture, limits.multiprocessors,
+                                 limits.cluster_blocks};
   std::optional<ConvolutionTiling> tiling;
   if (tiling_index) {
     const auto all = plan.is_depthwise ? depthwise_tilings(plan) : dense_tilings(plan, gpu);
@@ -25,8 +26,8 @@ Convolved try_to_run(const ConvolutionPlan& plan, bool leaves_sums, std::optiona
   if (plan.is_depthwise) {
     DepthwiseArgs args = depthwise_args(plan, *tiling);
     if (const int64_t parts = args.parts; leaves_sums) {
-      sums = allocate({plan.samples, parts, plan.channels}, {parts * plan.channels, plan.channels, 1},
-                      at::kFloat, device);
+      sums = allocate({plan.samples, parts, plan.channels},
+                      {parts * plan.channels, plan.channels, 1}, at::kFloat, device);
       args.sums = sums->data_ptr<float>();
     }
     C10_CUDA_CHECK(launch_depthwise(args, *tiling, current_stream(device)));

@@ -22,8 +22,8 @@ void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device) {
 
 bool try_to_run(const ChannelNormPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  const auto status = launch_if_direct(plan, limits_of(device.index()).cluster_blocks,
-                                       current_stream(device));
+  const auto status =
+      launch_if_direct(plan, limits_of(device.index()).cluster_blocks, current_stream(device));
   C10_CUDA_CHECK(status.value_or(cudaSuccess));
   return status.has_value();
 }

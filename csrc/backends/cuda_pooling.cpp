@@ -16,8 +16,8 @@ void run(const WindowPoolPlan& plan, at::Device device) {
 bool try_to_run(const MapMeanPlan& plan, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   const DeviceLimits& limits = limits_of(device.index());
-  const auto status = launch_map_mean(plan, limits.multiprocessors, limits.cluster_blocks,
-                                      current_stream(device));
+  const auto status =
+      launch_map_mean(plan, limits.multiprocessors, limits.cluster_blocks, current_stream(device));
   C10_CUDA_CHECK(status.value_or(cudaSuccess));
   return status.has_value();
 }

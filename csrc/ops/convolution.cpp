@@ -124,12 +124,13 @@ std::tuple<std::vector<int64_t>, OptionalTensor> convolve(
   const auto axis = [&](int d) {
     TORCH_CHECK(stride.at(d) > 0 && dilation.at(d) > 0 && padding.at(d) >= 0,
                 "_convolve: the stride and the dilation must be positive, and no padding negative");
-    const double reach = (out.size(2 + d) - 1.0) * stride[d] + (weight.size(2 + d) - 1.0) * dilation[d];
+    const double reach =
+        (out.size(2 + d) - 1.0) * stride[d] + (weight.size(2 + d) - 1.0) * dilation[d];
     const double extent = std::max<double>(reach, x.size(2 + d)) + padding[d];
     packer.suits &= std::max<double>({extent, 1.0 * stride[d], 1.0 * dilation[d]}) < 1 << 29;
     is_pointwise &= weight.size(2 + d) == 1 && padding[d] == 0 && reach < x.size(2 + d);
-    return ConvolutionAxis{int(weight.size(2 + d)), int(stride[d]),      int(dilation[d]),
-                           int(padding[d]),         int(x.size(2 + d)),  int(out.size(2 + d)),
+    return ConvolutionAxis{int(weight.size(2 + d)), int(stride[d]),     int(dilation[d]),
+                           int(padding[d]),         int(x.size(2 + d)), int(out.size(2 + d)),
                            bytes(2 + d, extent)};
   };
   plan.channel_stride = channels > 1 ? bytes(is_linear ? -1 : 1, channels) : size;
@@ -162,17 +163,18 @@ std::tuple<std::vector<int64_t>, OptionalTensor> convolve(
 
 // The same for the means of a map of so many pixels, whose partial sums _convolve has given.
 bool squeeze(const at::Tensor& sums, const at::Tensor& weight, const at::Tensor& out,
-             const OptionalTensor& scale, const OptionalTensor& bias, const OptionalTensor& residual,
-             std::string_view activation, Numbers parameters, std::string_view sum_activation,
-             Numbers sum_parameters, bool weights_are_settled, int64_t pixels) {
+             const OptionalTensor& scale, const OptionalTensor& bias,
+             const OptionalTensor& residual, std::string_view activation, Numbers parameters,
+             std::string_view sum_activation, Numbers sum_parameters, bool weights_are_settled,
+             int64_t pixels) {
   ConvolutionPacker packer("_squeeze", weight, out);
   TORCH_CHECK(sums.dim() == 3 && weight.numel() == weight.size(0) * sums.size(2) &&
                   out.numel() == sums.size(0) * weight.size(0),
               "_squeeze: sums of shape ", sums.sizes(), " and a weight of shape ", weight.sizes(),
               " cannot give out of shape ", out.sizes());
   const int64_t channels = sums.size(2);
-  SqueezePlan plan = {{}, int(sums.size(0)), int(sums.size(1)), int(channels), int(weight.size(0)),
-                      1.0f / pixels};
+  SqueezePlan plan = {
+      {}, int(sums.size(0)), int(sums.size(1)), int(channels), int(weight.size(0)), 1.0f / pixels};
   plan.sums = reinterpret_cast<const float*>(packer.data(sums, at::kFloat, 16));
   plan.weight = packer.data(weight, out.scalar_type(), 16);
   plan.weights_are_settled = weights_are_settled;
@@ -191,7 +193,8 @@ bool squeeze(const at::Tensor& sums, const at::Tensor& weight, const at::Tensor&
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
   constexpr auto kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
   const std::string layer =
-      "Tensor weight, Tensor(a!) out, Tensor? scale=None, Tensor? bias=None, Tensor? residual=None, "
+      "Tensor weight, Tensor(a!) out, Tensor? scale=None, Tensor? bias=None, Tensor? "
+      "residual=None, "
       "str activation='identity', float[] parameters=[], str sum_activation='identity', "
       "float[] sum_parameters=[], bool weights_are_settled=False, ";
   m.def(("_convolve(Tensor x, " + layer +

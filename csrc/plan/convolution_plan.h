@@ -66,7 +66,7 @@ constexpr int kMostSqueezedChannels = 8192;  // Their means lie in shared memory
 struct SqueezePlan {
   DType dtype;
   int32_t samples, parts, channels, filters;
-  float share;  // of one pixel
+  float share;        // of one pixel
   const float* sums;  // [samples, parts, channels]
   const char* weight;
   bool weights_are_settled;

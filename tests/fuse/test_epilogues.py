@@ -98,7 +98,7 @@ BLOCKS = {
     "broadcast residual": (lambda m, x: (m.a(x) + x[:, :, :1]).relu(), 0),
     "depthwise": (lambda m, x: m.bn(m.depthwise(x)).relu(), 0),
     "odd width": (lambda m, x: m.narrow_bn(m.narrow(x)).relu(), 0),
-    "padding by name": (lambda m, x: m.same(x).relu(), 0),
+    "padding by name": (lambda m, x: m.same(x).relu(), 1),
     "relu6": (lambda m, x: F.relu6(m.biased(x)), 0),
     "input written in between": (input_written_in_between, 0),
     "shared result": (shared_result, 0),
@@ -155,6 +155,20 @@ def test_nan_and_infinity_are_kept(sizes, dtype, device, engine):
     found, expected = fused(x), copy.deepcopy(model).double()(x.double())
     assert torch.equal(found.isnan(), expected.isnan())
     assert torch.equal(found.isinf(), expected.isinf())
+
+
+@pytest.mark.parametrize("spreads", [False, True])
+@pytest.mark.parametrize(("channels", "groups"), [(8, 2), (128, 32)])
+def test_nan_stays_in_its_group(channels, groups, spreads, device, engine):
+    if spreads:
+        engine.spoil = lambda result, residual: result + 0 * result[:, -1:]
+    convolution = nn.Conv2d(channels, channels, 3, padding=1, groups=groups)
+    model = nn.Sequential(convolution, nn.ReLU()).eval().to(device, torch.half, memory_format=NHWC)
+    x = torch.randn(2, channels, 9, 9).to(device, torch.half, memory_format=NHWC)
+    fused = ne.fuse(model, (x,))
+    x[0, -1, 4, 4] = torch.nan
+    assert not (fused(x).isnan() & ~model(x).isnan()).any()
+    assert fused(x)[0, -1, 4, 4].isnan()
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Identity])

@@ -127,6 +127,7 @@ BLOCKS = {
     "yolo": (yolo_block, 3, 1),
     "densenet": (dense_block, 4, 1),
     "one-sided padding": (lambda m, x: m.unpadded(F.pad(x, (0, 1, x.size(2) % 2, 1))), 1, 0),
+    "padding behind a sum": (lambda m, x: m.unpadded(F.pad(m.bn(x).tanh(), (0, 1, 0, 1))), 1, 1),
     "cropping": (lambda m, x: m.unpadded(F.pad(x, (2, -1, 0, 1))), 1, 0),
     "padding by name": (lambda m, x: m.same(x).relu(), 1, 0),
     "padded 1x1": (lambda m, x: F.silu(m.padded(m.bn(x).relu())), 1, 1),
@@ -134,6 +135,7 @@ BLOCKS = {
     "residual read later": (residual_read_later, 2, 0),
     "input written in between": (input_written_in_between, 1, 1),
     "gate written in between": (gate_written_in_between, 1, 1),
+    "group norm before": (lambda m, x: m.project(F.group_norm(m.wide(x), 2).relu()), 2, 1),
     "two groups": (lambda m, x: F.silu(m.grouped(x)), 0, 1),
     "multiplier": (lambda m, x: F.silu(m.multiplier(x)), 0, 1),
     "unequal geometry": (lambda m, x: F.silu(m.uneven(x)), 0, 1),
@@ -169,7 +171,10 @@ def test_block(name, dtype, device, answers):
     model, x = model_of(function, device, dtype), maps(device, dtype=dtype)
     fused = ne.fuse(model, (x.clone(),), cuda_graphs=False)
     sites = sites_of(fused)
-    assert (sum(x.startswith("convolution") for x in sites), len(sites) - layers) == (layers, others)
+    assert (sum(x.startswith("convolution") for x in sites), len(sites) - layers) == (
+        layers,
+        others,
+    )
     assert answers[:layers] == [device != "cpu"] * layers
     wide = torch.randn(2, 6, 7, C + 1).to(device, dtype).permute(0, 3, 1, 2)
     for other in (x, maps(device, 1, 9, dtype=dtype), x.contiguous(), wide[:, 1:], x[:0]):
@@ -200,6 +205,14 @@ def test_model(name, form, device, answers):
         for _ in range(3):  # The last is a replay.
             assert_as_accurate(fused, model, x, tolerance=2)
     assert len(answers) > 10 and set(answers) == {device != "cpu"}
+
+
+def test_a_residual_may_come_to_broadcast_the_result(device):
+    def function(m, x):
+        return torch.cat([m.biased(x[:, :, 3:]) + x[:, :, 1:4], m.a(x[:, :, :3])], 1)
+
+    model = model_of(function, device)
+    assert_as_accurate(ne.fuse(model, (maps(device),)), model, maps(device, 2, 4))
 
 
 def test_weights_are_live(device):

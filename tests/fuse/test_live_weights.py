@@ -231,7 +231,7 @@ def test_values_that_a_rewrite_cannot_take(name, is_counted, device, counts):
 
 @pytest.mark.parametrize("is_counted", [False, True])
 @pytest.mark.parametrize("name, value", [("weight", 1e-4), ("weight", 1e-3), ("running_mean", 7e4)])
-def test_values_that_float16_cannot_fold(name, value, is_counted, device):
+def test_values_that_float16_cannot_fold(name, value, is_counted, device, pytorch_layers):
     x, norm = torch.rand(4, 3, 16, 16) * 255, nn.BatchNorm2d(16, momentum=1)
     model = nn.Sequential(nn.Conv2d(3, 16, 7, bias=False), norm, nn.ReLU())
     with torch.no_grad():

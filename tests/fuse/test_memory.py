@@ -101,7 +101,7 @@ def live_bytes():
     return sum({x._cdata: x.nbytes() for x in storages}.values())
 
 
-def test_graphs_hold_no_copies_of_the_weights(device):
+def test_graphs_hold_no_copies_of_the_weights(device, pytorch_layers):
     layers = [
         nn.Conv2d(C, 256, 1),
         nn.Conv2d(256, 256, 3, padding=1),

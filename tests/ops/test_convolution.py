@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -95,7 +96,7 @@ def test_drawn_case(seed, dtype, gpu):
 
 
 @pytest.mark.parametrize("filters", [1, 6, 40])
-@pytest.mark.parametrize("sizes", [(1, 1, 8), (3, 400, 32), (2, 9, 1152), (1, 3, 3840)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 1, 8), (3, 400, 32), (130, 9, 1152), (1, 3, 3840)], ids=str)
 def test_squeeze(sizes, filters, dtype, gpu):
     check_squeeze(sizes, filters, dtype, gpu)
 
@@ -105,7 +106,9 @@ def test_errors_are_no_larger_than_eagers(name, dtype, gpu):
     case = replace(CASES[name], activation="identity", sum_activation="identity", epilogue=())
     call = Call(case, dtype, gpu)
     (exact, _), x, weight = call.expected(), call.x.to(gpu), call.weight.to(gpu)
-    if case.filters and dtype == torch.float32:  # cuDNN may or may not use the TF32 that it is allowed.
+    if (
+        case.filters and dtype == torch.float32
+    ):  # cuDNN may or may not use the TF32 that it is allowed.
         x, weight = x.half().float(), weight.half().float()
     groups = 1 if case.filters else case.x[1]
     eager = F.conv2d(x, weight, None, case.stride, case.padding[0], 1, groups)
@@ -136,7 +139,7 @@ def test_weights_that_the_last_kernel_wrote_are_awaited(gpu):
     graph = torch.cuda.CUDAGraph()
     ops._convolve(x, x, torch.empty_like(x))
     with torch.cuda.graph(graph):
-        for weight, out in zip(weights, weights[1:], strict=False):
+        for weight, out in pairwise(weights):
             ops._convolve(x, weight, out)
     graph.replay()
     assert torch.equal(weights[-1].cpu(), torch.eye(256).half())
@@ -156,7 +159,9 @@ def test_weights_that_the_last_kernel_wrote_are_awaited(gpu):
 )
 def test_a_call_that_no_kernel_covers_writes_nothing(spoil, device):
     shapes = (2, 8, 6, 6), (8, 8, 3, 3), (2, 8, 4, 4)
-    x, weight, out = spoil(*(torch.ones(x).to(device, torch.half, memory_format=NHWC) for x in shapes))
+    x, weight, out = spoil(
+        *(torch.ones(x).to(device, torch.half, memory_format=NHWC) for x in shapes)
+    )
     assert ops._convolve(x, weight, out) == ([], None)
     assert out.eq(1).all()
 

@@ -33,7 +33,9 @@ class Case:
 def among(fill, values, margins, device):
     """The map as a slice of a larger one in channels_last, and that larger one."""
     batch, channels, height, width = values.shape
-    whole = values.new_full((batch + 2, height, width, channels + sum(margins)), fill, device=device)
+    whole = values.new_full(
+        (batch + 2, height, width, channels + sum(margins)), fill, device=device
+    )
     part = whole[1:-1, ..., margins[0] : margins[0] + channels].permute(0, 3, 1, 2)
     return part.copy_(values), whole
 
@@ -95,7 +97,9 @@ class Call:
         for tiling in itertools.chain([None], itertools.count()):
             blank = torch.full(shape, math.nan, dtype=self.dtype)
             out, whole = among(UNTOUCHED, blank, (8, 8), device)
-            used, sums = ops._convolve(x, weight, out, dilation=case.dilation, tiling=tiling, **options)
+            used, sums = ops._convolve(
+                x, weight, out, dilation=case.dilation, tiling=tiling, **options
+            )
             if not used:
                 return
             found = out.cpu()
@@ -119,11 +123,20 @@ def check_convolution(case, dtype, device):
 
 def check_squeeze(sizes, filters, dtype, device):
     sums, weight = torch.randn(sizes), torch.randn(filters, sizes[2]).to(dtype)
-    scale, bias, residual = torch.randn(filters), torch.randn(filters), torch.randn(sizes[0], filters)
-    out, residual = torch.full_like(residual, math.nan, dtype=dtype, device=device), residual.to(dtype)
+    scale, bias, residual = (
+        torch.randn(filters),
+        torch.randn(filters),
+        torch.randn(sizes[0], filters),
+    )
+    out, residual = (
+        torch.full_like(residual, math.nan, dtype=dtype, device=device),
+        residual.to(dtype),
+    )
     given = [x.to(device) for x in (sums, weight, out, scale, bias, residual)]
     assert ops._squeeze(*given, "silu", pixels=49)
-    expected = F.silu(F.linear(sums.double().sum(1) / 49, weight.double()) * scale + bias) + residual
+    expected = (
+        F.silu(F.linear(sums.double().sum(1) / 49, weight.double()) * scale + bias) + residual
+    )
     torch.testing.assert_close(out.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=3e-5)
 
 

@@ -80,7 +80,7 @@ std::optional<ConvolutionTiling> choose_dense(const ConvolutionPlan&, const Conv
 std::optional<ConvolutionTiling> choose_depthwise(const ConvolutionPlan&, const ConvolutionDevice&);
 
 cudaError_t launch_convolution(const ConvolutionPlan& plan, const ConvolutionTiling& tiling,
-                         const ConvolutionDevice& device, Stream stream);
+                               const ConvolutionDevice& device, Stream stream);
 // The caller may then set `sums`.
 DepthwiseArgs depthwise_args(const ConvolutionPlan& plan, const ConvolutionTiling& tiling);
 cudaError_t launch_depthwise(const DepthwiseArgs& args, const ConvolutionTiling& tiling,

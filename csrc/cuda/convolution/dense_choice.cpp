@@ -17,9 +17,10 @@ double nanoseconds_for(const ConvolutionPlan& plan, const ConvolutionTiling& til
   const bool has_cluster = variant.loader == Loader::kStaged && tiling.splits > 1;
   const double idle = has_cluster && tiling.splits > 2 ? kIdleBesideClusters : 0;
   const int64_t blocks = ceil_div(shape.blocks, std::lround(device.multiprocessors * (1 - idle)));
-  const double latency = variant.latency.tile * shape.tiles +
-                         variant.latency.step * shape.steps * (plan.prologue.exists ? kPrologueLatency : 1) +
-                         has_cluster * kExchangeLatency * (1 + tiling.splits);
+  const double latency =
+      variant.latency.tile * shape.tiles +
+      variant.latency.step * shape.steps * (plan.prologue.exists ? kPrologueLatency : 1) +
+      has_cluster * kExchangeLatency * (1 + tiling.splits);
   const double finished = 1.0 / tiling.splits + (tiling.splits > 1) * kHandOverWork;
   const double work = variant.work.tile * shape.tiles * finished +
                       variant.work.step * shape.steps * (plan.prologue.exists ? kPrologueWork : 1);

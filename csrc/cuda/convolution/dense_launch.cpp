@@ -9,9 +9,9 @@ namespace {
 
 bool has_aligned_rows(const ConvolutionPlan& plan) {
   const int32_t size = size_of(plan.dtype);
-  const uintptr_t all = reinterpret_cast<uintptr_t>(plan.x) | reinterpret_cast<uintptr_t>(plan.weight) |
-                        plan.channels * size | plan.sample_stride | plan.down.x_stride |
-                        plan.across.x_stride;
+  const uintptr_t all = reinterpret_cast<uintptr_t>(plan.x) |
+                        reinterpret_cast<uintptr_t>(plan.weight) | plan.channels * size |
+                        plan.sample_stride | plan.down.x_stride | plan.across.x_stride;
   return plan.channel_stride == size && all % 16 == 0;
 }
 
@@ -68,7 +68,7 @@ std::vector<ConvolutionTiling> dense_tilings(const ConvolutionPlan& plan,
 }
 
 cudaError_t launch_convolution(const ConvolutionPlan& plan, const ConvolutionTiling& tiling,
-                         const ConvolutionDevice& device, Stream stream) {
+                               const ConvolutionDevice& device, Stream stream) {
   const DenseShape shape(plan, tiling, device);
   const int32_t channel_bytes = plan.channels * size_of(plan.dtype);
   const DenseArgs args = {plan,
@@ -93,8 +93,8 @@ cudaError_t launch_convolution(const ConvolutionPlan& plan, const ConvolutionTil
                          kMostConvolutionSharedBytes);
   }
   return launch(kernel, args,
-                {uint32_t(shape.blocks), uint32_t(shape.warps * kWarp), uint32_t(shape.shared_bytes),
-                 is_staged ? args.splits : 1, /*starts_early=*/true},
+                {uint32_t(shape.blocks), uint32_t(shape.warps * kWarp),
+                 uint32_t(shape.shared_bytes), is_staged ? args.splits : 1, /*starts_early=*/true},
                 stream);
 }
 

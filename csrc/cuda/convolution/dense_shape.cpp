@@ -26,7 +26,8 @@ DenseShape::DenseShape(const ConvolutionPlan& plan, const ConvolutionTiling& til
   } else if (is_staged) {
     blocks = rows * columns * tiling.splits, steps = ceil_div(ceil_div(chunks, 2), tiling.splits);
     // A cluster's sums lie behind the whole ring.
-    const int64_t stages = tiling.splits > 1 ? variant.ahead : std::min<int64_t>(variant.ahead, steps);
+    const int64_t stages =
+        tiling.splits > 1 ? variant.ahead : std::min<int64_t>(variant.ahead, steps);
     shared_bytes += stages * (pixels + filters) * kStageBytes;
     resident_blocks = fitting();
   } else {

@@ -44,15 +44,17 @@ struct DepthwiseStrip {
         if (down >= kSize || across < 0 || across >= kSize) return;
         const Weights weights = weights_of(down * kSize + across);
 #pragma unroll
-        for (int k = 0; k < kWidth; ++k) sums[age][i][k] = fmaf(x[k], weights.of[k], sums[age][i][k]);
+        for (int k = 0; k < kWidth; ++k)
+          sums[age][i][k] = fmaf(x[k], weights.of[k], sums[age][i][k]);
       });
     });
   }
 };
 
 template <class T, int kSize, int kStride, int kForm>
-__global__ void __launch_bounds__(tuning::convolution::depthwise_variant(kSize, kStride, kForm).threads,
-                                  tuning::convolution::depthwise_variant(kSize, kStride, kForm).blocks)
+__global__ void __launch_bounds__(
+    tuning::convolution::depthwise_variant(kSize, kStride, kForm).threads,
+    tuning::convolution::depthwise_variant(kSize, kStride, kForm).blocks)
     depthwise_kernel(const __grid_constant__ DepthwiseArgs args) {
   constexpr auto kShape = tuning::convolution::depthwise_variant(kSize, kStride, kForm);
   constexpr int kWidth = kShape.channels, kColumns = kShape.columns;
@@ -75,9 +77,11 @@ __global__ void __launch_bounds__(tuning::convolution::depthwise_variant(kSize, 
   const int32_t top = first_row * kStride - down.padding;
   const int32_t left = first_column * kStride - across.padding;
   const char* const corner = plan.x + int64_t{sample} * plan.sample_stride +
-                             int64_t{left} * across.x_stride + (first_channel + own_channel) * sizeof(T);
+                             int64_t{left} * across.x_stride +
+                             (first_channel + own_channel) * sizeof(T);
   // The walk asks for a step more than it needs, and the window may end in mid-step.
-  const uint32_t bottom = rows > 0 ? max(0, min(down.x_size, top + (rows - 1) * kStride + kSize)) : 0;
+  const uint32_t bottom =
+      rows > 0 ? max(0, min(down.x_size, top + (rows - 1) * kStride + kSize)) : 0;
   const auto load = [&](int32_t step, typename Strip::Rows& x) {
 #pragma unroll
     for (int row = 0; row < kStride; ++row) {
@@ -113,7 +117,8 @@ __global__ void __launch_bounds__(tuning::convolution::depthwise_variant(kSize, 
   }
   __syncthreads();
   const auto read_weights = [&](int tap) {
-    return *reinterpret_cast<const typename Strip::Weights*>(turned + tap * pitch + (is_live ? own_channel : 0));
+    return *reinterpret_cast<const typename Strip::Weights*>(turned + tap * pitch +
+                                                             (is_live ? own_channel : 0));
   };
   Strip strip;
 

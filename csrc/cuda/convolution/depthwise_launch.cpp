@@ -9,8 +9,9 @@ namespace ne::cuda {
 
 std::vector<ConvolutionTiling> depthwise_tilings(const ConvolutionPlan& plan) {
   const ConvolutionAxis &down = plan.down, &across = plan.across;
-  const uintptr_t all = reinterpret_cast<uintptr_t>(plan.x) | reinterpret_cast<uintptr_t>(plan.weight) |
-                        plan.sample_stride | down.x_stride | across.x_stride;
+  const uintptr_t all = reinterpret_cast<uintptr_t>(plan.x) |
+                        reinterpret_cast<uintptr_t>(plan.weight) | plan.sample_stride |
+                        down.x_stride | across.x_stride;
   if (all % 16 != 0 || plan.channel_stride != size_of(plan.dtype) || plan.prologue.exists ||
       down.size != across.size || (down.size != 3 && down.size != 5 && down.size != 7) ||
       down.stride != across.stride || down.stride > 2 || down.dilation * across.dilation > 1) {
@@ -22,7 +23,8 @@ std::vector<ConvolutionTiling> depthwise_tilings(const ConvolutionPlan& plan) {
     tilings.insert(tilings.end(), {{kWide, 1, 128}, {kWide, 1, 256}});
   for (int rows = down.out_size; has_depthwise_form(down.size, down.stride, kWalking);
        rows = ceil_div(rows, 2)) {
-    tilings.push_back({kWalking, rows, depthwise_variant(down.size, down.stride, kWalking).threads});
+    tilings.push_back(
+        {kWalking, rows, depthwise_variant(down.size, down.stride, kWalking).threads});
     if (rows == 1) break;
   }
   return tilings;
@@ -56,18 +58,20 @@ std::optional<ConvolutionTiling> choose_depthwise(const ConvolutionPlan& plan,
 
 DepthwiseArgs depthwise_args(const ConvolutionPlan& plan, const ConvolutionTiling& tiling) {
   using namespace tuning::convolution;
-  const DepthwiseVariant variant = depthwise_variant(plan.down.size, plan.down.stride, tiling.variant);
+  const DepthwiseVariant variant =
+      depthwise_variant(plan.down.size, plan.down.stride, tiling.variant);
   const int vector_bytes = variant.channels * size_of(plan.dtype);
   const int64_t all_vectors = plan.channels * size_of(plan.dtype) / vector_bytes;
   DepthwiseArgs args = {plan};
   args.rows = tiling.splits;
-  args.strips_across =
-      ceil_div(plan.across.out_size, variant.columns);
+  args.strips_across = ceil_div(plan.across.out_size, variant.columns);
   const int64_t all_strips = ceil_div(plan.down.out_size, args.rows) * args.strips_across;
   // The block's shape leaves the fewest threads idle, but each piece of a pixel costs a little too.
   double least = 0;
-  for (int64_t bytes = 16; bytes <= std::min<int64_t>(all_vectors, 64) * vector_bytes; bytes += 16) {
-    const int64_t vectors = bytes / vector_bytes, strips = std::min(tiling.group / vectors, all_strips);
+  for (int64_t bytes = 16; bytes <= std::min<int64_t>(all_vectors, 64) * vector_bytes;
+       bytes += 16) {
+    const int64_t vectors = bytes / vector_bytes,
+                  strips = std::min(tiling.group / vectors, all_strips);
     const int64_t groups = ceil_div(all_vectors, vectors), parts = ceil_div(all_strips, strips);
     const double edges = groups == 1 ? 0 : bytes % kSectorBytes == 0 ? 16 : 48;
     const double cost = groups * parts * round_up(vectors * strips, kWarp) * (1 + edges / bytes);
@@ -88,7 +92,8 @@ cudaError_t launch_depthwise(const DepthwiseArgs& args, const ConvolutionTiling&
   });
   const uint32_t channels =
       (args.vectors + 1) *
-      tuning::convolution::depthwise_variant(plan.down.size, plan.down.stride, tiling.variant).channels;
+      tuning::convolution::depthwise_variant(plan.down.size, plan.down.stride, tiling.variant)
+          .channels;
   return launch(kernel, args,
                 LaunchShape{plan.samples * args.parts * args.groups,
                             uint32_t(round_up(args.vectors * args.strips, kWarp)),
@@ -99,13 +104,15 @@ cudaError_t launch_depthwise(const DepthwiseArgs& args, const ConvolutionTiling&
 
 cudaError_t launch_squeeze(const SqueezePlan& plan, Stream stream) {
   using namespace tuning::convolution;
-  const uint32_t columns = ceil_div(plan.filters, kSqueezeThreads / kWarp);
+  const uint32_t columns = std::clamp<int64_t>(kMostSqueezeBlocks / plan.samples, 1,
+                                               ceil_div(plan.filters, kSqueezeThreads / kWarp));
   const uint32_t teams = std::clamp<int64_t>(ceil_div(plan.parts, kPartsOfASqueezingThread), 1,
                                              std::max(kSqueezeThreads / (plan.channels / 4), 1));
-  return launch(visit_convolution_kernels(plan.dtype, [](auto all) { return all.squeeze(); }),
-                {plan, columns, teams, Divider::by(columns)},
-                LaunchShape{plan.samples * columns, kSqueezeThreads, teams * plan.channels * 4}.early(),
-                stream);
+  return launch(
+      visit_convolution_kernels(plan.dtype, [](auto all) { return all.squeeze(); }),
+      {plan, columns, teams, Divider::by(columns)},
+      LaunchShape{plan.samples * columns, kSqueezeThreads, teams * plan.channels * 4}.early(),
+      stream);
 }
 
 }  // namespace ne::cuda

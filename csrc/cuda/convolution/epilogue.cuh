@@ -26,9 +26,9 @@ class ConvolutionEpilogue {
   NE_INLINE void load_parameters(int32_t channel) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v, channel += kGap) {
-      affines_[v].template load<float>(
-          {reinterpret_cast<const char*>(plan_.scale), kOnes<float>},
-          {reinterpret_cast<const char*>(plan_.bias), 0}, channel * 4u, channel < filters_);
+      affines_[v].template load<float>({reinterpret_cast<const char*>(plan_.scale), kOnes<float>},
+                                       {reinterpret_cast<const char*>(plan_.bias), 0}, channel * 4u,
+                                       channel < filters_);
     }
   }
 
@@ -41,9 +41,8 @@ class ConvolutionEpilogue {
 
   // The values stay as they are stored, before their rounding.
   NE_INLINE void apply_and_store(Values& values, const TilePlace& place) const {
-    each_element<kPixels, kCount>([&](int i, int k) {
-      values[i][k] = affines_[k / kWidth].apply(values[i][k], k % kWidth);
-    });
+    each_element<kPixels, kCount>(
+        [&](int i, int k) { values[i][k] = affines_[k / kWidth].apply(values[i][k], k % kWidth); });
     const auto map = [&](auto f) {
       each_element<kPixels, kCount>([&](int i, int k) { values[i][k] = f(values[i][k]); });
     };

@@ -13,8 +13,9 @@
 namespace ne::cuda {
 
 template <DType kType>
-using ElementOf = std::conditional_t<kType == DType::kFloat32, float,
-                                     std::conditional_t<kType == DType::kFloat16, __half, __nv_bfloat16>>;
+using ElementOf =
+    std::conditional_t<kType == DType::kFloat32, float,
+                       std::conditional_t<kType == DType::kFloat16, __half, __nv_bfloat16>>;
 
 template <class T, int kVariant>
 __global__ void __launch_bounds__(tuning::convolution::kDenseVariants[kVariant].most_threads(),
@@ -29,7 +30,8 @@ __global__ void __launch_bounds__(tuning::convolution::kDenseVariants[kVariant].
   } else if constexpr (v.loader == Loader::kStaged) {
     convolve_in_stages<T, v.tall, v.wide, v.ahead, v.warps_down, v.warps_across>(args);
   } else {
-    convolve_with_resident_filters<T, v.tall, v.wide, v.warps_down, v.loader == Loader::kGathering>(args);
+    convolve_with_resident_filters<T, v.tall, v.wide, v.warps_down, v.loader == Loader::kGathering>(
+        args);
   }
 }
 

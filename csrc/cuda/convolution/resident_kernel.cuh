@@ -33,7 +33,9 @@ struct Gathering {
   }
 
   static NE_INLINE uint32_t outside(const DenseArgs& args, const Window& window) {
-    const auto below = [](int32_t count) { return (1u << min(max(count, 0), kLargestGatheredSide)) - 1; };
+    const auto below = [](int32_t count) {
+      return (1u << min(max(count, 0), kLargestGatheredSide)) - 1;
+    };
     const uint32_t rows = below(args.plan.down.x_size - window.top) & ~below(-window.top);
     const uint32_t columns = below(args.plan.across.x_size - window.left) & ~below(-window.left);
     return ~(rows | columns << kLargestGatheredSide);
@@ -47,8 +49,8 @@ NE_INLINE void convolve_with_resident_filters(const DenseArgs& args) {
   extern __shared__ uint4 resident[];
   const int32_t warp = threadIdx.x / kWarp, walker = args.by_columns.divide(blockIdx.x);
   const int32_t first_filter = (blockIdx.x - walker * args.columns) * args.group * Tile::kFilters;
-  const int32_t end_filter = min(first_filter + int32_t(args.group) * Tile::kFilters,
-                                 args.plan.filters);
+  const int32_t end_filter =
+      min(first_filter + int32_t(args.group) * Tile::kFilters, args.plan.filters);
   const int32_t chunks = (args.filter_bytes + kChunkBytes - 1) / kChunkBytes;
   uint4* const fragments = resident + threadIdx.x % kWarp;  // [slice][chunk][MMA][lane]
   uint2* const taps = reinterpret_cast<uint2*>(resident + args.group * chunks * kWide * kWarp);

@@ -15,7 +15,8 @@ NE_INLINE void start_copy(uint4* to, const char* from, bool exists, bool wanted)
 #if __CUDA_ARCH__ >= 800
   asm volatile(
       "{.reg .pred p, q; setp.eq.u32 p, %2, 0; setp.ne.u32 q, %3, 0;"
-      "@q cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
+      "@q cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
+          uint32_t(__cvta_generic_to_shared(to))),
       "l"(from), "r"(uint32_t{exists}), "r"(uint32_t{wanted})
       : "memory");
 #endif
@@ -51,7 +52,8 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
   const int32_t first_stage = args.by_splits.divide(part * all_stages);
   const int32_t count = args.by_splits.divide((part + 1) * all_stages) - first_stage;
 
-  const int32_t own_row = threadIdx.x / 8, own_byte = first_stage * kStageBytes + threadIdx.x % 8 * 16;
+  const int32_t own_row = threadIdx.x / 8,
+                own_byte = first_stage * kStageBytes + threadIdx.x % 8 * 16;
   uint4* const own_cell = stages + cell_in_stage(own_row, threadIdx.x % 8);
   const Windows<kPixelCopies> windows(args, first_pixel + own_row, kRowsAtOnce);
   const int32_t own_filter = first_filter + Tile::filter_of(own_row / 8, own_row % 8);
@@ -102,8 +104,8 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
   Prologue<T, kPixelCopies> prologue;
   Tile tile;
   int32_t slot = 0, free_slot = (kStages - 1) * kStageCells;
-  // Only a small tile has the registers to load the prologue's factors a stage ahead.
-  constexpr bool kLoadsAhead = Tile::kQuads <= 4;
+  // The largest tile lacks the registers to load the prologue's factors a stage ahead.
+  constexpr bool kLoadsAhead = Tile::kQuads <= 16;
   const auto load_prologue = [&](int32_t stage) {
     prologue.load(args, windows, own_byte + stage * kStageBytes);
   };
@@ -135,7 +137,8 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
         return read_matrices(stages + slot + (kPixels + warp_filter + 8 * j) * 8 + cell);
       });
       // The arithmetic of the copies fills the time that the MMAs take.
-      if (chunk == 0) fetch_pixels(stage + kStages - 1, free_slot), fetch_filters(stage + kStages - 1, free_slot);
+      if (chunk == 0)
+        fetch_pixels(stage + kStages - 1, free_slot), fetch_filters(stage + kStages - 1, free_slot);
     }
     __pipeline_commit();
     free_slot = slot;
@@ -149,8 +152,8 @@ NE_INLINE void convolve_in_stages(const DenseArgs& args) {
   typename Tile::Epilogue epilogue(args.plan.epilogue, args.plan.filters);
   if (owner == part) epilogue.load_residual(place), epilogue.load_parameters(place.channel);
   if (args.splits > 1) {
-    float4* const received = reinterpret_cast<float4*>(stages + kStages * kStageCells) +
-                             inbox * kWarpCells + lane;
+    float4* const received =
+        reinterpret_cast<float4*>(stages + kStages * kStageCells) + inbox * kWarpCells + lane;
     ClusterExchange::wait_until_open();
     tile.hand_over([&](int at, float4 quad) {
       ClusterExchange::send(received + part * kWarpCells + at, quad, owner);

@@ -26,8 +26,9 @@ struct DenseVariant {
   constexpr int most_threads() const { return warps_down * warps_across * kWarp; }
 };
 
-// Of 30 variants, the others made the sweep's layers under 1% faster on average. The costs are fitted
-// to the sweep. Fitted to six models alone, they chose within 5% of the best for seven others.
+// Of 30 variants, the others made the sweep's layers under 1% faster on average. The costs are
+// fitted to the sweep. Fitted to six models alone, they chose within 5% of the best for seven
+// others.
 constexpr DenseVariant kDenseVariants[] = {
     {Loader::kDirect, 1, 1, 3, 16, 1, 1, {513, 526}, {19, 56}},
     {Loader::kDirect, 1, 2, 3, 16, 1, 1, {139, 577}, {51, 67}},
@@ -45,8 +46,9 @@ constexpr DenseVariant kDenseVariants[] = {
 };
 // A prologue makes a step so much longer.
 constexpr double kPrologueLatency = 1.12, kPrologueWork = 1.5;
-// A cluster's exchange takes so many nanoseconds, and as many again for each block. To hand over its
-// sums is this share of a tile's work. Clusters of four leave this share of the multiprocessors idle.
+// A cluster's exchange takes so many nanoseconds, and as many again for each block. To hand over
+// its sums is this share of a tile's work. Clusters of four leave this share of the multiprocessors
+// idle.
 constexpr double kExchangeLatency = 120, kHandOverWork = 0.86, kIdleBesideClusters = 0.09;
 
 constexpr int kFewestDirectWarps = 4;  // Unless a block has only one tile.
@@ -80,6 +82,7 @@ constexpr int64_t fewest_walking_results(int size, int stride) {
 // Without this prefetch, a 3x3 walk over a large map takes up to 10% longer.
 constexpr int kStepsAhead = 3;
 
-constexpr int kSqueezeThreads = 512, kSqueezeLoads = 5, kPartsOfASqueezingThread = 8;
+constexpr int kSqueezeThreads = 512, kSqueezeLoads = 5, kPartsOfASqueezingThread = 12;
+constexpr int kMostSqueezeBlocks = 256;  // Beyond these, a warp takes several filters.
 
 }  // namespace ne::cuda::tuning::convolution

@@ -19,26 +19,30 @@ NE_INLINE int32_t lane_cell() { return threadIdx.x % 4; }
 // Tensor cores would cut off the further digits of a float32, which doubles the error.
 template <class T>
 NE_INLINE Fragment rounded_for_mma(Fragment fragment) {
-#if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
-    for (uint32_t& word : fragment.words)
+    for (uint32_t& word : fragment.words) {
+#if __CUDA_ARCH__ >= 900  // The older form takes several instructions.
+      asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+#elif __CUDA_ARCH__ >= 800
       asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
-  }
 #endif
+    }
+  }
   return fragment;
 }
 
 // `upper` and `lower` are two sums each, of pixels that are eight apart. So are a[0] and a[1].
 template <class T>
 NE_INLINE void mma(float* upper, float* lower, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define NE_MMA(shape_and_types, operands, ...)                                          \
+#define NE_MMA(shape_and_types, operands, ...)                                             \
   asm("mma.sync.aligned." shape_and_types ".f32 {%0,%1,%2,%3}," operands ",{%0,%1,%2,%3};" \
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                  \
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                     \
       : __VA_ARGS__)
 #if __CUDA_ARCH__ >= 800
-#define NE_WIDE_MMA(name) \
-  NE_MMA(name, "{%4,%5,%6,%7},{%8,%9}", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define NE_WIDE_MMA(name)                                                                    \
+  NE_MMA(name, "{%4,%5,%6,%7},{%8,%9}", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), \
+         "r"(b1))
   if constexpr (std::is_same_v<T, __half>) {
     NE_WIDE_MMA("m16n8k16.row.col.f32.f16.f16");
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
@@ -109,7 +113,8 @@ class WarpTile {
   NE_INLINE void multiply(const Fragment (&rows)[kLanePixels], Filter&& filter) {
     Fragment pixels[kTall][2];
     each_element<kTall, 2>([&](int i, int half) {
-      const uint32_t *upper = rows[2 * i].words + 2 * half, *lower = rows[2 * i + 1].words + 2 * half;
+      const uint32_t *upper = rows[2 * i].words + 2 * half,
+                     *lower = rows[2 * i + 1].words + 2 * half;
       pixels[i][half] = {{upper[0], lower[0], upper[1], lower[1]}};
     });
     multiply(pixels, filter);

@@ -29,7 +29,8 @@ struct Window {
     const int32_t line = args.by_width.divide(pixel), sample = args.by_height.divide(line);
     top = (line - sample * down.out_size) * down.stride - down.padding;
     left = (pixel - line * across.out_size) * across.stride - across.padding;
-    offset = uint32_t(sample) * args.plan.sample_stride + top * down.x_stride + left * across.x_stride;
+    offset =
+        uint32_t(sample) * args.plan.sample_stride + top * down.x_stride + left * across.x_stride;
     gate_offset = min(sample, args.plan.samples - 1) * args.channel_bytes;
     if (pixel >= args.pixels) top = down.x_size;
   }
@@ -65,7 +66,8 @@ class Prologue {
     if (plan.gate != nullptr) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        load_packet<16>(factors_[i], plan.gate + uint32_t(windows.each[i].gate_offset + byte), exists);
+        load_packet<16>(factors_[i], plan.gate + uint32_t(windows.each[i].gate_offset + byte),
+                        exists);
     } else {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
@@ -114,7 +116,8 @@ class Prologue {
 template <class T, int kChunks, int kCount>
 class Chunks {
  public:
-  NE_INLINE Chunks(const DenseArgs& args, const Windows<kCount>& windows, int32_t byte, int32_t step)
+  NE_INLINE Chunks(const DenseArgs& args, const Windows<kCount>& windows, int32_t byte,
+                   int32_t step)
       : byte_(byte), step_(step) {
     each_element<kChunks, kCount>([&](int c, int i) {
       const Tap tap(args, byte + c * step);

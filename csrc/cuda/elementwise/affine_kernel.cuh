@@ -2,8 +2,8 @@
 // runs straight through to the activation, because a taken branch costs as much as many additions.
 #pragma once
 
-#include "cuda/common/early_launch.cuh"
 #include "cuda/common/buffered_cursor.cuh"
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/elementwise/affine_scale_bias.cuh"
 

@@ -72,8 +72,7 @@ bool has_only_streams(const ElementwisePlan& plan, int width) {
          std::all_of(plan.terms.begin(), plan.terms.end(), is_stream);
 }
 
-std::optional<cudaError_t> launch_if_affine(const ElementwisePlan& plan, int width,
-                                            Stream stream) {
+std::optional<cudaError_t> launch_if_affine(const ElementwisePlan& plan, int width, Stream stream) {
   using namespace tuning::affine;
   if (prefers_generic(plan, width) || plan.fold > Fold::kMin ||
       width * size_of(plan.out().dtype) != 16) {

@@ -2,8 +2,8 @@
 // instantiations serves every op. That is cheap because each branch serves many elements.
 #pragma once
 
-#include "cuda/common/early_launch.cuh"
 #include "cuda/common/buffered_cursor.cuh"
+#include "cuda/common/early_launch.cuh"
 #include "cuda/elementwise/generic_args.h"
 #include "cuda/elementwise/generic_scale_bias.cuh"
 

@@ -13,11 +13,11 @@
 namespace ne::cuda {
 
 template <class F, class Args>
-cudaError_t launch_over_slab(Kernel<Args> kernel, const Args& args, uint32_t cells,
-                             Stream stream) {
+cudaError_t launch_over_slab(Kernel<Args> kernel, const Args& args, uint32_t cells, Stream stream) {
   constexpr uint32_t kThreads = tuning::kElementwiseThreads;
   const uint32_t blocks = ceil_div(args.grid.slab_size, kThreads * F::kWidth);
-  return launch(kernel, args, LaunchShape{blocks, kThreads, cells * kCellBytes * kThreads}.early(), stream);
+  return launch(kernel, args, LaunchShape{blocks, kThreads, cells * kCellBytes * kThreads}.early(),
+                stream);
 }
 
 // Launches nothing, and returns nothing, unless the direct kernel is the fastest for the plan.

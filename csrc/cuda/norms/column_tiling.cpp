@@ -188,8 +188,7 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
 }
 
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
-                                const ColumnTiling& tiling, SumPair* partials,
-                                Stream stream) {
+                                const ColumnTiling& tiling, SumPair* partials, Stream stream) {
   // A kernel that starts early reads its maps before it waits. So it may only follow the group
   // kernel, which writes none of them, and which has itself waited for the kernel before it.
   if (!is_summing(pass)) {
@@ -199,16 +198,15 @@ cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
   uint32_t threads = kWarp;
   if (partials != nullptr) {
     const bool waits_first = pass == ChannelPass::kStatistics;
-    if (const cudaError_t status = launch_columns(plan, pass, tiling, partials, waits_first, stream))
+    if (const cudaError_t status =
+            launch_columns(plan, pass, tiling, partials, waits_first, stream))
       return status;
     while (threads < tuning::kGroupThreads && 2 * threads < plan.group_size * tiling.parts)
       threads *= 2;
   }
   if (plan.groups() > INT32_MAX) return cudaErrorInvalidConfiguration;
-  return launch(
-      group_kernel_for(pass, plan.in_double), {plan, partials, tiling.parts},
-      {static_cast<uint32_t>(plan.groups()), threads, 0, 1, partials != nullptr},
-      stream);
+  return launch(group_kernel_for(pass, plan.in_double), {plan, partials, tiling.parts},
+                {static_cast<uint32_t>(plan.groups()), threads, 0, 1, partials != nullptr}, stream);
 }
 
 }  // namespace ne::cuda

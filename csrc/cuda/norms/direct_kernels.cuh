@@ -4,8 +4,8 @@
 // and move them to the mean of all. So a large mean costs no digits, and there is only one barrier.
 #pragma once
 
-#include "cuda/common/early_launch.cuh"
 #include "cuda/common/cluster_exchange.cuh"
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/sums.cuh"
 #include "cuda/norms/direct_args.h"

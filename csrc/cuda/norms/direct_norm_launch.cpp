@@ -95,9 +95,11 @@ std::optional<cudaError_t> launch_if_direct(const ChannelNormPlan& plan, int mos
   args.affines = static_cast<CellAffine<float>*>(plan.affines);
   args.inverse_deviations = static_cast<float*>(plan.inverse_deviations);
   const uint32_t threads = round_up(ceil_div(across * down, blocks), kWarp);
-  return launch(direct_group_kernel_for(packer.dtype, packer.parameter_dtype, packer.width), args,
-                LaunchShape{static_cast<uint32_t>(plan.groups() * blocks), threads, 0, args.cluster_blocks}.early(),
-                stream);
+  return launch(
+      direct_group_kernel_for(packer.dtype, packer.parameter_dtype, packer.width), args,
+      LaunchShape{static_cast<uint32_t>(plan.groups() * blocks), threads, 0, args.cluster_blocks}
+          .early(),
+      stream);
 }
 
 }  // namespace ne::cuda

@@ -48,8 +48,7 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
 
 // If the plan has sums to take in this pass, `partials` has room for `tiling.parts` for each cell.
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
-                                const ColumnTiling& tiling, SumPair* partials,
-                                Stream stream);
+                                const ColumnTiling& tiling, SumPair* partials, Stream stream);
 
 struct RowTiling {
   int width;

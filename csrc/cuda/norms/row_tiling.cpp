@@ -67,7 +67,9 @@ cudaError_t launch_row_norm(const RowNormPlan& plan, const RowTiling& tiling, vo
   const uint32_t threads = tiling.lanes * tiling.teams;
   const uint32_t shared_bytes = partials ? threads * tiling.width * (plan.in_double ? 8 : 4) : 0;
   return launch(row_kernel_for(plan, tiling), args,
-                {static_cast<uint32_t>(tiling.blocks), threads, shared_bytes, 1, /*starts_early=*/plan.grad.data == nullptr}, stream);
+                {static_cast<uint32_t>(tiling.blocks), threads, shared_bytes, 1,
+                 /*starts_early=*/plan.grad.data == nullptr},
+                stream);
 }
 
 }  // namespace ne::cuda

@@ -1,8 +1,8 @@
 // Max and average pooling over windows, and the mean of whole maps.
 #pragma once
 
-#include "cuda/common/early_launch.cuh"
 #include "cuda/common/cluster_sum.cuh"
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/packet.cuh"
 #include "cuda/common/scalar_lanes.cuh"
 #include "cuda/common/sums.cuh"

@@ -18,8 +18,8 @@ from .notes import HALF_TYPES, device_of, dtype_of, floats, is_steady, layout_of
 from .op_table import Op, pair, read
 
 _VECTOR_BYTES = 16
-_IMAGE_CHANNELS = 4  # With so few, a map may lie in any layout.
-_MOST_TAPS = 2**10
+_IMAGE_CHANNELS = 4
+_MOST_TAPS, _TILE = 2**10, 64
 
 # Work is the multiplications times their operands' size. These are for one microsecond of an H100,
 # where cuDNN and cuBLAS have instructions that are twice as fast, and start more slowly.
@@ -43,6 +43,10 @@ class Layer(NamedTuple):
     def is_pointwise(self) -> bool:
         return self.taps == 1 and (self.geometry is None or self.geometry.padding == (0, 0))
 
+    def reads_an_image(self) -> bool:
+        """With so few channels, it is as fast in any layout."""
+        return self.geometry is not None and self.channels <= _IMAGE_CHANNELS
+
     def reads_vectors(self) -> bool:
         return self.channels * self.dtype.itemsize % _VECTOR_BYTES == 0
 
@@ -52,7 +56,7 @@ class Layer(NamedTuple):
     def is_faster(self, target: Target, saved_channels: int) -> bool:
         """Than cuDNN or cuBLAS, with a further pass over so many channels of each pixel."""
         size, depth = self.dtype.itemsize, self.channels * self.taps
-        if self.is_depthwise() or self.channels <= _IMAGE_CHANNELS:
+        if self.is_depthwise() or self.reads_an_image():
             return True
         work = self.pixels * self.filters * depth * size
         if self.filters * depth * size > _MOST_WEIGHT_BYTES:
@@ -61,7 +65,9 @@ class Layer(NamedTuple):
             is_thin = min(depth, self.filters) <= _THIN and max(depth, self.filters) <= _WIDE
             return work <= _LITTLE_WORK or (is_thin and saved_channels > 0)
         moved = (self.pixels * (self.channels + self.filters) + self.filters * depth) * size
-        ours, theirs = (math.hypot(work / rate, moved / _BYTES) for rate in (_OUR_WORK, _THEIR_WORK))
+        idle = -self.pixels % _TILE / max(self.pixels, _TILE)  # of our tiles' rows
+        ours = math.hypot(work * (1 + idle) / _OUR_WORK, moved / _BYTES)
+        theirs = math.hypot(work / _THEIR_WORK, moved / _BYTES)
         return ours <= theirs + 2 * self.pixels * saved_channels * size / _BYTES + _THEIR_LATENCY
 
 
@@ -119,8 +125,6 @@ def layer_of(node: fx.Node, target: Target) -> Layer | None:
     if geometry is None or len(shape_of(x)) != 4 or layout_of(node)[1][1] != 1:
         return None
     layer = Layer(pixels, channels * geometry.groups, filters, math.prod(window), dtype, geometry)
-    if layout_of(x)[1][1] != 1 and layer.channels > _IMAGE_CHANNELS:
-        return None
     if layer.is_depthwise():
         is_covered = (
             (channels, filters) == (1, geometry.groups)

@@ -45,17 +45,34 @@ def split_biases_of_own_layers(analysis: Analysis) -> bool:
     """A linear layer that this package's kernel will run takes in the chain behind it, even
     through the permutation that ends a ConvNeXt block. Says whether the graph has new nodes."""
     nodes = [x for x in analysis.graph.nodes if read(x, "linear")]
-    nodes = [x for x in nodes if _runs_on_own_kernel(x, analysis.target, _is_taken_by(sole_user(x)))]
+    nodes = [x for x in nodes if _runs_on_own_kernel(x, analysis.target, _ends_in_a_pass(x))]
     for node in nodes:
         op, user, dims_behind = op_of(node), sole_user(node), 0
-        if user and _permutes(user, [0, 3, 1, 2]) and _is_taken_by(user):
-            if analysis.aliasing.can_postpone(node.all_input_nodes, node, user):
-                condense([node, user], linear_to_channels, *op.operands, *op.options.values())
-                node, dims_behind = user, 2
+        is_permuted = user and _permutes(user, [0, 3, 1, 2]) and _is_taken_by(user)
+        if (
+            user
+            and is_permuted
+            and analysis.aliasing.can_postpone(node.all_input_nodes, node, user)
+        ):
+            condense([node, user], linear_to_channels, *op.operands, *op.options.values())
+            node, dims_behind = user, 2
         bias = op.options["bias"]
-        if is_steady(bias) and floats(bias) and shape_of(bias) == shape_of(op.options["weight"])[:1]:
+        if (
+            is_steady(bias)
+            and floats(bias)
+            and shape_of(bias) == shape_of(op.options["weight"])[:1]
+        ):
             _split(node, node, bias, dims_behind)
     return bool(nodes)
+
+
+def _ends_in_a_pass(linear: fx.Node) -> bool:
+    """An add before a layer norm has no pass of its own."""
+    reader = sole_user(linear)
+    is_normalized = (
+        reader and read(reader, "add") and any(read(x, *ROW_NORMS) for x in reader.users)
+    )
+    return _is_taken_by(reader) and not is_normalized
 
 
 def _runs_on_own_kernel(node: fx.Node, target: Target, saves_a_pass: bool) -> bool:

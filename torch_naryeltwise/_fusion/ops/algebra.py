@@ -60,6 +60,10 @@ class Term:
     def vectors(self) -> list[Vector]:
         return [x for x in (self.scale, self.bias) if isinstance(x, Vector)]
 
+    def lies_along(self, axis: int, length: int) -> bool:
+        """Whether its scale and its bias vary along no other dimension."""
+        return all((x.axis, x.length) in ((axis, length), (None, 1)) for x in self.vectors())
+
     def steps(self) -> int:
         """That its derivation takes at most. A limit's vector is mostly a part of the others."""
         return sum(x.steps + 1 for x in self.vectors()) + 3 * len(self.limits)

@@ -77,11 +77,11 @@ def _can_fold(term: Any, lowering: Lowering) -> bool:
     conv, op = term.x, read(term.x, "conv")
     if op is None or "groups" not in op.options or op.options["bias"] is not None:
         return False  # A transposed convolution's options have no groups.
-    weight, along = op.options["weight"], ((-3, shape_of(conv)[1]), (None, 1))
+    weight = op.options["weight"]
     is_own = weight.op == "placeholder" and is_steady(weight) and is_standard(layout_of(weight))
     return (
         (is_own or not _fold_of(term))
-        and all((x.axis, x.length) in along for x in term.vectors())
+        and term.lies_along(-3, shape_of(conv)[1])
         and len(shape_of(weight)) == len(shape_of(conv)) == 4
         and device_of(conv) == lowering.target.device
         and sole_user(conv) is not None

@@ -130,6 +130,4 @@ class CudnnSite:
             raise_if_interruption(error)
             return False
         lie_right = all((y.shape, y.stride()) == result for y in found)
-        return lie_right and all(
-            y.nan_to_num_(2, 3).eq_(expected)[:, :clean].all() for y in found
-        )
+        return lie_right and all(y.nan_to_num_(2, 3).eq_(expected)[:, :clean].all() for y in found)

@@ -13,10 +13,15 @@ from ..._activations import encode_activation
 from ..graph.guards import UncoveredCallError, require
 from ..graph.layers import Layer, has_tensor_cores_for
 from ..graph.layouts import Layout, Rule, dense, is_like_channels_last
+from ..graph.notes import layout_of
+from ..graph.op_table import Op
 from .fusion import Epilogue
 from .pooling import MeansForm
 
-_private_ops = torch.ops.torch_naryeltwise
+NAME = "convolution"  # of the site, for a linear layer too
+
+convolve = torch.ops.torch_naryeltwise._convolve.default
+_squeeze = torch.ops.torch_naryeltwise._squeeze.default
 _flags: Any = torch._C
 
 
@@ -62,9 +67,14 @@ def pad_in_reader(x: Tensor, widths: Sequence[int]) -> Padded | Tensor:
     return Padded(x, widths) if min(widths) >= 0 else F.pad(x, list(widths))
 
 
-def layout_rule(layer: Layer, weight: Layout, permutes: bool) -> Rule:
-    """A linear layer that `permutes` moves its features from the end to dimension 1."""
-    return partial(_result_layout, layer.geometry, weight, permutes)
+def layout_rule(layer: Layer, op: Op) -> Rule:
+    weight = layout_of(op.options["weight"])
+    return partial(_result_layout, layer.geometry, weight, _permutes(op))
+
+
+def _permutes(op: Op) -> bool:
+    """Whether it is a linear layer whose features then move from the end to dimension 1."""
+    return bool(op.layout_rule)
 
 
 @lru_cache(4096)
@@ -80,16 +90,16 @@ def _result_layout(geometry: Any, weight: Layout, permutes: bool, x: Layout) -> 
 
 
 class Operands(NamedTuple):
-    """The indices of a layer's tensors among its site's operands. The first of those is x."""
+    """What a layer may have beside its input."""
 
-    weight: int
-    scale: int = -1
-    bias: int = -1
-    residual: int = -1
-    gate: int = -1
-    x_scale: int = -1
-    x_bias: int = -1
-    sums: int = -1
+    weight: Tensor
+    scale: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+    gate: Tensor | None
+    x_scale: Tensor | None
+    x_bias: Tensor | None
+    sums: PartialSums | None
 
 
 class LayerCall:
@@ -98,13 +108,14 @@ class LayerCall:
     def __init__(
         self,
         layer: Layer,
+        op: Op,
         epilogue: Epilogue,
-        operands: Operands,
-        rule: Rule,
-        permutes: bool,
+        places: dict[str, int],
         weights_are_settled: bool,
     ) -> None:
-        self.layer, self._operands, self._rule, self._permutes = layer, operands, rule, permutes
+        """`places` has the indices of the `Operands` among those of the site."""
+        self.layer, self._rule, self._permutes = layer, layout_rule(layer, op), _permutes(op)
+        self._places = [places.get(name, -1) for name in Operands._fields]
         self.activations = epilogue.term.activation, epilogue.sum_activation
         encoded = [part for x in self.activations for part in encode_activation("fuse", x)]
         self._settings = *encoded, weights_are_settled
@@ -112,10 +123,10 @@ class LayerCall:
         self._needs_tf32 = layer.dtype == torch.float32 and not layer.is_depthwise()
 
     def __call__(self, operands: Sequence[Any], out: Tensor | None) -> Any:
-        x, values = operands[0], (*operands, None)
-        *tensors, sums = [values[i] for i in self._operands]
-        result = self.by_own_kernel(x, out, sums, *tensors) if self._is_allowed() else None
-        return self._by_pytorch(x, out, *tensors) if result is None else result
+        x, values = operands[0], list[Any]((*operands, None))
+        given = Operands(*[values[i] for i in self._places])
+        result = self.by_own_kernel(x, given, out) if self._is_allowed() else None
+        return self._by_pytorch(x, given, out) if result is None else result
 
     def _is_allowed(self) -> bool:
         """A counter of operations must see the convolution. Without cuDNN, it has other layouts."""
@@ -126,13 +137,16 @@ class LayerCall:
             and (not self._needs_tf32 or has_tensor_cores_for(torch.float32, is_linear))
         )
 
-    def by_own_kernel(self, x: Any, out: Any, sums: Any, weight: Tensor, *tensors: Any) -> Any:
-        scale, bias, residual, *prologue = tensors
+    def by_own_kernel(self, x: Any, given: Operands, out: Any) -> Any:
+        weight, scale, bias, residual, *prologue, sums = given
+        try:
+            sizes, strides = self._rule((x.shape, x.stride()))
+        except UncoveredCallError:
+            return None
         if out is None:
-            try:
-                out = weight.new_empty_strided(*self._rule((x.shape, x.stride())))
-            except UncoveredCallError:
-                return None
+            out = weight.new_empty_strided(sizes, strides)
+        elif out.shape != sizes:  # The residual broadcasts the layer's result.
+            return None
         written, geometry = out, self._geometry
         if self._permutes:
             written = out.permute(0, 2, 3, 1)
@@ -140,7 +154,7 @@ class LayerCall:
         layer = weight, written, scale, bias, residual, *self._settings
         if type(x) is Means:
             pixels = x.x.size(2) * x.x.size(3)
-            is_done = x.sums is not None and _private_ops._squeeze.default(x.sums, *layer, pixels)
+            is_done = x.sums is not None and _squeeze(x.sums, *layer, pixels)
             return out if is_done else None
         if type(x) is Padded:
             stride, (top, left), dilation = geometry
@@ -152,8 +166,8 @@ class LayerCall:
             sums.tensor = left_sums
         return out if tiling else None
 
-    def _by_pytorch(self, x: Any, out: Any, weight: Tensor, *tensors: Any) -> Tensor:
-        scale, bias, residual, gate, x_scale, x_bias = tensors
+    def _by_pytorch(self, x: Any, given: Operands, out: Any) -> Tensor:
+        weight, scale, bias, residual, gate, x_scale, x_bias, _ = given
         geometry, (activation, sum_activation) = self.layer.geometry, self.activations
         x = x if isinstance(x, Tensor) else x.whole()
         if gate is not None:
@@ -164,9 +178,7 @@ class LayerCall:
         y = y.permute(0, 3, 1, 2) if self._permutes else y
         if all(part is None for part in (out, scale, bias, residual, *self.activations)):
             return y
-        terms = [_terms.Term(y, scale, bias, activation), *([] if residual is None else [residual])]
+        terms: list[Any] = [_terms.Term(y, scale, bias, activation)]
+        terms += [] if residual is None else [residual]
         dim = 1 if geometry or self._permutes else -1
         return _ops.fused_sum(terms, activation=sum_activation, dim=dim, out=out)
-
-
-convolve = _private_ops._convolve.default

@@ -67,7 +67,7 @@ def pack_weights(graph: fx.Graph, target: Target) -> None:
     for node in graph.nodes:
         op, geometry = read(node, "conv"), geometry_to_pack(node, target)
         is_large = op and geometry and shape_of(op.options["weight"]).numel() >= _FEWEST_WEIGHTS
-        if op and is_large and is_like_channels_last(layout_of(node)):
+        if op and geometry and is_large and is_like_channels_last(layout_of(node)):
             arguments = *op.operands, op.options["weight"], op.options["bias"]
             node.op, node.target, node.args, node.kwargs = (
                 "call_function",

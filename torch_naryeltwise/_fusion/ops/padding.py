@@ -25,7 +25,7 @@ def assign_padded_buffers(plan: Plan) -> None:
     for node in [] if plan.target.records_gradients else list(plan.graph.nodes):
         op = read(node, "zero_pad", "pad")
         x: Any = op and op.operands[0]
-        fusion = plan.fusions.get(x) if floats(node) else None
+        fusion = plan.fusions.get(x) if floats(node) and not plan.fusion_with(node) else None
         if op is None or fusion is None or tensor_users(x) != [node] or len(shape_of(x)) != 4:
             continue
         widths, value = tuple(value_of(op.options["pad"])), op.options.get("value", 0)
