@@ -24,6 +24,9 @@ at::Tensor run(const RowNormPlan& plan, at::Device device);
 void run(const WindowPoolPlan& plan, at::Device device);
 void run(const DerivationPlan& plan, at::Device device);
 
+// For which the kernels that the device runs were compiled, such as 90.
+int architecture_of(at::Device device);
+
 // The tiling's three numbers, or none if nothing was computed, and any partial sums of the result.
 struct Convolved {
   std::vector<int64_t> tiling;

@@ -8,6 +8,11 @@
 
 namespace ne::cuda {
 
+int architecture_of(at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  return limits_of(device.index()).architecture;
+}
+
 Convolved try_to_run(const ConvolutionPlan& plan, bool leaves_sums,
                      std::optional<int64_t> tiling_index, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);

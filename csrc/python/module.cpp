@@ -288,6 +288,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("checksum", torch::wrap_pybind_function_no_gil(checksum));
   py::class_<cuda::Graph>(m, "CudaGraph", py::module_local())
       .def("replay", torch::wrap_pybind_function_no_gil(cuda::replay));
+  m.def("architecture_of", cuda::architecture_of);
   m.def("begin_capture", torch::wrap_pybind_function(cuda::begin_capture));
   m.def("end_capture", torch::wrap_pybind_function_no_gil(cuda::end_capture));
   define_derivation(m);

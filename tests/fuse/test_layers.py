@@ -3,11 +3,13 @@
 The CPU checks the rules, and the way on which a call goes where no kernel covers it."""
 
 import copy
+import random
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from convolutions import has_dense_kernels
 from fusing import C, Parts, batch_norm, images, order_of
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -170,12 +172,10 @@ def test_block(name, dtype, device, answers):
     function, layers, others = BLOCKS[name]
     model, x = model_of(function, device, dtype), maps(device, dtype=dtype)
     fused = ne.fuse(model, (x.clone(),), cuda_graphs=False)
-    sites = sites_of(fused)
-    assert (sum(x.startswith("convolution") for x in sites), len(sites) - layers) == (
-        layers,
-        others,
-    )
-    assert answers[:layers] == [device != "cpu"] * layers
+    sites = [site.startswith("convolution") for site in sites_of(fused)]
+    if has_dense_kernels(dtype, device):
+        assert (sites.count(True), sites.count(False)) == (layers, others)
+        assert answers[:layers] == [device != "cpu"] * layers
     wide = torch.randn(2, 6, 7, C + 1).to(device, dtype).permute(0, 3, 1, 2)
     for other in (x, maps(device, 1, 9, dtype=dtype), x.contiguous(), wide[:, 1:], x[:0]):
         assert_as_accurate(fused, model, other)
@@ -204,7 +204,34 @@ def test_model(name, form, device, answers):
         fused = ne.fuse(model, (x,))
         for _ in range(3):  # The last is a replay.
             assert_as_accurate(fused, model, x, tolerance=2)
-    assert len(answers) > 10 and set(answers) == {device != "cpu"}
+    if has_dense_kernels(x.dtype, device):
+        assert len(answers) > 10 and set(answers) == {device != "cpu"}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_drawn_network(seed, device):
+    """Blocks that keep their sizes, each on any earlier result."""
+    draw, x = random.Random(seed), maps(device)
+    model = model_of(None, device)
+    results = {block: block(model, x.clone()) for block, _, _ in BLOCKS.values()}
+    blocks = [block for block, y in results.items() if getattr(y, "shape", None) == x.shape]
+    joins = (lambda y, z: y), torch.add, (lambda y, z: y.add_(z).relu_()), torch.maximum
+    steps = [
+        (draw.choice(blocks), draw.choice(joins), draw.random(), draw.random()) for _ in range(4)
+    ]
+
+    def network(m, x):
+        values = [x]
+        for block, join, source, other in steps:
+            y = block(m, values[int(source**0.3 * len(values))])
+            values.append(join(y, values[int(other * len(values))]))
+        return torch.cat(values[1:], 1)
+
+    model.function = network
+    fused = ne.fuse(model, (x.clone(),))
+    assert "convolution" in ne.explain(fused)
+    for other in (x, x, x, maps(device, 1, 9), maps(device, 40)):
+        assert_as_accurate(fused, model, other, tolerance=2)
 
 
 def test_a_residual_may_come_to_broadcast_the_result(device):
@@ -227,7 +254,7 @@ def test_weights_are_live(device):
 def test_float32_is_exact_once_tf32_is_switched_off(device, answers):
     model, x = model_of(yolo_block, device, torch.float32), maps(device, dtype=torch.float32)
     fused = ne.fuse(model, (x,))
-    assert answers
+    assert answers or not has_dense_kernels(x.dtype, device)
     fused(x), fused(x)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         found = fused(x)

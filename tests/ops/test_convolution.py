@@ -7,7 +7,16 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from convolutions import SMALL_CASES, Call, Case, check_convolution, check_squeeze, ops, same
+from convolutions import (
+    SMALL_CASES,
+    Call,
+    Case,
+    check_convolution,
+    check_squeeze,
+    has_dense_kernels,
+    ops,
+    same,
+)
 from formulas import ACTIVATIONS
 
 NHWC = torch.channels_last
@@ -41,28 +50,20 @@ def dtype(request):
     return getattr(torch, request.param)
 
 
-def has_dense_kernels(dtype):
-    x = torch.zeros(8, 8, dtype=dtype, device="cuda")
-    is_covered = bool(ops._convolve(x, x, torch.empty_like(x))[0])
-    assert is_covered or dtype != torch.float16  # Before sm_80 it is the only type.
-    return is_covered
-
-
-def check(case, dtype, gpu):
-    is_covered = not case.filters or has_dense_kernels(dtype)
-    assert (check_convolution(case, dtype, gpu) > 0) == is_covered
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, dtype, gpu):
-    check(CASES[name], dtype, gpu)
+    check_convolution(CASES[name], dtype, gpu)
 
 
 @pytest.mark.parametrize("name", ITS_ACTIVATIONS)
 def test_activation(name, gpu):
     for case in (Case((1, 16, 3, 3), 16), Case((1, 16, 3, 3), **same(3))):
-        check(replace(case, activation=name, sum_activation="identity"), torch.float16, gpu)
-        check(replace(case, activation="identity", sum_activation=name), torch.float16, gpu)
+        check_convolution(
+            replace(case, activation=name, sum_activation="identity"), torch.float16, gpu
+        )
+        check_convolution(
+            replace(case, activation="identity", sum_activation=name), torch.float16, gpu
+        )
 
 
 def draw_case(draw):
@@ -92,7 +93,7 @@ def draw_case(draw):
 
 @pytest.mark.parametrize("seed", range(48))
 def test_drawn_case(seed, dtype, gpu):
-    check(draw_case(random.Random(f"{seed} {dtype}")), dtype, gpu)
+    check_convolution(draw_case(random.Random(f"{seed} {dtype}")), dtype, gpu)
 
 
 @pytest.mark.parametrize("filters", [1, 6, 40])
@@ -114,7 +115,7 @@ def test_errors_are_no_larger_than_eagers(name, dtype, gpu):
     eager = F.conv2d(x, weight, None, case.stride, case.padding[0], 1, groups)
     errors = [(found - exact).norm() for _, found, _ in call.results()]
     assert all(error <= 1.1 * (eager.cpu() - exact).norm() for error in errors)
-    assert errors or not has_dense_kernels(dtype)
+    assert errors or not has_dense_kernels(dtype, gpu)
 
 
 def test_a_sum_is_in_float32(gpu):

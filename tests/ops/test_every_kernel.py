@@ -192,7 +192,7 @@ def test_case_of_pooling(device, dtype):
 def check_convolutions(gpu, dtype):
     """tests/ops/test_convolution.py has the many cases."""
     for case in SMALL_CASES.values():
-        assert check_convolution(case, dtype, gpu)
+        check_convolution(case, dtype, gpu)
     check_squeeze((2, 20, 72), 20, dtype, gpu)
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from formulas import ACTIVATIONS
 
+from torch_naryeltwise import _C
 from torch_naryeltwise._activations import encode_activation
 
 ops = torch.ops.torch_naryeltwise
@@ -108,8 +109,13 @@ class Call:
             yield used, found, sums
 
 
+def has_dense_kernels(dtype, device):
+    return (
+        device == "cpu" or dtype == torch.half or _C.architecture_of(torch.device(device, 0)) >= 80
+    )
+
+
 def check_convolution(case, dtype, device):
-    """Gives the number of tilings."""
     call, seen = Call(case, dtype, device), {}
     expected, bound = call.expected()
     for tiling, found, sums in call.results():
@@ -118,7 +124,7 @@ def check_convolution(case, dtype, device):
         if not case.filters:
             error = sums.cpu().double().sum(1) - expected.sum((2, 3))
             assert (error.abs() <= bound.sum((2, 3))).all(), (case, tiling)
-    return len(seen)
+    assert bool(seen) == (not case.filters or has_dense_kernels(dtype, device))
 
 
 def check_squeeze(sizes, filters, dtype, device):

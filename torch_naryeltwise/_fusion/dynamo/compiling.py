@@ -54,7 +54,8 @@ class Compiled:
                 self._obstacle = "it has too few kernels"
             else:
                 options = self.is_training, bool(cuda_graphs), self.draws, self.has_effects
-                function = self._replayed = Replayed(program, signature, device, *options)
+                self._replayed = Replayed(program, self.workload, signature, device, *options)
+                function = self._replayed
         self.function = _after(prelude, function) if prelude else function
         if not self.is_training:
             self.function = _while_weights_fit(module, self.function)

@@ -78,6 +78,7 @@ class Replayed:
     def __init__(
         self,
         program: Program,
+        workload: Workload,
         signature: Signature,
         device: torch.device,
         is_training: bool,
@@ -92,7 +93,6 @@ class Replayed:
             facts = signature.inner, signature.has_common_trunk
             self._replays = TrainingReplays(self._gpu, _MOST_MODELS, draws, *facts)
         else:
-            workload = Workload(program.version.graph)
             self._replays = InferenceReplays(self._gpu, workload, is_requested, _MOST_MODELS, draws)
         self.catalog = self._replays.catalog
         self._room, self._logged = Room(self._gpu, self.catalog), self.catalog.describe()

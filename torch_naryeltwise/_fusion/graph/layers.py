@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ..._extension import native
 from .analysis import Target
 from .layouts import Geometry, is_contiguous, is_standard
 from .notes import HALF_TYPES, device_of, dtype_of, floats, is_steady, layout_of, shape_of
@@ -61,7 +62,7 @@ class Layer(NamedTuple):
         work = self.pixels * self.filters * depth * size
         if self.filters * depth * size > _MOST_WEIGHT_BYTES:
             return False
-        if _generation(target.device) != _MEASURED_GENERATION or not self.reads_vectors():
+        if _generations(target.device) != {_MEASURED_GENERATION} or not self.reads_vectors():
             is_thin = min(depth, self.filters) <= _THIN and max(depth, self.filters) <= _WIDE
             return work <= _LITTLE_WORK or (is_thin and saved_channels > 0)
         moved = (self.pixels * (self.channels + self.filters) + self.filters * depth) * size
@@ -139,10 +140,13 @@ def layer_of(node: fx.Node, target: Target) -> Layer | None:
 
 
 def _can_multiply(dtype: torch.dtype, target: Target, is_linear: bool) -> bool:
-    is_supported = dtype == torch.float16 or _generation(target.device) >= 8
+    is_supported = dtype == torch.float16 or min(_generations(target.device)) >= 8
     return is_supported and has_tensor_cores_for(dtype, is_linear)
 
 
 @cache
-def _generation(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
+def _generations(device: torch.device) -> set[int]:
+    """That of the GPU, and that for which its kernels were compiled."""
+    if device.type != "cuda":
+        return {_MEASURED_GENERATION}
+    return {torch.cuda.get_device_capability(device)[0], native.architecture_of(device) // 10}
