@@ -242,6 +242,16 @@ def test_a_residual_may_come_to_broadcast_the_result(device):
     assert_as_accurate(ne.fuse(model, (maps(device),)), model, maps(device, 2, 4))
 
 
+def test_a_term_in_float32_is_not_rounded_under_autocast(device):
+    def function(m, x):
+        return m.a((m.biased(x) + m.shift) - (m.depthwise(x) + m.shift))
+
+    model, x = model_of(function, device, torch.float32), maps(device, dtype=torch.float32)
+    model.shift += 200
+    with torch.autocast(device, torch.bfloat16):
+        assert_as_accurate(ne.fuse(model, (x,)), model, x)
+
+
 def test_weights_are_live(device):
     model, x = model_of(excited, device), maps(device)
     fused = ne.fuse(model, (x,))

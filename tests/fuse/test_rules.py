@@ -432,7 +432,7 @@ def normalized_pixels(y):
         (lambda m, x: (lambda y: (normalized_pixels(y), y))(m.biased(x)), False),
     ],
 )
-def test_a_bias_before_a_norm_of_each_pixel(function, is_taken, device, gpu_rules):
+def test_a_bias_before_a_norm_of_each_pixel(function, is_taken, device, gpu_rules, pytorch_layers):
     model = Parts(function).to(device, memory_format=torch.channels_last)
     fused = fuse_and_check(model, device)
     assert ("fused_sum" not in kernels_of(fused, images(device))) == is_taken

@@ -5,16 +5,18 @@ import re
 import subprocess
 
 import formulas
-import fusing
 import pytest
 import torch
 import torch.nn.functional as F
 from convolutions import SMALL_CASES, check_convolution, check_squeeze
 from formulas import assert_matches, assert_same_gradients
-from torch import nn
+from torch import fx
 from views import LAYOUTS
 
 import torch_naryeltwise as ne
+from torch_naryeltwise._fusion.graph.derivation import Derivation, Fold
+from torch_naryeltwise._fusion.graph.notes import note_result
+from torch_naryeltwise._fusion.graph.vectors import Vector
 
 pytestmark = pytest.mark.kernels
 
@@ -201,19 +203,28 @@ def test_case_of_cuda_convolutions(gpu, dtype):
     check_convolutions(gpu, dtype)
 
 
-@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("is_turned", [False, True])
 @pytest.mark.parametrize("channels", [3, 8, 72])
-def test_case_of_derivation(channels, layout, device, dtype, gpu_rules):
+def test_case_of_derivation(channels, is_turned, device, dtype):
     """It folds rows with and without whole vectors, turns them, and derives scales for over a
-    block's width."""
-    layers = nn.Conv2d(channels, 264, 3), fusing.batch_norm(264), nn.ReLU(), fusing.batch_norm(264)
-    layers += nn.Conv2d(264, 8, 2), nn.Conv2d(8, 8, (2, 1))
-    model = nn.Sequential(*layers).eval().to(device, dtype, memory_format=layout)
-    x = torch.randn(2, channels, 6, 5).to(device, dtype, memory_format=layout)
-    # This keeps cuDNN's fused call away, which reads uninitialised memory and multiplies it by 0.
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        found, exact = ne.fuse(model, (x,), cuda_graphs=False)(x), model.double()(x.double())
-    assert (found - exact).norm() < 8 * torch.finfo(dtype).eps * exact.norm()
+    block's width. No convolution follows, since initcheck misses what cuDNN's kernels write."""
+    folded_type = torch.float32 if dtype == torch.double else dtype
+    weight, variance = torch.randn(264, channels, 3, 3).to(folded_type), torch.rand(264).to(dtype)
+    graph, inputs = fx.Graph(), (weight.to(device), variance.to(device))
+    nodes = [graph.placeholder(name) for name in ("weight", "variance")]
+    for node, x in zip(nodes, inputs, strict=True):
+        note_result(node, x)
+    derivation, scale = (
+        Derivation(graph, inputs[0].device),
+        1 / (Vector(("load", nodes[1]), (264,)) + 1).root(),
+    )
+    derivation.add([scale], folded_type, fold=Fold(nodes[0], scale, None, is_turned))
+    derivation.finish()
+    folded, scales = derivation.kernel.run(*derivation.gather(*inputs))
+    exact = (variance.double() + 1).rsqrt()
+    assert folded.is_contiguous() != is_turned
+    assert_matches(scales.cpu(), exact, folded_type)
+    assert_matches(folded.cpu(), weight.double() * exact.view(-1, 1, 1, 1), folded_type)
 
 
 def test_no_kernel_is_left_out(gpu):

@@ -14,6 +14,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from enum import Enum
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -42,6 +43,7 @@ _MOST_COMPILATIONS, _MOST_RENEWALS = 6, 4
 # No attempt starts after a model's failed ones have taken this long.
 _MOST_FAILED_SECONDS = 2.5
 _WATCHED = ("_forward_hooks", "_forward_pre_hooks", "_modules", "_parameters", "_buffers")
+_IN_PLACE = re.compile(r"__i(add|sub|mul|and|x?or)__")
 _NUMBERS = itertools.count()
 _UNCOMPILED = Miss("Dynamo has no graph for it")
 
@@ -238,6 +240,10 @@ class DynamoGraphs:
         if not (compiled.is_replayed() or compiled.report.fused):
             raise _Refused("it has nothing to fuse")
         codes = torch._guards.TracingContext.get().traced_code
+        if _would_mislead_dynamo(codes, tracer.output.side_effects.keepalive):
+            raise _Refused(
+                "it names a method such as __iadd__, or a string or number has attributes"
+            )
         self._asks_for_grad_mode |= any(map(_may_depend_on_grad_mode, codes))
         self._graphs.append(compiled)
         return _with_the_callers_modes(compiled.function)
@@ -250,6 +256,16 @@ class DynamoGraphs:
             report.graphs["Dynamo"] += 1
         report.replayed += [row for graph in self._graphs for row in graph.describe_replays()]
         return report, [reason for reason in dict.fromkeys(self._failures.values()) if reason]
+
+
+def _would_mislead_dynamo(codes: list[CodeType], objects: list[Any]) -> bool:
+    """PyTorch 2.11 loses the effect of `items.__iadd__(more)`, and its guards take any string or
+    number for unchangeable."""
+    constants = (x for x in objects if isinstance(x, (str, int, float)) and not isinstance(x, Enum))
+    names = (name for code in codes for name in code.co_names)
+    return any(getattr(x, "__dict__", None) for x in constants) or any(
+        map(_IN_PLACE.fullmatch, names)
+    )
 
 
 def _may_depend_on_grad_mode(code: CodeType) -> bool:

@@ -92,8 +92,10 @@ def _chain_behind(plan: Plan, node: fx.Node, reader: Fusion | None) -> _Chain:
         return _Chain((node, *reader.nodes), whole, saves_a_pass)
 
     # The layer can still take its own term, such as the first norm of `bn(conv(x)) + bn(conv(y))`.
+    if any(dtype_of(x) != dtype_of(node) for x in reader.nodes):
+        return alone  # The model may have more digits for that term than the layer could store.
     nodes = [node]
-    while (user := sole_user(nodes[-1])) in reader.nodes[:-1] and dtype_of(user) == dtype_of(node):
+    while (user := sole_user(nodes[-1])) in reader.nodes[:-1]:
         if not all(x is nodes[-1] or is_steady(x) for x in user.all_input_nodes):
             break
         nodes.append(user)
