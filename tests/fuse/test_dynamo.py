@@ -81,6 +81,8 @@ def test_changes_to_the_model(device, exact_convolutions):
     assert fused.norm.weight.grad.abs().sum() > 0
 
 
+# The threads' checks switch TF32 off and on out of turn, so the fixture must set it back.
+@pytest.mark.usefixtures("exact_convolutions")
 def test_many_sizes_and_threads_take_few_compilations(compilations):
     model = Guarded()
     fused = ne.fuse(model, (images(),))

@@ -23,13 +23,6 @@ NHWC = torch.channels_last
 pytestmark = pytest.mark.usefixtures("gpu_rules")
 
 
-@pytest.fixture(autouse=True)
-def tf32_convolutions():
-    """That is PyTorch's default, but a process keeps what an earlier test's library has set."""
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-        yield
-
-
 @pytest.fixture
 def answers(monkeypatch):
     """Whether a kernel took each call of a layer."""
