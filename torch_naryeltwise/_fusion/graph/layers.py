@@ -95,6 +95,11 @@ def geometry_of(conv: Op) -> Geometry | None:
     return stride and padding and Geometry(stride, padding, dilation, groups)
 
 
+def is_stored_weight(weight: fx.Node) -> bool:
+    """Whether it is the model's own tensor, unwritten during a call, and in a standard layout."""
+    return weight.op == "placeholder" and is_steady(weight) and is_standard(layout_of(weight))
+
+
 def has_layers(graph: fx.Graph, target: Target) -> bool:
     layers = (x for x in graph.nodes if read(x, "conv", "linear") and floats(x))
     return not target.records_gradients and any(map(target.is_on_gpu, layers))
@@ -106,12 +111,10 @@ def layer_of(node: fx.Node, target: Target) -> Layer | None:
     if op is None or not all(map(floats, (node, *op.operands, op.options["weight"]))):
         return None
     (x,), weight, dtype = op.operands, op.options["weight"], dtype_of(node)
-    is_own_weight = weight.op == "placeholder" and is_steady(weight)
     if not (
         target.is_on_gpu(node)
         and device_of(node) == target.device
-        and is_own_weight
-        and is_standard(layout_of(weight))
+        and is_stored_weight(weight)
         and len(shape_of(weight)) >= 2
         and shape_of(node).numel() * shape_of(x).numel() > 0
     ):

@@ -15,10 +15,10 @@ from torch import fx
 from ..._activations import Activation
 from ..._extension import native
 from ..graph.derivation import Fold
-from ..graph.layers import geometry_of
-from ..graph.layouts import Geometry, is_like_channels_last, is_standard
+from ..graph.layers import geometry_of, is_stored_weight
+from ..graph.layouts import is_like_channels_last
 from ..graph.nodes import set_argument, sole_user
-from ..graph.notes import device_of, dtype_of, is_steady, layout_of, notes, shape_of
+from ..graph.notes import device_of, dtype_of, layout_of, notes, shape_of
 from ..graph.op_table import op_of, read
 from ..graph.vectors import Vector, as_vector, vector_of
 from .algebra import Term
@@ -59,18 +59,15 @@ def lower(fusion: Fusion, lowering: Lowering) -> Call | None:
 
 def could_finish(epilogue: Epilogue) -> bool:
     conv: Any = epilogue.term.x
+    op = read(conv, "conv")
     has_relu = (epilogue.term.activation, epilogue.sum_activation) == (None, Activation("relu"))
-    return bool(has_relu and read(conv, "conv") and _fast_geometry(conv, bool(epilogue.residual)))
-
-
-def _fast_geometry(conv: fx.Node, has_residual: bool) -> Geometry | None:
-    geometry = geometry_of(op_of(conv))
-    if geometry is None or not is_like_channels_last(layout_of(conv)):
-        return None
-    (width, group_width, *_), groups = shape_of(op_of(conv).options["weight"]), geometry.groups
+    geometry = geometry_of(op) if op and has_relu else None
+    if op is None or geometry is None or not is_like_channels_last(layout_of(conv)):
+        return False
+    (width, group_width, *_), groups = shape_of(op.options["weight"]), geometry.groups
     has_vectors = group_width % (_VECTOR if groups == 1 else _NARROWEST_GROUP) == 0
-    reads_image = (group_width, groups, has_residual) == (_IMAGE_CHANNELS, 1, False)
-    return geometry if (has_vectors or reads_image) and width % _VECTOR == 0 else None
+    reads_image = (group_width, groups) == (_IMAGE_CHANNELS, 1) and not epilogue.residual
+    return (has_vectors or reads_image) and width % _VECTOR == 0
 
 
 def _can_fold(term: Any, lowering: Lowering) -> bool:
@@ -78,9 +75,8 @@ def _can_fold(term: Any, lowering: Lowering) -> bool:
     if op is None or "groups" not in op.options or op.options["bias"] is not None:
         return False  # A transposed convolution's options have no groups.
     weight = op.options["weight"]
-    is_own = weight.op == "placeholder" and is_steady(weight) and is_standard(layout_of(weight))
     return (
-        (is_own or not _fold_of(term))
+        (is_stored_weight(weight) or not _fold_of(term))
         and term.lies_along(-3, shape_of(conv)[1])
         and len(shape_of(weight)) == len(shape_of(conv)) == 4
         and device_of(conv) == lowering.target.device

@@ -77,8 +77,10 @@ def _fuse(plan: Plan, node: fx.Node, layer: Layer, weights_are_settled: bool) ->
     culprits = (*earlier, *(reader.nodes if reader else ()))
     engine = partial(_lower, _Settings(layer, culprits, before, weights_are_settled))
     maps = before.producer.maps if before else (x,)
-    producer = Producer(NAME, maps, engines=(engine,), writes_any_type=True, **STRIDED)
-    nodes, producer = plan.in_order((*earlier, *chain.nodes)), replace(producer, layout_rule=rule)
+    producer = Producer(
+        NAME, maps, engines=(engine,), writes_any_type=True, layout_rule=rule, **STRIDED
+    )
+    nodes = plan.in_order((*earlier, *chain.nodes))
     plan.keep(Fusion(nodes, producer, deferred, chain.epilogue, dtype=layer.dtype))
 
 

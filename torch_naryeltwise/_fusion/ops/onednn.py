@@ -15,9 +15,9 @@ from torch import Tensor, fx
 
 from ..._extension import native
 from ..graph.analysis import Target
-from ..graph.layers import geometry_of
-from ..graph.layouts import Geometry, dense, in_layout, is_like_channels_last, is_standard
-from ..graph.notes import device_of, dtype_of, floats, is_steady, layout_of, shape_of
+from ..graph.layers import geometry_of, is_stored_weight
+from ..graph.layouts import Geometry, dense, in_layout, is_like_channels_last
+from ..graph.notes import device_of, dtype_of, floats, layout_of, shape_of
 from ..graph.op_table import read
 
 # Below this many multiplications, calling oneDNN takes longer than PyTorch's own loop.
@@ -47,9 +47,7 @@ def geometry_to_pack(node: fx.Node, target: Target) -> Geometry | None:
         and len(shape_of(node)) == len(shape_of(weight)) == 4
         and math.prod((*shape_of(node), *shape_of(weight)[1:])) >= _LEAST_WORK
         and min(shape_of(node)[2:]) > 1
-        and weight.op == "placeholder"
-        and is_steady(weight)
-        and is_standard(layout_of(weight))
+        and is_stored_weight(weight)
     )
     return geometry_of(op) if gains else None
 
