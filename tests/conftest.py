@@ -16,7 +16,10 @@ def pytest_generate_tests(metafunc):
         # The kernels' tests have small tensors, so they run again without the kernels for those.
         is_kernel_test = metafunc.definition.get_closest_marker("kernels")
         gpus = ["cuda", "cuda_as_large"] if is_kernel_test else ["cuda"]
-        metafunc.parametrize("device", ["cpu", *gpus * torch.cuda.is_available()], indirect=True)
+        devices = ["cpu", *gpus * torch.cuda.is_available()]
+        metafunc.parametrize(
+            "device", gpus if "gpu" in metafunc.fixturenames else devices, indirect=True
+        )
 
 
 def pytest_collection_modifyitems(items):

@@ -6,6 +6,7 @@ import io
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -241,6 +242,31 @@ def test_a_migrated_model_inside_a_fused_one():
     migrated = from_release_0_1(make().eval(), (example(),), first_state_dict(make))
     fused = ne.fuse(nn.Sequential(migrated, nn.Identity()).eval(), (example(),))
     assert_stored_answer(fused, "format1", make)
+
+
+def test_other_threads_run_their_models_meanwhile(monkeypatch):
+    make, x, answers, drawn = stored_models.Residual, example(), [], []
+    other, forward, call = make().eval(), make.forward, nn.Module.__call__
+    fused = ne.fuse(other, (x,))
+
+    def serve():
+        answers.append((other(x), fused(x), torch.is_autocast_enabled("cpu")))
+        drawn.append(torch.rand(()).item())
+
+    def forward_and_serve(self, x):
+        if isinstance(x, torch.fx.Proxy):
+            assert nn.Module.__call__ is not call
+            pool.submit(serve).result()
+        return forward(self, x)
+
+    monkeypatch.setattr(make, "forward", forward_and_serve)
+    model, values = make().eval(), first_state_dict(make)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(serve).result()
+        migrated = from_release_0_1(model, (x,), values)
+    assert len(answers) > 1 and torch.rand(()).item() not in drawn
+    torch.testing.assert_close(answers, answers[:1] * len(answers))
+    assert_stored_answer(migrated, "format1", make)
 
 
 def test_it_is_imported_only_on_demand():

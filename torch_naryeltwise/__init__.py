@@ -8,7 +8,7 @@ from ._ops import activation_sum, activation_sum_, eltwise, fused_sum, normalize
 from ._terms import Term
 
 # The build reads this line without importing the package, so it must stay a literal.
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Activation",

@@ -32,7 +32,7 @@ def batch_norm(
     """
     norm = x, running_mean, running_var, weight, bias, training, momentum, eps
     arguments = *norm, activation, residual, sum_activation, out_dtype
-    result = None if is_dynamo_compiling() else native.batch_norm(*arguments)
+    result = None if is_dynamo_compiling() else native.batch_norm(*arguments, None)
     return _dispatch.batch_norm(*arguments) if result is None else result
 
 
@@ -53,7 +53,7 @@ def group_norm(
     With a group for each channel, this is instance norm. The residual broadcasts to `x`.
     """
     arguments = x, num_groups, weight, bias, eps, activation, residual, sum_activation, out_dtype
-    result = None if is_dynamo_compiling() else native.group_norm(*arguments)
+    result = None if is_dynamo_compiling() else native.group_norm(*arguments, None)
     return _dispatch.group_norm(*arguments) if result is None else result
 
 

@@ -173,10 +173,12 @@ class WeightedSum(_Module):
         torch.nn.init.ones_(self.weight)
 
     def _coeffs(self) -> Tensor:
+        weight: Tensor = self.weight
         if self.normalization is None:
-            return self.weight
-        # Lifts the half types, in which eps would be lost, in a way that torch.fx can trace.
-        weight = self.weight * self.weight.new_ones(1, dtype=torch.float32)
+            return weight
+        if not (isinstance(weight, Tensor) and weight.dtype == torch.float32):
+            # Lifts the half types, in which eps would be lost, in a way that torch.fx can trace.
+            weight = weight * weight.new_ones(1, dtype=torch.float32)
         if self.normalization == "softmax":
             return weight.softmax(0)
         positive = weight.relu()

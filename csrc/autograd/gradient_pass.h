@@ -5,7 +5,7 @@
 
 #include "autograd/backward_request.h"
 #include "backends/huge_pages.h"
-#include "backends/operands.h"
+#include "backends/row_sums.h"
 
 namespace ne {
 
@@ -66,11 +66,25 @@ class GradientPass {
       strides.push_back(plan.operand_of(output).strides[d]);
     }
     at::Tensor target = tensor.as_strided(sizes, strides);
-    if (target.scalar_type() == partials.scalar_type()) {
+    if (std::optional<at::Tensor> matrix = as_rows(partials, summed);
+        matrix && target.is_contiguous()) {
+      sum_of_rows(*matrix, target.view(-1));
+    } else if (target.scalar_type() == partials.scalar_type()) {
       at::sum_out(target, partials, summed);
     } else {
       target.copy_(partials.sum(summed));
     }
+  }
+
+  // The partial sums as a matrix whose rows are to be added up, if they are one.
+  static std::optional<at::Tensor> as_rows(const at::Tensor& partials, at::IntArrayRef summed) {
+    int64_t rows = 1;
+    for (const int64_t d : summed) {
+      if (partials.size(d) > 1 && c10::multiply_integers(partials.sizes().slice(0, d)) != rows)
+        return std::nullopt;
+      rows *= partials.size(d);
+    }
+    return partials.is_contiguous() ? std::optional(partials.view({rows, -1})) : std::nullopt;
   }
 
   const at::Tensor& grad_;

@@ -27,11 +27,14 @@ inline bool is_plain(const at::Tensor& tensor) {
   return is_plain_data(tensor) && !needs_derivative(tensor);
 }
 
+inline bool is_under_transform() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
 // Under torch.func a tensor shows only its innermost transform, so assume that an outer one
 // differentiates it.
 inline bool may_be_differentiated(const at::Tensor& tensor) {
-  return needs_derivative(tensor) ||
-         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  return needs_derivative(tensor) || is_under_transform();
 }
 
 // Whether the test holds for a tensor among a schema's arguments.

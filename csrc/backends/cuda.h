@@ -10,6 +10,7 @@
 #include "plan/lp_norm_plan.h"
 #include "plan/pooling_plan.h"
 #include "plan/row_norm_plan.h"
+#include "plan/transpose_plan.h"
 
 namespace ne::cuda {
 
@@ -22,6 +23,7 @@ void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device);
 // Returns partial sums of shape [parts, plan.parameter_grads, plan.length], if there are any.
 at::Tensor run(const RowNormPlan& plan, at::Device device);
 void run(const WindowPoolPlan& plan, at::Device device);
+void run(const TransposePlan& plan, at::Device device);
 void run(const DerivationPlan& plan, at::Device device);
 
 // For which the kernels that the device runs were compiled, such as 90.
@@ -34,6 +36,9 @@ struct Convolved {
 };
 Convolved try_to_run(const ConvolutionPlan& plan, bool leaves_sums,
                      std::optional<int64_t> tiling_index, at::Device device);
+// Gives the partial sums of a depthwise convolution's gradients, if a kernel can; see
+// DepthwiseArgs.
+std::optional<at::Tensor> sum_taps(const ConvolutionPlan& plan, at::Device device);
 void run(const SqueezePlan& plan, at::Device device);
 
 // A byte that kernels can set, and that the host can read without waiting for them. After some

@@ -10,14 +10,19 @@ namespace ne::cuda {
 
 void run(const ChannelNormPlan& plan, ChannelPass pass, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  const ColumnTiling tiling =
-      tile_by_columns(plan, pass, limits_of(device.index()).multiprocessors);
-  at::Tensor partials;
-  if (plan.takes_sums(pass))
-    partials = allocate({plan.cells() * tiling.parts, 2}, {2, 1}, at::kDouble, device);
-  C10_CUDA_CHECK(launch_channel_pass(
-      plan, pass, tiling, partials.defined() ? static_cast<SumPair*>(partials.data_ptr()) : nullptr,
-      current_stream(device)));
+  const auto launch_tiled = [&](const auto& tiling, int64_t parts) {
+    at::Tensor partials;
+    if (plan.takes_sums(pass))
+      partials = allocate({plan.cells() * parts, 2}, {2, 1}, at::kDouble, device);
+    SumPair* const pairs =
+        partials.defined() ? static_cast<SumPair*>(partials.data_ptr()) : nullptr;
+    C10_CUDA_CHECK(launch_channel_pass(plan, pass, tiling, pairs, current_stream(device)));
+  };
+  const int multiprocessors = limits_of(device.index()).multiprocessors;
+  if (const auto tiling = tile_by_pixels(plan, pass, multiprocessors))
+    return launch_tiled(*tiling, tiling->splits);
+  const ColumnTiling tiling = tile_by_columns(plan, pass, multiprocessors);
+  launch_tiled(tiling, tiling.parts);
 }
 
 bool try_to_run(const ChannelNormPlan& plan, at::Device device) {

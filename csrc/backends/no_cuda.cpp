@@ -20,9 +20,11 @@ void run(const LpNormPlan&, const at::Tensor&) { refuse(); }
 void run(const ChannelNormPlan&, ChannelPass, at::Device) { refuse(); }
 at::Tensor run(const RowNormPlan&, at::Device) { refuse(); }
 void run(const WindowPoolPlan&, at::Device) { refuse(); }
+void run(const TransposePlan&, at::Device) { refuse(); }
 void run(const DerivationPlan&, at::Device) { refuse(); }
 int architecture_of(at::Device) { refuse(); }
 Convolved try_to_run(const ConvolutionPlan&, bool, std::optional<int64_t>, at::Device) { refuse(); }
+std::optional<at::Tensor> sum_taps(const ConvolutionPlan&, at::Device) { refuse(); }
 void run(const SqueezePlan&, at::Device) { refuse(); }
 uint8_t* next_host_flag(at::Device) { refuse(); }
 void begin_capture(at::Device) { refuse(); }

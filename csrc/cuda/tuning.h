@@ -190,6 +190,8 @@ constexpr int lp_norm_gradient_slabs(int width) { return width == 1 ? 4 : 8 / wi
 constexpr int gradient_threads(bool loads_ahead) { return loads_ahead ? 1 << 16 : 1 << 18; }
 constexpr int kFewestStripeSteps = 16;
 constexpr int kMostStripeSteps = 256;
+// Up to this size, latency counts for more than the number of partial sums.
+constexpr int64_t kMostElementsOfShortStripes = 1 << 18;
 
 // ---- Batch and group norm. The figures are for the norms' workload, in bfloat16. ----
 
@@ -215,6 +217,19 @@ constexpr int kFewestSampleRows = 8, kFewestPixelsByMap = 512, kMostPixelsPerSam
 // How full the waves of blocks must be. Without this limit, 512x512 maps in NCHW take 12% longer.
 constexpr int kWavePercent = 85;
 constexpr int kGroupThreads = 256;
+// On an H100, training steps take up to 1% longer with 2.
+constexpr int kSumsOfAGroupThread = 8;
+
+// ---- Batch norm's pixel kernels ----
+
+// On an H100, the training steps of ResNet-50, EfficientNet-B0 and cs3darknet_m take the GPU 2 to
+// 6% longer without them at batch 128, and 6 to 13% at batch 32. Half or twice as many vectors or
+// fewest rows change them by about 1%.
+constexpr int kPixelThreads = 256, kPixelVectors = 16;
+constexpr int kFewestPixelRows = 4, kMostPixelRows = 256;  // of a thread
+constexpr int pixel_blocks(bool is_backward) { return is_backward ? 2 : 3; }
+// The rows of each input that a thread has under way.
+constexpr int pixel_rows(int inputs) { return inputs == 1 ? 6 : inputs == 2 ? 4 : 2; }
 
 // ---- Layer and RMS norm ----
 
@@ -251,6 +266,14 @@ constexpr int64_t kCachedBytes = 4 << 20;
 constexpr int kMostStepsOfFewBlocks = 16, kMostSteps = 256;
 
 }  // namespace map_mean
+
+// ---- Turning maps. No other sizes were tried. ----
+
+namespace transpose {
+
+constexpr int kThreads = 256, kSide = 64;
+
+}  // namespace transpose
 
 // ---- Deriving from the weights ----
 

@@ -61,4 +61,15 @@ using AddLayerNorm = NormAndSum(const at::Tensor&, const at::Tensor&, c10::SymIn
 using AddRmsNorm = NormAndSum(const at::Tensor&, const at::Tensor&, c10::SymIntArrayRef,
                               const OptionalTensor&, std::optional<double>, OptionalType);
 
+using Convolve = std::tuple<std::vector<int64_t>, OptionalTensor>(
+    const at::Tensor&, const at::Tensor&, const at::Tensor&, const OptionalTensor&,
+    const OptionalTensor&, const OptionalTensor&, std::string_view, Numbers, std::string_view,
+    Numbers, bool, at::IntArrayRef, at::IntArrayRef, at::IntArrayRef, const OptionalTensor&,
+    const OptionalTensor&, const OptionalTensor&, bool, std::optional<int64_t>);
+using DepthwiseInputGradient = bool(const at::Tensor&, const at::Tensor&, const at::Tensor&,
+                                    at::IntArrayRef, at::IntArrayRef);
+using DepthwiseWeightGradients = OptionalTensor(const at::Tensor&, const at::Tensor&,
+                                                const at::Tensor&, at::IntArrayRef,
+                                                at::IntArrayRef);
+
 }  // namespace ne

@@ -17,7 +17,7 @@ class ChannelLauncher {
     plan.in_double = call.dtype == at::kDouble;
     plan.eps = call.eps, plan.momentum = call.momentum;
     plan.activation = call.activation, plan.sum_activation = call.sum_activation;
-    plan.x = input(call.x), plan.residual = input(call.residual);
+    plan.x = input(call.x), plan.addend = input(call.addend), plan.residual = input(call.residual);
     plan.weight = vector(call.weight), plan.bias = vector(call.bias);
   }
 
@@ -28,21 +28,35 @@ class ChannelLauncher {
   MapOperand input(const at::Tensor& given) {
     if (!given.defined()) return {};
     const at::Tensor& tensor = tensors_.readable(given);
+    const std::optional<MapOperand> map = in_place(tensor);
+    return map ? *map : input(tensors_.keep(new_map(tensor.scalar_type()).copy_(tensor)));
+  }
+
+  // Whether the kernels can move the map in the same vectors as x.
+  bool lies_alike(const at::Tensor& tensor) const {
+    const std::optional<MapOperand> map = in_place(tensor);
+    if (!map || tensor.is_neg()) return false;
+    if (!plan.channels_innermost) return map->pixel == 1;
+    return map->channel == 1 && (map->pixel > 0 || plan.channels % 8 == 0);
+  }
+
+  // The wanted tensor, if the kernels can write it.
+  at::Tensor output(const at::Tensor& wanted, at::ScalarType dtype) const {
+    return wanted.defined() && lies_alike(wanted) ? wanted : new_map(dtype);
+  }
+
+  std::optional<MapOperand> in_place(const at::Tensor& tensor) const {
     const auto stride = [&](int first, int end) {
       return merged_stride(tensor, layout_.sizes, first, end);
     };
     const std::optional<int64_t> pixel = stride(2, layout_.rank());
-    if (!pixel) return copy_of(tensor);
+    if (!pixel) return std::nullopt;
     const int64_t channel = *stride(1, 2);
     const auto [inner, outer] =
         plan.channels_innermost ? std::pair(channel, *pixel) : std::pair(*pixel, channel);
-    if (inner > 1 && outer == 1 && plan.channels > 1 && plan.pixels > 1) return copy_of(tensor);
+    if (inner > 1 && outer == 1 && plan.channels > 1 && plan.pixels > 1) return std::nullopt;
     const Operand operand = operand_at(tensor);
-    return {operand.data, operand.dtype, *stride(0, 1), channel, *pixel};
-  }
-
-  MapOperand copy_of(const at::Tensor& tensor) {
-    return input(tensors_.keep(new_map(tensor.scalar_type()).copy_(tensor)));
+    return MapOperand{operand.data, operand.dtype, *stride(0, 1), channel, *pixel};
   }
 
   VectorOperand vector(const at::Tensor& given) {
@@ -57,10 +71,15 @@ class ChannelLauncher {
     return tensors_.allocate({{size}, {1}}, call_.arithmetic());
   }
 
-  // The table holds the cells' affines, and then the groups' inverse deviations.
+  // The table holds the cells' affines, the groups' inverse deviations, and any cells' means.
+  at::Tensor new_statistics() const {
+    return new_table((4 + call_.addend.defined()) * plan.cells() + plan.groups());
+  }
   void use_statistics(const at::Tensor& table) {
     plan.affines = operand_at(table).data;
-    plan.inverse_deviations = operand_at(table).data + 4 * plan.cells() * table.element_size();
+    char* const behind = operand_at(table).data + 4 * plan.cells() * table.element_size();
+    plan.inverse_deviations = behind,
+    plan.cell_means = behind + plan.groups() * table.element_size();
   }
 
   void run(ChannelPass pass) const {
@@ -72,7 +91,7 @@ class ChannelLauncher {
  private:
   // Batch norm does not tell samples from pixels, and the kernels prefer one long dimension.
   static void merge_samples(ChannelNormPlan& plan) {
-    const auto maps = {&plan.x, &plan.residual, &plan.out, &plan.grad, &plan.dx, &plan.dresidual};
+    const auto maps = ChannelNormPlan::maps_of(plan);
     const auto merges = [&](const MapOperand* map) {
       return map->data == nullptr || plan.pixels == 1 || map->sample == plan.pixels * map->pixel;
     };
@@ -88,11 +107,10 @@ class ChannelLauncher {
 
 }  // namespace
 
-Norm::Results Norm::run_by_channels() const {
+Norm::Results Norm::run_by_channels(const at::Tensor& into) const {
   ChannelLauncher launcher(*this);
   ChannelNormPlan& plan = launcher.plan;
-  Results results = {
-      launcher.new_map(out_dtype), {}, launcher.new_table(4 * plan.cells() + plan.groups())};
+  Results results = {launcher.output(into, out_dtype), {}, launcher.new_statistics()};
   plan.out = launcher.input(results.out);
   launcher.use_statistics(results.statistics);
   if (running_mean.defined() && !uses_running) {
@@ -100,10 +118,22 @@ Norm::Results Norm::run_by_channels() const {
   }
   plan.running_mean = launcher.vector(running_mean),
   plan.running_var = launcher.vector(running_var);
-  if (!device.is_cpu() && cuda::try_to_run(plan, device)) return results;
-  launcher.run(ChannelPass::kStatistics);
-  launcher.run(ChannelPass::kNormalize);
+  if (device.is_cpu() || !cuda::try_to_run(plan, device)) {
+    launcher.run(ChannelPass::kStatistics);
+    launcher.run(ChannelPass::kNormalize);
+  }
+  if (into.defined() && !results.out.is_same(into)) results.out = into.copy_(results.out);
   return results;
+}
+
+Norm Norm::piece(int64_t first, int64_t channels) const {
+  Norm part = *this;
+  if (channels == x.size(1)) return part;
+  part.x = x.narrow(1, first, channels);
+  for (at::Tensor* vector : {&part.weight, &part.bias, &part.running_mean, &part.running_var}) {
+    if (vector->defined()) *vector = vector->narrow(0, first, channels);
+  }
+  return part;
 }
 
 void Norm::take_running_from(const at::Tensor& statistics) {
@@ -117,17 +147,25 @@ ArgTensors Norm::backward_by_channels(const Backward& request) const {
   ChannelNormPlan& plan = launcher.plan;
   launcher.use_statistics(request.statistics);
   plan.out = launcher.input(request.out);
-  plan.grad = launcher.input(request.grad);
-  // A gradient in another layout, or an expanded one, would cost both passes their vectors.
-  at::Tensor own_grad;
-  if ((plan.channels_innermost ? plan.grad.channel : plan.grad.pixel) != 1) {
-    own_grad = launcher.new_map(request.grad.scalar_type()).copy_(request.grad);
-    plan.grad = launcher.input(own_grad);
+  // The CUDA kernels add the other gradients as they read. They have room for four maps.
+  const auto can_add = [&](const at::Tensor& tensor) {
+    return tensor.defined() && device.is_cuda() && launcher.lies_alike(tensor);
+  };
+  if (can_add(request.sum_grad)) plan.direct_dx = launcher.input(request.sum_grad);
+  at::Tensor grad = request.grad;
+  if (can_add(request.second_grad) && (!plan.direct_dx.data || sum_activation.is_identity())) {
+    plan.second_grad = launcher.input(request.second_grad);
+  } else if (request.second_grad.defined()) {
+    grad = grad.add(request.second_grad);
   }
+  // A gradient in another layout would cost both passes their vectors.
+  at::Tensor own_grad;
+  if (!launcher.lies_alike(grad)) own_grad = launcher.new_map(grad.scalar_type()).copy_(grad);
+  plan.grad = launcher.input(own_grad.defined() ? own_grad : grad);
 
   ArgTensors gradients(kInputCount);
-  if (request.wanted[kResidual] && sum_activation.is_identity()) {
-    gradients[kResidual] = request.grad;
+  if (request.wanted[kResidual] && sum_activation.is_identity() && !plan.second_grad.data) {
+    gradients[kResidual] = grad;
   } else if (request.wanted[kResidual] && saves_out() && own_grad.defined() && dtype == out_dtype) {
     // The copy is ours to overwrite, which spares a buffer where a step holds the most memory: in
     // the last block, whose gradient comes from a pooling.
@@ -142,22 +180,29 @@ ArgTensors Norm::backward_by_channels(const Backward& request) const {
   at::Tensor slopes, shares;
   if (request.wanted[kWeight] || request.wanted[kBias] || !request.wanted[kX] || !uses_running) {
     slopes = launcher.new_table(2 * plan.cells());
-    shares = launcher.new_table(2 * plan.cells());
+    shares = launcher.new_table((2 + addend.defined()) * plan.cells());
     plan.slopes = slopes.data_ptr(), plan.parameter_grads = shares.data_ptr();
     launcher.run(ChannelPass::kGradientSums);
-    // Behind a ReLU, the residual's gradient is exact, and is one tensor to read instead of two.
-    if (saves_out() && plan.dresidual.data != nullptr &&
+    // The residual's gradient is one tensor to read instead of several. A ReLU rounds nothing.
+    if ((saves_out() || sum_activation.is_identity()) && plan.dresidual.data != nullptr &&
         (dtype == out_dtype || dtype == at::kFloat))
-      plan.grad = plan.dresidual, plan.out = {}, plan.sum_activation = {};
+      plan.grad = plan.dresidual, plan.out = plan.second_grad = {}, plan.sum_activation = {};
     plan.dresidual = {};
   }
   if (request.wanted[kX]) {
-    gradients[kX] = launcher.new_map(x.scalar_type());
+    gradients[kX] = launcher.output(request.dx, x.scalar_type());
     plan.dx = launcher.input(gradients[kX]);
     launcher.run(ChannelPass::kInputGradient);
+    if (request.sum_grad.defined() && !plan.direct_dx.data) gradients[kX].add_(request.sum_grad);
+  }
+  if (request.wanted[kAddend]) {
+    at::DimVector sizes(addend.sizes());
+    sizes[0] = plan.cells() / plan.channels;
+    gradients[kAddend] = shares.slice(0, 2 * plan.cells()).view(sizes);
   }
   if (request.wanted[kWeight] || request.wanted[kBias]) {
-    if (plan.cells() > plan.channels) shares = shares.view({2, -1, plan.channels}).sum(1);
+    if (plan.cells() > plan.channels)
+      shares = shares.view({-1, plan.samples, plan.channels}).sum(1);
     for (const int i : {kWeight, kBias}) {
       if (request.wanted[i])
         gradients[i] = shares.as_strided({plan.channels}, {1}, (i - kWeight) * plan.channels);

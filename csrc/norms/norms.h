@@ -12,6 +12,7 @@
 
 #include "autograd/backward_request.h"
 #include "dispatch/checks.h"
+#include "dispatch/signatures.h"
 #include "math/activation.h"
 
 namespace ne {
@@ -19,7 +20,7 @@ namespace ne {
 struct Norm {
   enum class Kind : uint8_t { kBatch, kGroup, kLayer, kRms };
   // The indices of the tensors that can have a gradient.
-  enum Input { kX, kResidual, kWeight, kBias, kInputCount };
+  enum Input { kX, kResidual, kWeight, kBias, kAddend, kInputCount };
 
   // `sum` is defined for a layer or RMS norm with a residual. `statistics` is what the kernels of
   // a batch or group norm keep for their backward pass.
@@ -28,11 +29,13 @@ struct Norm {
   };
 
   // In the backward pass of a layer or RMS norm, `x` is the sum, and there is no residual. Under a
-  // final ReLU, `out` stands in for the residual.
+  // final ReLU, `out` stands in for the residual. `sum_grad` has reached x by another way.
   struct Backward {
     at::Tensor grad, sum_grad, out, statistics;
     std::array<bool, kInputCount> wanted;
     bool sums_residual;  // The residual was broadcast.
+    // A batch or group norm adds `second_grad` to `grad`, and writes to `dx` if it can.
+    at::Tensor second_grad, dx;
   };
 
   const char* op;
@@ -46,6 +49,8 @@ struct Norm {
   at::ScalarType dtype = at::kFloat;      // of x + residual
   at::ScalarType out_dtype = at::kFloat;  // the same, unless the caller asks for another
   at::Device device = at::kCPU;
+  // It is added to x first, and varies only along the channels and a group norm's samples.
+  at::Tensor addend;
 
   bool has_kernel() const { return true; }
   bool is_by_rows() const { return kind >= Kind::kLayer; }
@@ -70,15 +75,30 @@ struct Norm {
   Results reference() const;
 
   // These launch the kernels, for an x that has elements. (channels.cpp and rows.cpp)
-  Results run_by_channels() const;
+  Results run_by_channels(const at::Tensor& into = {}) const;
   Results run_by_rows() const;
   ArgTensors backward_by_channels(const Backward& request) const;
   ArgTensors backward_by_rows(const Backward& request) const;
+
+  // The batch norm of some of its channels.
+  Norm piece(int64_t first, int64_t channels) const;
 
   // Stands in for running statistics that may have moved on since the forward pass.
   void take_running_from(const at::Tensor& statistics);
 
   Results run() const { return is_by_rows() ? run_by_rows() : run_by_channels(); }
 };
+
+// These check the arguments of the ops. (ops/batch_norm.cpp and ops/group_norm.cpp)
+Norm describe_batch_norm(const at::Tensor& x, const OptionalTensor& running_mean,
+                         const OptionalTensor& running_var, const OptionalTensor& weight,
+                         const OptionalTensor& bias, bool training, double momentum, double eps,
+                         std::string_view activation, const OptionalTensor& residual,
+                         std::string_view sum_activation, Numbers parameters,
+                         Numbers sum_parameters, OptionalType out_dtype);
+Norm describe_group_norm(const at::Tensor& x, int64_t num_groups, const OptionalTensor& weight,
+                         const OptionalTensor& bias, double eps, std::string_view activation,
+                         const OptionalTensor& residual, std::string_view sum_activation,
+                         Numbers parameters, Numbers sum_parameters, OptionalType out_dtype);
 
 }  // namespace ne

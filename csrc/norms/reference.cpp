@@ -77,7 +77,8 @@ Norm::Results Norm::reference() const {
   const auto widened = [&](const at::Tensor& tensor) { return tensor.to(arithmetic()); };
   Results results;
   if (is_by_rows() && residual.defined()) results.sum = widened(x).add(widened(residual)).to(dtype);
-  at::Tensor value = standardized(*this, widened(results.sum.defined() ? results.sum : x));
+  at::Tensor value = widened(results.sum.defined() ? results.sum : x);
+  value = standardized(*this, addend.defined() ? value.add(widened(addend)) : value);
   const auto shaped = [&](const at::Tensor& parameter) {
     return is_by_rows() ? widened(parameter) : along_channels(parameter, value);
   };

@@ -1,4 +1,5 @@
 // The launches of layer and RMS norm; plan/row_norm_plan.h has the formulas.
+#include "backends/row_sums.h"
 #include "norms/operands.h"
 
 namespace ne {
@@ -83,7 +84,7 @@ ArgTensors Norm::backward_by_rows(const Backward& request) const {
   if (request.wanted[kX]) plan.dx = launcher.input(gradients[kX] = launcher.new_rows(dtype));
   const at::Tensor partials = launcher.run();
   if (plan.parameter_grads == 0) return gradients;
-  const at::Tensor sums = partials.sum(0);
+  const at::Tensor sums = sum_of_rows(partials.flatten(1)).view({plan.parameter_grads, -1});
   for (const int i : {kWeight, kBias}) {
     if (request.wanted[i])
       gradients[i] = sums[i - kWeight].view(x.sizes().slice(x.dim() - row_dims));

@@ -2,7 +2,6 @@
 #include "dispatch/registration.h"
 
 namespace ne {
-namespace {
 
 Norm describe_batch_norm(const at::Tensor& x, const OptionalTensor& running_mean,
                          const OptionalTensor& running_var, const OptionalTensor& weight,
@@ -45,8 +44,6 @@ Norm describe_batch_norm(const at::Tensor& x, const OptionalTensor& running_mean
   }
   return call;
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
   Family<describe_batch_norm>::define(

@@ -2,7 +2,6 @@
 #include "dispatch/registration.h"
 
 namespace ne {
-namespace {
 
 Norm describe_group_norm(const at::Tensor& x, int64_t num_groups, const OptionalTensor& weight,
                          const OptionalTensor& bias, double eps, std::string_view activation,
@@ -22,8 +21,6 @@ Norm describe_group_norm(const at::Tensor& x, int64_t num_groups, const Optional
                     " in ", num_groups, " groups");
   return call;
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_naryeltwise, m) {
   Family<describe_group_norm>::define(

@@ -16,6 +16,14 @@ namespace ne {
 struct ConvolutionAxis {
   int32_t size, stride, dilation, padding;
   int32_t x_size, out_size, x_stride;
+
+  // For a transposed convolution, the axis of a plain one with a stride of 1. Each of its results
+  // stands for `stride` neighbours, of which the first lies `padding % stride` before the map.
+  ConvolutionAxis of_phases() const {
+    const int32_t taps = (size + stride - 1) / stride, skipped = padding / stride;
+    const int32_t results = (out_size - 1 + padding) / stride - skipped + 1;
+    return {taps, 1, 1, taps - 1 - skipped, x_size, results, x_stride};
+  }
 };
 
 // A channels_last map whose pixels are evenly spaced, as in a slice of a concatenation's buffer.
@@ -48,6 +56,8 @@ struct ConvolutionPlan {
   // It is dense, with each filter's channels last. A depthwise filter has one channel.
   const char* weight;
   bool is_depthwise;
+  // These are for depthwise ones alone. A transposed one takes a result's gradient to the input's.
+  bool has_float32_weight, is_transposed;
   // The previous kernel in the stream has written neither the weight, nor the scale, nor the bias.
   bool weights_are_settled;
   ProloguePlan prologue;

@@ -23,7 +23,14 @@ struct WindowPoolPlan {
   PooledMap x, out;
   WindowAxis down, across;
   bool is_max, counts_padding;
+  // A backward pass reads the gradient in `out`, and writes that of `x`.
+  bool is_backward;
+  // If not null, a dense map of a byte for each element of `out`: the place of its maximum in the
+  // window, row by row. Of equal ones the first wins, and of NaNs the last, as in PyTorch.
+  char* winners;
 };
+
+constexpr int kLargestWindowWithWinners = 256;
 
 // `out` gets the mean of each channel of each sample, as a dense matrix.
 struct MapMeanPlan {
@@ -31,6 +38,8 @@ struct MapMeanPlan {
   int32_t samples, vectors, pixels;
   ChannelsLastMap<int64_t, 2> x;
   char* out;
+  bool gives_sums;         // in place of the means, and in float32
+  int32_t missing_pixels;  // of the last sample
 };
 
 }  // namespace ne

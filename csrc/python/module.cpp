@@ -5,6 +5,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "autograd/layer_nodes.h"
+#include "autograd/norm_node.h"
 #include "backends/cpu.h"
 #include "backends/cuda.h"
 #include "cuda/common/direct.h"
@@ -119,30 +121,47 @@ py::object call_norm(const char* name, const Unpacker& unpack, const Args&... ar
   }
 }
 
+// With a Wiring, as a tuple of its members, this gives a list of tensors.
+template <class Signature, auto describe, class... Args>
+py::object call_channel_norm(const char* name, Unpacker& unpack, handle wires,
+                             const Args&... args) {
+  if (wires.is_none()) return call_norm<Signature>(name, unpack, args...);
+  const auto [addend, widths, into] = wires.cast<std::tuple<handle, py::sequence, py::sequence>>();
+  Wiring wiring = {unpack.optional_tensor(addend)};
+  for (const handle width : widths) wiring.widths.push_back(unpack.integer(width));
+  for (const handle place : into) wiring.into.push_back(unpack.optional_tensor(place));
+  if (!unpack.ok) return py::none();
+  return py::cast([&] {
+    const py::gil_scoped_release released;
+    return run_wired(describe(args...), wiring);
+  }());
+}
+
 py::object batch_norm(handle x, handle mean, handle variance, handle weight, handle bias,
                       handle training, handle momentum, handle eps, handle activation,
-                      handle residual, handle sum_activation, handle out_dtype) {
+                      handle residual, handle sum_activation, handle out_dtype, handle wiring) {
   Unpacker unpack("batch_norm");
   const NamedActivation inner = unpack.activation(activation),
                         outer = unpack.activation(sum_activation);
-  return call_norm<BatchNorm>("batch_norm", unpack, unpack.tensor(x), unpack.optional_tensor(mean),
-                              unpack.optional_tensor(variance), unpack.optional_tensor(weight),
-                              unpack.optional_tensor(bias), unpack.flag(training),
-                              unpack.number(momentum), unpack.number(eps), inner.name,
-                              unpack.optional_tensor(residual), outer.name, inner.parameters,
-                              outer.parameters, unpack.optional_type(out_dtype));
+  return call_channel_norm<BatchNorm, describe_batch_norm>(
+      "batch_norm", unpack, wiring, unpack.tensor(x), unpack.optional_tensor(mean),
+      unpack.optional_tensor(variance), unpack.optional_tensor(weight),
+      unpack.optional_tensor(bias), unpack.flag(training), unpack.number(momentum),
+      unpack.number(eps), inner.name, unpack.optional_tensor(residual), outer.name,
+      inner.parameters, outer.parameters, unpack.optional_type(out_dtype));
 }
 
 py::object group_norm(handle x, handle groups, handle weight, handle bias, handle eps,
-                      handle activation, handle residual, handle sum_activation, handle out_dtype) {
+                      handle activation, handle residual, handle sum_activation, handle out_dtype,
+                      handle wiring) {
   Unpacker unpack("group_norm");
   const NamedActivation inner = unpack.activation(activation),
                         outer = unpack.activation(sum_activation);
-  return call_norm<GroupNorm>("group_norm", unpack, unpack.tensor(x), unpack.integer(groups),
-                              unpack.optional_tensor(weight), unpack.optional_tensor(bias),
-                              unpack.number(eps), inner.name, unpack.optional_tensor(residual),
-                              outer.name, inner.parameters, outer.parameters,
-                              unpack.optional_type(out_dtype));
+  return call_channel_norm<GroupNorm, describe_group_norm>(
+      "group_norm", unpack, wiring, unpack.tensor(x), unpack.integer(groups),
+      unpack.optional_tensor(weight), unpack.optional_tensor(bias), unpack.number(eps), inner.name,
+      unpack.optional_tensor(residual), outer.name, inner.parameters, outer.parameters,
+      unpack.optional_type(out_dtype));
 }
 
 py::object layer_norm(handle x, handle shape, handle weight, handle bias, handle eps,
@@ -286,6 +305,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("is_like_channels_last", is_like_channels_last);
   m.def("prefer_direct_kernels", [](bool wanted) { cuda::prefers_direct_kernels = wanted; });
   m.def("checksum", torch::wrap_pybind_function_no_gil(checksum));
+  m.def("record_convolution", torch::wrap_pybind_function_no_gil(record_convolution));
+  m.def("record_linear", torch::wrap_pybind_function_no_gil(record_linear));
+  m.def("record_fork", torch::wrap_pybind_function_no_gil(record_fork));
   py::class_<cuda::Graph>(m, "CudaGraph", py::module_local())
       .def("replay", torch::wrap_pybind_function_no_gil(cuda::replay));
   m.def("architecture_of", cuda::architecture_of);

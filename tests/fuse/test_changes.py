@@ -6,9 +6,11 @@ import enum
 import logging
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from fusing import C, Parts, assert_alike, batch_norm, images, kernels_of, sums_in
 from torch import nn
 
@@ -246,3 +248,70 @@ def test_the_level_of_a_logger(monkeypatch):
     fused = ne.fuse(model, (x,))
     monkeypatch.setattr(logger, "level", logging.ERROR)
     assert_alike(fused, model, x)
+
+
+def plain(m, x):
+    y = m.bn(m.a(x))
+    return F.max_pool2d(F.relu(y + y.sigmoid()), 2) - torch.special.erf(y[..., :1, :1])
+
+
+def for_dynamo(m, x):
+    try:
+        return plain(m, x)
+    finally:
+        pass
+
+
+def doubled(function):
+    return lambda *args, **kwargs: function(*args, **kwargs) * 2
+
+
+PATCHES = [(F, "conv2d"), (F, "relu"), (torch, "relu"), (torch, "max_pool2d")]
+PATCHES += [(torch.Tensor, "sigmoid"), (torch.Tensor, "__add__"), (nn.Module, "__call__")]
+
+
+@pytest.mark.parametrize("function", [plain, for_dynamo])
+def test_patches_of_pytorch_that_come_and_go(function):
+    model, x = Parts(function), images()
+    fused = ne.fuse(model, (x,))
+    before, kernels = fused(x), kernels_of(fused, x)
+    assert ("traced by Dynamo" in ne.explain(fused)) == (function is for_dynamo)
+    for owner, name in PATCHES * 4:  # A new graph for each would use up the module's credit.
+        with mock.patch.object(owner, name, doubled(getattr(owner, name))):
+            assert not torch.equal(fused(x), before)
+            assert_alike(fused, model, x)
+            assert f"{name} is patched" in ne.explain(fused)
+        assert torch.equal(fused(x), before)
+    with mock.patch.object(torch.Tensor, "cumsum", None):  # The model does not use it.
+        assert kernels_of(fused, x) == kernels and "fused_sum" in kernels
+    with mock.patch.object(torch.special, "erf", torch.sin):
+        assert_alike(fused, model, x)
+
+
+@pytest.mark.parametrize("function", [plain, for_dynamo])
+@pytest.mark.parametrize("owner, name", [(torch, "relu"), (F, "conv2d"), (torch.Tensor, "sigmoid")])
+def test_a_patch_that_is_in_place_during_fuse(function, owner, name):
+    model, x, original = Parts(function), images(), getattr(owner, name)
+    with mock.patch.object(owner, name, lambda *args: print(end="") or original(*args) * 2):
+        fused = ne.fuse(model, (x,))
+        assert_alike(fused, model, x)
+    assert_alike(fused, model, x)
+    assert "sigmoid" not in kernels_of(fused, x)
+
+
+@pytest.mark.parametrize("owner, name", [(F, "layer_norm"), (nn.LayerNorm, "forward")])
+def test_a_patch_reaches_a_norm_that_runs_alone(owner, name):
+    model, x = Parts(lambda m, x: m.norm(x) * x.sum().item(), norm=nn.LayerNorm(7)), images()
+    fused = ne.fuse(model, (x,))
+    assert "its op alone" in ne.explain(fused)
+    with mock.patch.object(owner, name, doubled(getattr(owner, name))):
+        assert_alike(fused, model, x)
+
+
+def test_a_loggers_handlers():
+    logger, x = logging.Logger("of the model"), images()
+    model = Parts(lambda m, x: m.bn(x).relu() + len(logger.handlers))
+    fused = ne.fuse(model, (x,))
+    logger.addHandler(logging.NullHandler())
+    assert_alike(fused, model, x)
+    assert "batch_norm" not in kernels_of(fused, x)

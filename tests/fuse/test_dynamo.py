@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from fusing import C, Parts, assert_same_answers, images, kernels_of, sums_in, units, with_block
 from torch import nn
 
@@ -296,3 +297,46 @@ def test_a_compiled_model_is_fused_as_its_own_code(compiled):
         assert_same_answers(twin, plain, images())
         assert kernels_of(twin, images()) == {"fused_sum": 2}
         assert "2 fused" in ne.explain(twin)
+
+
+QUESTIONS = {
+    "is_compiling": torch.compiler.is_compiling,
+    "is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
+    "a library's helper": transformers.utils.is_torchdynamo_compiling,
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_model_is_not_told_that_it_is_being_compiled(name):
+    ask = QUESTIONS[name]
+    model, x = with_block(refused(lambda m, y: y * (2 if ask() else 3))), images()
+    fused = ne.fuse(model, (x,))
+    assert_same_answers(fused, model, x)
+    assert "1 traced by Dynamo" in ne.explain(fused)
+    torch.testing.assert_close(torch.compile(fused, backend="eager")(x), model(x) * 2 / 3)
+
+
+def test_an_encoder_keeps_its_zeros_where_the_input_is_padded():
+    def function(m, y):
+        tokens = y.flatten(2).transpose(1, 2)
+        return m.encoder(tokens, src_key_padding_mask=m.padding)
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(C, 2, 8, batch_first=True), 1)
+    padding = torch.arange(42).expand(2, 42) > 30
+    model, x = with_block(refused(function), encoder=encoder, padding=padding), images()
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nested tensors")
+        torch.testing.assert_close(ne.fuse(model, (x,))(x), model(x))
+
+
+def test_other_threads_are_not_told_of_a_compilation(monkeypatch):
+    answers, compile_graph = [], dynamo_graphs.Compiled
+
+    def ask_meanwhile(*args, **kwargs):
+        with ThreadPoolExecutor(1) as pool:
+            answers.append(pool.submit(torch.compiler.is_compiling).result())
+        return compile_graph(*args, **kwargs)
+
+    monkeypatch.setattr(dynamo_graphs, "Compiled", ask_meanwhile)
+    ne.fuse(Guarded(), (images(),))
+    assert answers == [False]

@@ -290,3 +290,17 @@ def test_each_size_gets_its_own_choice_of_kernels(example, device, answers, monk
         answers.clear()
         assert_as_accurate(fused, model, maps(device, batch))
         assert len(answers) == count
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("sizes", [(33, 64, 1024, 1024), (1, 8, 16400, 16400)])
+@torch.no_grad()
+def test_a_depthwise_map_of_over_two_billion_elements(gpu, sizes):
+    channels = sizes[1]
+    model = nn.Sequential(nn.Conv2d(channels, channels, 3, 1, 1, groups=channels), nn.ReLU())
+    model = model.eval().to(gpu, torch.half, memory_format=NHWC)
+    x = torch.empty(sizes, dtype=torch.half, device=gpu, memory_format=NHWC).normal_()
+    fused = ne.fuse(model, (x[:2, :, :9, :9].contiguous(memory_format=NHWC),))
+    last_rows = fused(x)[-1:, :, -3:].cpu().double()
+    expected = copy.deepcopy(model).cpu().double()(x[-1:, :, -4:].cpu().double())[:, :, 1:]
+    torch.testing.assert_close(last_rows, expected, atol=2e-3, rtol=2e-3)

@@ -156,3 +156,11 @@ def test_a_vision_transformer_is_one_graph_with_all_of_its_norms(name, device, l
     assert type(found) is type(expected) and len(launched) == 1
     assert_close(dict(found), dict(expected))
     assert re.match(r"graphs: +1 traced by Dynamo\n.*\nnorms: .* 0 left\n", ne.explain(fused))
+
+
+def test_helpers_that_ask_for_the_compiler_leave_a_language_model_whole():
+    model = tiny("Llama", vocab_size=50, intermediate_size=32, **TRANSFORMER).eval()
+    inputs = {"input_ids": torch.randint(50, (2, 5)), "use_cache": False}
+    fused = ne.fuse(model, example_kwargs=inputs)
+    assert_close(fused(**inputs)[0], model.double()(**inputs)[0])
+    assert "1 traced by Dynamo" in ne.explain(fused) and "Dynamo stops" not in ne.explain(fused)

@@ -262,3 +262,31 @@ def test_torchscript_is_left_alone(is_root):
 def test_a_sparse_result():
     model, x = Parts(lambda m, x: m.bn(x).relu().to_sparse()), images()
     torch.testing.assert_close(ne.fuse(model, (images(),))(x).to_dense(), model(x).to_dense())
+
+
+UNUSED_ARITHMETIC = {
+    "floor division": lambda batch: 8 // (batch - 5),
+    "division": lambda batch: 8 / (batch - 5) + 1,
+    "remainder": lambda batch: 8 % (batch - 5),
+    "power": lambda batch: abs(batch - 5) ** -0.5,
+}
+
+
+@pytest.mark.parametrize("is_for_dynamo", [False, True])
+@pytest.mark.parametrize("name", UNUSED_ARITHMETIC)
+def test_unused_arithmetic_on_sizes_keeps_its_error(name, is_for_dynamo):
+    def function(m, x):
+        y = m.bn(x)
+        UNUSED_ARITHMETIC[name](x.shape[0])
+        return y.relu()
+
+    def with_a_handler(m, x):
+        try:
+            return function(m, x)
+        finally:
+            pass
+
+    fused = fuse_and_check(Parts(with_a_handler if is_for_dynamo else function))
+    assert kernels_of(fused, images(batch=4)) == {"fused_sum": 1}
+    with pytest.raises(ZeroDivisionError):
+        fused(images(batch=5))

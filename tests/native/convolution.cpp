@@ -36,8 +36,11 @@ void inspect_depthwise(const DepthwiseArgs& args) {
   CHECK(args.vectors * args.strips <= device.threads && int(device.threads) <= v.threads);
   CHECK(args.vectors * v.channels * size_of(plan.dtype) % 16 == 0);
   CHECK(int(args.groups * args.vectors * v.channels) >= plan.channels);
-  CHECK(int(args.strips_across * v.columns) >= plan.across.out_size);
-  CHECK(args.parts * args.strips >= args.strips_across * ceil_div(plan.down.out_size, args.rows));
+  const int phases = current_variant == kPhases ? 2 : 1;
+  CHECK(int(args.strips_across * v.columns * phases) >= plan.across.out_size);
+  CHECK(int(args.sample_strips / args.strips_across * args.rows * phases) >= plan.down.out_size);
+  if (current_variant == kTapSums) return;
+  CHECK(args.parts * args.strips >= args.sample_strips);
   CHECK(device.shared_bytes + 4 * v.threads * v.channels <= kMaxSharedBytes);
   launched = current_variant == kWalking ? "walking" : "one row";
 }
@@ -59,7 +62,7 @@ ConvolutionPlan convolution(int samples, int channels, int side, int filters, in
 void launch_tiled(const ConvolutionPlan& plan, const ConvolutionTiling& tiling,
                   const ConvolutionDevice& gpu) {
   device = {gpu.architecture, gpu.cluster_blocks};
-  plan.is_depthwise ? launch_depthwise(depthwise_args(plan, tiling), tiling, {})
+  plan.is_depthwise ? launch_depthwise(depthwise_args(plan, tiling, gpu), tiling, {})
                     : launch_convolution(plan, tiling, gpu, {});
 }
 
@@ -111,5 +114,12 @@ TEST(every_tiling_covers_its_convolution) {
     for (const auto& tiling : is_depthwise ? depthwise_tilings(plan) : dense_tilings(plan, gpu))
       launch_tiled(plan, tiling, gpu);
     kernel_for_convolution(plan, gpu);
+    if (!is_depthwise) continue;
+    launch_tiled(plan, *choose_tap_sums(plan, gpu), gpu);
+    ConvolutionPlan back = plan;
+    back.is_transposed = true;
+    for (ConvolutionAxis* axis : {&back.down, &back.across})
+      std::swap(axis->x_size, axis->out_size);
+    CHECK(kernel_for_convolution(back, gpu) != "none");
   }
 }

@@ -5,7 +5,7 @@ void check_launch_limits() {
   CHECK(device.blocks > 0 && device.blocks <= INT32_MAX);
   CHECK(device.threads > 0 && device.threads <= 768 && device.threads % kWarp == 0);
   CHECK(device.shared_bytes <= device.allowed_shared_bytes);
-  CHECK(device.allowed_shared_bytes <= (device.ptx_version >= 80 ? 99 : 48) << 10);
+  CHECK(device.allowed_shared_bytes <= (device.ptx_version >= 80 ? 99 : 64) << 10);
   CHECK(device.blocks_in_cluster <= size_t(device.cluster_blocks));
   CHECK(device.blocks % device.blocks_in_cluster == 0);
 }

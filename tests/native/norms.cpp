@@ -3,6 +3,7 @@
 
 #include "cuda/norms/args.h"
 #include "cuda/norms/direct_args.h"
+#include "cuda/norms/pixel_args.h"
 #include "cuda/tuning.h"
 #include "harness.h"
 
@@ -46,6 +47,15 @@ void inspect_columns(const ColumnArgs& args) {
       CHECK(written_parts.insert(cell * tiling.parts + offset(args.part_strides) + part).second);
     }
   }
+}
+
+void inspect_pixels(const PixelArgs& args) {
+  const PixelTiling& tiling = args.tiling;
+  CHECK(device.blocks == tiling.tiles * tiling.splits && tiling.across <= kWarp);
+  CHECK(tiling.across * tiling.down <= device.threads);
+  CHECK(tiling.tiles == ceil_div(tiling.vectors, tiling.across));
+  // A thread's sums are in float32, so they may not grow long.
+  CHECK(ceil_div(tiling.rows, tiling.splits * tiling.down) <= 2 * tuning::kMostPixelRows);
 }
 
 void inspect_groups(const GroupArgs& args) {
@@ -98,6 +108,10 @@ Kernel<ColumnArgs> ne::cuda::forward_column_kernel(ChannelPass, int, bool) {
 
 Kernel<ColumnArgs> ne::cuda::backward_column_kernel(ChannelPass, int, bool) {
   return fake_kernel<ColumnArgs, inspect_columns>();
+}
+
+Kernel<PixelArgs> ne::cuda::pixel_kernel_for(DType, ChannelPass, bool) {
+  return fake_kernel<PixelArgs, inspect_pixels>();
 }
 
 Kernel<GroupArgs> ne::cuda::group_kernel_for(ChannelPass, bool) {
@@ -159,6 +173,20 @@ TEST(the_columns_reach_each_element_once_and_fill_each_partial_sum) {
     }
   }
   CHECK(kernels.size() == 9);
+}
+
+TEST(the_tiles_of_pixels_cover_the_channels) {
+  for (int draw = 0; draw < 20000; ++draw) {
+    const int64_t channels = 4 * (1 + generator() % pick({40, 2000})),
+                  pixels = 2 + generator() % pick({100, 3000000});
+    current_case = std::to_string(pixels) + " of " + std::to_string(channels);
+    ChannelNormPlan plan = {1, channels, pixels, 1, true, false, true};
+    plan.x = {reinterpret_cast<char*>(1 << 20), DType::kFloat16, 0, 1, channels};
+    const ChannelPass pass = pick({ChannelPass::kNormalize, ChannelPass::kInputGradient});
+    const std::optional<PixelTiling> tiling = tile_by_pixels(plan, pass, pick({1, 132}));
+    CHECK(tiling.has_value() == (channels % 8 == 0));
+    if (tiling) CHECK(launch_channel_pass(plan, pass, *tiling, nullptr, {}) == cudaSuccess);
+  }
 }
 
 TEST(the_threads_of_a_row_cover_it) {

@@ -26,7 +26,7 @@ std::string kernel_for_mean(int samples, int vectors, int side) {
 
 }  // namespace
 
-Kernel<WindowPoolArgs> ne::cuda::window_pool_kernel_for(DType, bool) {
+Kernel<WindowPoolArgs> ne::cuda::window_pool_kernel_for(const WindowPoolPlan&) {
   return fake_kernel<WindowPoolArgs, inspect_windows>();
 }
 

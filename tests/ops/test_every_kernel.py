@@ -8,8 +8,9 @@ import formulas
 import pytest
 import torch
 import torch.nn.functional as F
-from convolutions import SMALL_CASES, check_convolution, check_squeeze
+from convolutions import SMALL_CASES, check_convolution, check_depthwise_gradients, check_squeeze
 from formulas import assert_matches, assert_same_gradients
+from poolings import check_trained_pooling
 from torch import fx
 from views import LAYOUTS
 
@@ -17,6 +18,7 @@ import torch_naryeltwise as ne
 from torch_naryeltwise._fusion.graph.derivation import Derivation, Fold
 from torch_naryeltwise._fusion.graph.notes import note_result
 from torch_naryeltwise._fusion.graph.vectors import Vector
+from torch_naryeltwise._fusion.ops.windows import Window
 
 pytestmark = pytest.mark.kernels
 
@@ -46,6 +48,10 @@ def norm(**options):
 def batch_norm(m, new):
     parameters = new(vector=True), new(vector=True)
     return m.batch_norm(new(), None, None, *parameters, True, residual=new(), sum_activation="silu")
+
+
+def lone_batch_norm(m, new):
+    return m.batch_norm(new(), None, None, new(vector=True), None, True, activation="silu")
 
 
 def group_norm(m, new):
@@ -143,7 +149,7 @@ CASES = {
     "strided norm": (norm(end_dim=-1), (2, 5, 4, 3), "stepped"),
     **{
         f"{call.__name__} {shape} {layout}": (call, shape, layout)
-        for call in (batch_norm, group_norm)
+        for call in (batch_norm, lone_batch_norm, group_norm)
         for shape in [(2, 8, 40, 40), (9, 6, 7, 7), (8, 4, 3, 4), (1, 48, 9, 21)]
         for layout in ("contiguous", "channels_last", "misaligned")
     },
@@ -175,6 +181,45 @@ def test_case(case, device, dtype):
     check(*CASES[case], device, dtype)
 
 
+def check_wired_norm(groups, layout, sum_activation, device, dtype):
+    """With an addend, and with gradients for each name of the result and of x."""
+    sizes = (3, 16, 8, 6)
+    shapes = sizes, sizes, (3 if groups else 1, 16, 1, 1), 16, 16
+    leaves = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    x, residual, addend, weight, bias = (y.to(device) for y in leaves)
+    x, residual = LAYOUTS[layout](x), LAYOUTS[layout](residual)
+    rest = 1e-5, None, residual, sum_activation, None, (addend, [16], [None])
+    if groups:
+        names = ne._C.group_norm(x, groups, weight, bias, *rest)
+    else:
+        names = ne._C.batch_norm(x, None, None, weight, bias, True, 0.1, *rest)
+    wide = [y.detach().double().requires_grad_() for y in leaves]
+    total, parameters = wide[0] + wide[2], wide[3:]
+    if groups:
+        exact = F.group_norm(total, groups, *parameters) + wide[1]
+    else:
+        exact = F.batch_norm(total, None, None, *parameters, True) + wide[1]
+    exact = getattr(torch, sum_activation)(exact) if sum_activation else exact
+    assert_matches(names[0].cpu(), exact, dtype)
+    # Whole numbers add up exactly. The second is the same for a whole map, as a mean's is.
+    grads = [torch.randint(-3, 4, shape).to(dtype) for shape in (sizes, (3, 16, 1, 1), sizes)]
+    given = [LAYOUTS[layout](y.to(device)).expand(sizes) for y in grads]
+    found = torch.autograd.grad(names, leaves, given)
+    expected = torch.autograd.grad(
+        [exact, exact, wide[0]], wide, [y.double().expand(sizes) for y in grads]
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        size = max(theirs.norm(), expected[0].norm())
+        assert (ours - theirs).norm() < (4 * torch.finfo(dtype).eps + 1e-14) * size
+
+
+@pytest.mark.parametrize("sum_activation", [None, "relu", "tanh"])
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("groups", [0, 2])
+def test_case_of_a_wired_norm(groups, layout, sum_activation, device, dtype):
+    check_wired_norm(groups, layout, sum_activation, device, dtype)
+
+
 def check_pooling(device, dtype):
     """tests/fuse/test_pooling.py has the many cases, through `fuse`."""
     ops = torch.ops.torch_naryeltwise
@@ -185,10 +230,26 @@ def check_pooling(device, dtype):
         for is_max, pool in ((True, F.max_pool2d), (False, F.avg_pool2d)):
             ops._pool_windows(x, is_max, 5, 1, 2, False, True, out := torch.empty_like(x))
             assert_matches(out.cpu(), pool(plain.double(), 5, 1, 2), dtype)
+            check_trained_pooling(plain, Window(is_max, (3, 3), (2, 2), (1, 1), False), device)
+    ones = torch.ones(4100, 24, dtype=dtype, device=device)
+    assert ops._sum_of_rows(ones).cpu().eq(4100).all()
 
 
 def test_case_of_pooling(device, dtype):
     check_pooling(device, dtype)
+
+
+def check_turning(device, dtype):
+    for shape in [(2, 88, 9, 15), (1, 17, 4, 4), (3, 128, 8, 16), (2, 3, 5, 5)]:
+        plain = torch.randn(shape).to(dtype)
+        for source, target in itertools.product(["contiguous", "channels_last"], repeat=2):
+            out = LAYOUTS[target](torch.zeros_like(plain, device=device))
+            torch.ops.torch_naryeltwise._copy_turned(LAYOUTS[source](plain.to(device)), out)
+            assert torch.equal(out.cpu(), plain)
+
+
+def test_case_of_turning(device, dtype):
+    check_turning(device, dtype)
 
 
 def check_convolutions(gpu, dtype):
@@ -196,6 +257,8 @@ def check_convolutions(gpu, dtype):
     for case in SMALL_CASES.values():
         check_convolution(case, dtype, gpu)
     check_squeeze((2, 20, 72), 20, dtype, gpu)
+    for side, stride in itertools.product((3, 5, 7), (1, 2)):
+        check_depthwise_gradients((2, 40, 5, 11), side, stride, [side // 2] * 2, dtype, gpu)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
@@ -236,8 +299,16 @@ def test_no_kernel_is_left_out(gpu):
             for is_direct, case in itertools.product((False, True), CASES.values()):
                 ne._C.prefer_direct_kernels(is_direct)
                 check(*case, gpu, dtype)
+            for sum_activation in (None, "relu"):
+                check_wired_norm(0, "channels_last", sum_activation, gpu, dtype)
             check_pooling(gpu, dtype)
+            check_turning(gpu, dtype)
             if dtype != torch.float64:
                 check_convolutions(gpu, dtype)
     built = kernels_in(subprocess.check_output(["nm", "-C", ne._C.__file__], text=True))
-    assert built and built == kernels_in("\n".join({event.name for event in profile.events()}))
+    left_out = built - kernels_in("\n".join({event.name for event in profile.events()}))
+    # Older architectures have no clusters, and the oldest fewer kinds of tensor cores.
+    architecture = ne._C.architecture_of(torch.device(gpu, 0))
+    excused = ("direct_group", "unaligned_nchw") * (architecture < 90)
+    excused += ("dense_kernel",) * (architecture < 80)
+    assert built and not [name for name in left_out if not name.startswith(excused)]

@@ -156,6 +156,7 @@ ROWS = [
     (7, 3072),
     (400, 8),
     (33, 100),
+    (45, 104),
     (9, 197),
     (6, 3),
     (3, 10008),
@@ -239,6 +240,17 @@ def test_hard_statistics(kind, layout, device):
     else:
         x.mul_(kind == "a large mean").add_(10000.3)
     check(lambda m: every_norm(m, x.requires_grad_()), torch.float32, x)
+
+
+@pytest.mark.parametrize("last", [None, "relu"])
+@pytest.mark.parametrize("shape", [(40, 136, 31, 33), (3, 24, 401, 403), (5, 2056, 9, 11)], ids=str)
+def test_a_batch_norm_whose_threads_walk_many_pixels(shape, last, gpu):
+    x, y = (leaf(shape, torch.bfloat16, gpu, "channels_last") for _ in range(2))
+    weight, bias = (leaf(shape[1], device=gpu) for _ in range(2))
+    y.data.sign_().mul_(40)  # Of millions of sums, one could otherwise be rounded across the kink.
+    options = {"activation": "silu", "residual": y if last else None, "sum_activation": last}
+    leaves = [x, weight, bias, *[y] * bool(last)]
+    check(lambda m: batch_norm(m, x, weight, bias, **options), torch.bfloat16, *leaves)
 
 
 def test_millions_of_elements_in_one_mean(device):

@@ -24,6 +24,13 @@ def test_unequal_channels(layout, channels, device, dtype):
             check(inputs, dtype, channels=channels)
 
 
+@pytest.mark.parametrize("widths", [(5, 2), (2, 5), (3, 5, 1), (1, 3, 5)])
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_unequal_channels_of_large_maps(widths, activation, device):
+    inputs = [randn((3, c, 47, 49), device=device) for c in widths]
+    check(inputs, torch.float32, channels="max", activation=activation)
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("channels", ["first", "max"])
 def test_terms_and_coeffs(layout, channels, device, dtype):

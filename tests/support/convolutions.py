@@ -161,3 +161,31 @@ SMALL_CASES = {
         for side, stride in itertools.product((3, 5, 7), (1, 2))
     },
 }
+
+
+def check_depthwise_gradients(sizes, side, stride, padding, dtype, device):
+    """Each map has NaN all around it, so that a stray read shows."""
+    channels, geometry = sizes[1], ((stride, stride), padding)
+    x = torch.randn(sizes).to(dtype)
+    weight = torch.randn(channels, 1, side, side).to(dtype)
+    grad = torch.randn_like(F.conv2d(x.float(), weight.float(), None, *geometry, 1, channels))
+    grad = grad.to(dtype)
+
+    def gradients(x, weight, grad):
+        leaves = [y.double().requires_grad_() for y in (x, weight, torch.zeros(channels))]
+        result = F.conv2d(*leaves, *geometry, 1, channels)
+        dx, *of_weights = torch.autograd.grad(result, leaves, grad.double())
+        return dx, torch.cat([y.flatten() for y in of_weights])
+
+    (dx, sums), terms = gradients(x, weight, grad), gradients(x.abs(), weight.abs(), grad.abs())
+    x, grad = (among(math.nan, y, (8, 16), device)[0] for y in (x, grad))
+    for own in (weight.to(device), weight.to(device, torch.float32)):
+        out, whole = among(UNTOUCHED, torch.full(sizes, math.nan, dtype=dtype), (8, 8), device)
+        assert ops._depthwise_input_gradient(grad, own, out, *geometry)
+        bound = torch.finfo(dtype).eps * (dx.abs() + 1e-4) + 2**-20 * terms[0]
+        assert ((out.cpu() - dx).abs() <= bound).all(), (sizes, side, geometry)
+        out.fill_(UNTOUCHED)
+        assert whole.eq(UNTOUCHED).all()
+    found, again = (ops._depthwise_weight_gradients(grad, own, x, *geometry) for _ in range(2))
+    assert ((found.cpu() - sums).abs() <= 2**-20 * terms[1]).all(), (sizes, side, geometry)
+    assert torch.equal(found, again)

@@ -74,7 +74,7 @@ class Graph(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         for memory in _memories_of(result):
             if memory.data_ptr() not in self.backups:
-                self.memory[memory.data_ptr()] = memory
+                self.memory.setdefault(memory.data_ptr(), memory)
         if not (func.is_view or torch.Tag.inplace_view in func.tags or "empty" in name):
             self.add(func, args, kwargs or {}, result)
         return result
@@ -108,7 +108,10 @@ def _unowned(memory):
 
 def _address_of(x):
     with _disable_current_modes():
-        return x if x.is_meta else borrowed(x)
+        if x.is_meta:
+            return x
+        own = borrowed(x)
+        return own.conj() if x.is_conj() else own
 
 
 def _derive(kernel, *weights, run=_C.Derivation.run):

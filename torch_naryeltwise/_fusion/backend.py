@@ -14,7 +14,9 @@ from .graph.codegen import Function
 def naryeltwise(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Function:
     is_requested = str(settings.get("mode")).lower() == "reduce-overhead"
     if ignored := [name for name in settings if name != "mode" or not is_requested]:
-        warnings.warn(f"the naryeltwise back end ignores {' and '.join(ignored)}", stacklevel=2)
+        hint = 'its only setting is mode="reduce-overhead"'
+        names = " and ".join(ignored)
+        warnings.warn(f"the naryeltwise back end ignores {names}; {hint}", stacklevel=2)
     compiled = Compiled(module, cuda_graphs=is_requested or None, has_unseen_readers=True)
     compiled.report.replayed += [] if compiled.is_replayed() else compiled.describe_replays()
     LOGGER.info("%s", compiled.report)

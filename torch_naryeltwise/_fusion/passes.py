@@ -32,6 +32,7 @@ from .ops.norms import fuse_norms
 from .ops.padding import assign_padded_buffers
 from .ops.plan import Plan
 from .ops.pooling import fuse_pooling
+from .ops.splits import fuse_splits
 from .ops.sums import fuse_sums
 from .ops.upsampling import fuse_upsamplings
 from .report import Report
@@ -49,7 +50,15 @@ _IDIOMS = (
     split_biases_of_own_layers,
 )
 # A producer with an epilogue of its own comes before the sums, which take all that is left.
-_PRODUCERS = (fuse_norms, fuse_lp_norms, fuse_pooling, fuse_gated_units, fuse_chains, fuse_sums)
+_PRODUCERS = (
+    fuse_norms,
+    fuse_splits,
+    fuse_lp_norms,
+    fuse_pooling,
+    fuse_gated_units,
+    fuse_chains,
+    fuse_sums,
+)
 _ATTACHMENTS = (fuse_upsamplings, fuse_layers, attach_convolutions)
 _DESTINATIONS = (assign_cat_buffers, assign_padded_buffers, assign_overwrites)
 

@@ -24,8 +24,6 @@ def from_release_0_1(
     `model` is the same architecture in eval mode, with any weights, and stays as it is.
     `example_inputs` are like those that it was fused with. The result has the model's device and
     type, can be pickled, and has a state dict that this call opens too.
-
-    It traces with `torch.fx`, which patches `nn.Module`, so no other thread may run a model then.
     """
     from .decoding import decode  # A pickle needs none of this.
 

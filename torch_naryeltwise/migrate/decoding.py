@@ -4,6 +4,7 @@ A module is traced when the example first reaches it. All that ran before then h
 weights, so a model that branches on its weights or its data takes the stored model's way.
 """
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,9 @@ from .wrappers import FusedModel, Traced, plain_attributes
 
 def decode(model: nn.Module, args: tuple[Any, ...], state_dict: Mapping[str, Any]) -> FusedModel:
     gpus = {x.device for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_cuda}
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(gpus):
+    # Setting the generators back would make other threads draw the same numbers twice.
+    generators = torch.random.fork_rng(gpus, enabled=threading.active_count() == 1)
+    with torch.inference_mode(False), torch.no_grad(), generators:
         result, stored = FusedModel(copy_of(model)), Stored(state_dict)
         # Layers such as timm's attention cache values of their weights until they next train.
         result.model.train()

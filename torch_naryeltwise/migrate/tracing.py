@@ -49,7 +49,12 @@ def trace(module: nn.Module, args: Any, kwargs: Any, opaque: set[nn.Module]) -> 
         tracer.output = tree_unflatten(range(len(results)), structure)
         return tuple(results)
 
-    patches: Any = {"is_autocast_enabled": lambda *_: _refuse("asks for autocast"), "zeros": _zeros}
+    def is_autocast_enabled(*device: Any, **named: Any) -> bool:
+        if tracer.is_its_thread():
+            _refuse("asks for autocast")
+        return torch._C.is_autocast_enabled(*device, **named)
+
+    patches: Any = {"is_autocast_enabled": is_autocast_enabled, "zeros": _zeros}
     while True:
         known, tracer = len(opaque), _Tracer(module, opaque)
         with _TRACING, restored_state(module), patch.multiple(torch, **patches):
@@ -125,6 +130,11 @@ class _Tracer(fx.Tracer):
         self.tensor_paths = {id(tensor): name for name, tensor in tensors}
         self.types_asked_for: list[_Attribute] = []
         self.output: Any = None
+        self.thread = threading.get_ident()
+
+    def is_its_thread(self) -> bool:
+        """The patches hold for the whole process, and so also bring other threads' calls here."""
+        return threading.get_ident() == self.thread
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
@@ -146,10 +156,15 @@ class _Tracer(fx.Tracer):
         return super().create_arg(a)
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
-        return self.proxy(self.create_arg(attr_val)) if isinstance(attr_val, Tensor) else attr_val
+        is_traced = id(attr_val) in self.tensor_paths or self.is_its_thread()
+        if is_traced and isinstance(attr_val, Tensor):
+            return self.proxy(self.create_arg(attr_val))
+        return attr_val
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if m not in self.paths:
+            if not self.is_its_thread():
+                return forward(*args, **kwargs)
             _refuse(f"calls a {type(m).__name__} that is not its submodule")
         path, is_library = self.paths[m], is_library_module(m)
         if m._forward_hooks or m._forward_pre_hooks or (is_library and "forward" in vars(m)):

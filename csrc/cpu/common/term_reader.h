@@ -43,7 +43,7 @@ class TermReader {
   }
 
   // Values that can be used where they lie are not copied. With InPlace = Real, those of the Half
-  // type are always converted.
+  // type are always converted. A copy of less than the whole tile is padded with -0.
   template <class InPlace = Half>
   Values<Real> read(const Source& source, const TermExtent& extent, Scratch<Real>& scratch) {
     if (source.is_number()) return splat(source.number, scratch);
@@ -53,7 +53,7 @@ class TermReader {
       return splat(first_element<Real>(block), scratch);
     }
     if (!extent.is_whole) {
-      std::fill_n(scratch.tile.data, tile_.size(), Real(0));
+      fill(scratch.tile.data, tile_.size(), Real(-0.0));
       read_block(scratch.tile.data, block);
       return {scratch.tile.data};
     }

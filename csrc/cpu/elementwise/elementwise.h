@@ -14,7 +14,7 @@
 namespace ne::cpu::CPU_CAPABILITY {
 
 // Each does nothing, and returns false, unless the plan suits it.
-bool run_plainly(const ElementwisePlan& plan);  // a copy, or one cheap step on two float32 inputs
+bool run_plainly(const ElementwisePlan& plan);  // a copy, or a cheap fold of few float32 inputs
 bool run_by_rows(const ElementwisePlan& plan);  // sums of x * scale + bias, as in the example
 
 }  // namespace ne::cpu::CPU_CAPABILITY

@@ -26,6 +26,7 @@ struct FormulaPass {
   Fold fold = Fold::kSum;
   Real post_scale = 1;
   ActivationOf<Real> activation;
+  Run<Real> center = {};  // if present, a norm's mean, which is taken from the first term's x
 
   // Even if `count` is less than a group, all runs and the target must be a whole group long.
   void run(int64_t count, Target to) const {
@@ -82,6 +83,19 @@ struct FormulaPass {
     read_from(static_cast<const Real*>(term.x.data) + (i & term.x.index_mask));
   }
 
+  // Sets each vector to the term's (x - center) * scale + bias.
+  template <size_t kCount>
+  static NE_INLINE void read_centered(Vectors<kCount>& to, const TermValues<Real>& term,
+                                      const Run<Real>& center, int64_t i) {
+    read_term(to, {term.x}, i, [](V, V x) { return x; });
+    if (center.data != nullptr)
+      each(to, [&](V& x, int g) NE_INLINED { x = x - vector_of(center, i, g); });
+    if (term.scale.data == nullptr) return;
+    each(to, [&](V& x, int g) NE_INLINED {
+      x = L::fma(x, vector_of(term.scale, i, g), vector_of(term.bias, i, g));
+    });
+  }
+
   template <size_t kCount>
   static NE_INLINE void activate(Vectors<kCount>& values, const ActivationOf<Real>& activation) {
     if (activation.is_identity()) return;
@@ -115,7 +129,7 @@ struct FormulaPass {
         return term.activation.is_identity() && term.weight.data == nullptr;
       };
       const auto affine = [&](auto fold_in, auto finish) {
-        run_affine(first, end, to, fold_in, finish);
+        run_affine(first, end, to, terms_end, fold_in, finish);
       };
       const auto add = [](V sum, V x, V coeff) { return L::fma(x, coeff, sum); };
       const auto keep = [](V x) { return x; };
@@ -128,30 +142,42 @@ struct FormulaPass {
         return visit_nary_fold<V>(
             fold, [&](auto f) { affine([=](V a, V b, V) { return f(a, b); }, keep); });
       }
-      if (has_affine_terms && fold == Fold::kSum && post_scale == 1 &&
-          activation.kind != ActivationKind::kPower) {
-        return visit_activation<V, /*kWithPower=*/false>(activation,
-                                                         [&](auto f) { affine(add, f); });
+      // The one activation is either that of the whole sum, or that of the first term.
+      const bool activates_lead = !has_affine_terms && activation.is_identity() &&
+                                  terms->weight.data == nullptr && terms->coeff == 1 &&
+                                  std::all_of(terms + 1, terms_end, is_affine_only);
+      const ActivationOf<Real>& only = activates_lead ? terms->activation : activation;
+      if ((has_affine_terms || activates_lead) && fold == Fold::kSum && post_scale == 1 &&
+          only.kind != ActivationKind::kPower) {
+        return visit_activation<V, /*kWithPower=*/false>(only, [&](auto f) {
+          run_affine(first, end, to, activates_lead ? terms + 1 : terms_end, add, f);
+        });
       }
     }
     run_generic(first, end, to);
   }
 
-  // The commonest formulas have loops of their own, with few switches left inside.
+  // The commonest formulas have loops of their own, with few switches left inside. The terms
+  // from `late` on are folded in after `finish`.
   template <class FoldIn, class Finish>
-  NE_LOOP void run_affine(int64_t first, int64_t end, Target to, FoldIn fold_in,
-                          Finish finish) const {
+  NE_LOOP void run_affine(int64_t first, int64_t end, Target to, const TermValues<Real>* late,
+                          FoldIn fold_in, Finish finish) const {
     const TermValues<Real> lead = *terms, *const rest = terms + 1, *const rest_end = terms_end;
+    const Run<Real> lead_center = center;
     const bool scales_lead = lead.coeff != 1;
     for (int64_t i = first; i < end; i += kGroup<Real>) {
       auto result = negative_zeros(std::make_index_sequence<kGroupVectors>());
-      read_term(result, lead, i, [](V, V x) { return x; });
+      read_centered(result, lead, lead_center, i);
       if (scales_lead) each(result, [&](V& x, int) NE_INLINED { x = x * V(lead.coeff); });
-      for (const TermValues<Real>* term = rest; term != rest_end; ++term) {
-        read_term(result, *term, i,
-                  [&, coeff = V(term->coeff)](V a, V b) { return fold_in(a, b, coeff); });
-      }
+      const auto fold_terms = [&](const TermValues<Real>* term, const auto* stop) NE_INLINED {
+        for (; term != stop; ++term) {
+          read_term(result, *term, i,
+                    [&, coeff = V(term->coeff)](V a, V b) { return fold_in(a, b, coeff); });
+        }
+      };
+      fold_terms(rest, late);
       each(result, [&](V& x, int) NE_INLINED { x = finish(x); });
+      fold_terms(late, rest_end);
       write(to, i - first, result);
     }
   }
@@ -167,7 +193,7 @@ struct FormulaPass {
         each(result, [&](V& x, auto g) NE_INLINED { x = f(x, std::get<g>(values)); });
       };
       for (const TermValues<Real>* term = own.terms; term != own.terms_end; ++term) {
-        read_term(values, *term, i, [](V, V x) { return x; });
+        read_centered(values, *term, term == own.terms ? own.center : Run<Real>{}, i);
         activate(values, term->activation);
         if (term->weight.data != nullptr) {
           each(values, [&](V& x, int g) NE_INLINED { x = x * vector_of(term->weight, i, g); });

@@ -82,8 +82,8 @@ class Evaluator {
     if (values.x.data != buffer || term.is_affine() || term.is_weighted() ||
         !term.activation.is_identity()) {
       Pass{&values, &values + 1}.run(tile_.size(), {buffer});
+      reader_.fill_uncovered(buffer, extent, Real(-0.0));
     }
-    reader_.fill_uncovered(buffer, extent, Real(-0.0));
     scratch_count_ = first_scratch + 1;
     return {{buffer}};
   }

@@ -13,6 +13,7 @@ struct LoneTeam {
   static int rank() { return 0; }
   static int size() { return 1; }
   static SumPair sum(SumPair pair, int) { return pair; }
+  static void meet() {}
 
   static double read(char* data, DType dtype, int64_t index) {
     return first_element<double>({data + index * size_of(dtype), dtype, 1, 1});
@@ -80,11 +81,10 @@ class ChannelWorker {
   ChannelWorker(const ChannelNormPlan& plan, const ChannelTiles& tile) : plan_(plan), tile_(tile) {}
 
   void add_moments(CellSums& sums) {
-    const Real* const x =
-        map<Half>(
-            tile_.size(), {centered_.data}, [](V a) { return a; }, read(plan_.x, centered_))
-            .as_run()
-            .data;
+    Values<Real> values = read(plan_.x, centered_);
+    if (values.is_half)
+      values = map<Half>(tile_.size(), {centered_.data}, [](V a) { return a; }, values);
+    const Real* const x = values.as_run().data;
     const double* const origins = origins_.view(tile_.first_elements());
     sums.add(tile_, plan_.channels_innermost, [=](int64_t i, int64_t c) {
       const double distance = x[i] - origins[c];
@@ -93,19 +93,25 @@ class ChannelWorker {
   }
 
   void normalize() {
-    TermValues<Real> terms[2] = {{centered(), scale(), shift()}};
+    const bool is_tiny = tile_.size() < kGroup<Real>;  // The pass takes whole groups of vectors.
+    const auto read_for_pass = [&](const MapOperand& map, Buffer<Real>& buffer) {
+      return is_tiny ? read_into(map, buffer) : read(map, buffer);
+    };
+    TermValues<Real> terms[2] = {{read_for_pass(plan_.x, centered_), scale(), shift()}};
     const bool has_residual = plan_.residual.data != nullptr;
     // Without a residual, the one activation can be the sum's, which has the faster loops.
     const bool is_lone = !has_residual && plan_.sum_activation.is_identity();
     if (!is_lone) terms[0].activation = narrowed<Real>(plan_.activation);
-    const bool is_tiny = tile_.size() < kGroup<Real>;  // The pass takes whole groups of vectors.
-    if (has_residual)
-      terms[1].x = is_tiny ? read_into(plan_.residual, other_) : read(plan_.residual, other_);
+    if (has_residual) terms[1].x = read_for_pass(plan_.residual, other_);
     const Block out = tile_.block(plan_.out);
     const std::optional<Target> own = is_tiny ? std::nullopt : in_place<Real, Half>(out);
     const FormulaPass<Real, Half> pass{
-        terms, terms + 1 + has_residual, Fold::kSum, 1,
-        narrowed<Real>(is_lone ? plan_.activation : plan_.sum_activation)};
+        terms,
+        terms + 1 + has_residual,
+        Fold::kSum,
+        1,
+        narrowed<Real>(is_lone ? plan_.activation : plan_.sum_activation),
+        center()};
     pass.run(tile_.size(), own.value_or(Target{values_.data}));
     if (!own) write_block(out, values_.data);
   }
@@ -149,14 +155,18 @@ class ChannelWorker {
 
   template <class Entry>
   Run<Real> cells(CachedBuffer<Real>& buffer, void* table, Real Entry::* member) {
-    return {buffer.view(tile_.cell_block(table, member))};
+    Block block = tile_.cell_block(table, member);
+    if (tile_.channels() > 1) return {buffer.view(block)};
+    // One group of a constant stands for the whole tile.
+    return {buffer.view({block.data, block.dtype, kGroup<Real>, 0}), 0};
   }
+  Run<Real> center() { return cells(center_, plan_.affines, &CellAffine<Real>::center); }
   Run<Real> scale() { return cells(scale_, plan_.affines, &CellAffine<Real>::scale); }
   Run<Real> shift() { return cells(shift_, plan_.affines, &CellAffine<Real>::shift); }
 
   Values<Real> centered() {
     return map<Half>(tile_.size(), {centered_.data}, std::minus<V>(), read(plan_.x, centered_),
-                     cells(center_, plan_.affines, &CellAffine<Real>::center));
+                     center());
   }
 
   // Takes the incoming gradient back through the activations. centered() must have been called.
@@ -228,7 +238,7 @@ void run_channel_pass(const ChannelNormPlan& plan, ChannelPass pass) {
   parallel_for(0, plan.groups(), grain, [&](int64_t first, int64_t end) {
     for (int64_t group = first; group < end; ++group) {
       const GroupFinisher<Real, LoneTeam> finisher(plan, partials.data(), tiles.parts(), group);
-      pass == ChannelPass::kStatistics ? finisher.find_affines() : finisher.find_slopes();
+      pass == ChannelPass::kStatistics ? finisher.find_affines([] {}) : finisher.find_slopes([] {});
     }
   });
 }

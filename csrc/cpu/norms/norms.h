@@ -2,7 +2,7 @@
 //
 // Batch and group norm (channel_kernel.cpp) go through the tensor twice in each direction, in tiles
 // that fit the L1 cache. For (8,64,56,56), a tile is 16 pixels of all channels in channels_last,
-// and a quarter of one map in NCHW. A task is a run of tiles with the same cells. It reads their
+// and half of one map in NCHW. A task is a run of tiles with the same cells. It reads their
 // coefficients once, and leaves one partial sum for each cell. The tasks depend on the shape alone,
 // so the result does not depend on the number of threads.
 //
@@ -23,9 +23,11 @@ class ChannelTiles {
     const bool by_pixel = plan.channels_innermost;
     const int64_t inner = by_pixel ? plan.channels : plan.pixels,
                   outer = by_pixel ? plan.pixels : plan.channels;
+    // A part of one map needs no buffers for its coefficients, so it can be longer.
+    const int64_t longest = by_pixel ? tuning::kTile : tuning::kFewTermsTile;
     const int64_t columns =
-        std::min(inner, round_up(ceil_div(inner, ceil_div(inner, tuning::kTile)), 32));
-    const int64_t rows = std::min(outer, tuning::kTile / columns);
+        std::min(inner, round_up(ceil_div(inner, ceil_div(inner, longest)), 128));
+    const int64_t rows = std::clamp<int64_t>(tuning::kTile / columns, 1, outer);
     most_channels_ = by_pixel ? columns : rows, most_pixels_ = by_pixel ? rows : columns;
     tiles_in_map_ = ceil_div(plan.pixels, most_pixels_);
     tiles_ = tiles_in_map_ * (plan.across_samples ? plan.samples : 1);

@@ -85,7 +85,9 @@ int64_t stripes_for(const Geometry& geometry, const Walk& walk) {
   const int slabs = walk.slabs;
   const int64_t to_fill_gpu =
       geometry.numel() / walk.width / tuning::gradient_threads(!walk.streams.empty());
-  const int64_t fewest = walk.accumulator_count == 0 ? slabs : tuning::kFewestStripeSteps;
+  const bool is_tiny = geometry.numel() <= tuning::kMostElementsOfShortStripes;
+  const int64_t fewest =
+      walk.accumulator_count == 0 || is_tiny ? slabs : tuning::kFewestStripeSteps;
   const int64_t steps =
       std::clamp<int64_t>(round_up(to_fill_gpu, slabs), fewest, tuning::kMostStripeSteps);
   const int64_t stripes = ceil_div(along, steps);

@@ -11,8 +11,9 @@
 
 namespace ne::cuda {
 
-// Tests clear this, to reach the kernels for large tensors with small ones. Upsampled maps keep the
-// direct kernel at any size, since no other reads five dimensions in vectors.
+// Tests clear this, to reach the general kernels with small tensors. That also turns off batch
+// norm's pixel kernels. Upsampled maps keep the direct kernel at any size, since no other reads
+// five dimensions in vectors.
 inline std::atomic<bool> prefers_direct_kernels = true;
 
 }  // namespace ne::cuda

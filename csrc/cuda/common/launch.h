@@ -11,9 +11,10 @@
 namespace ne::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kSectorBytes = 32;           // the smallest unit that the memory writes
-constexpr int kMaxSharedBytes = 48 << 10;  // the shared memory that any GPU gives a block
-constexpr int kCellBytes = 16;             // a cell is the unit of a thread's SharedBuffer
+constexpr int kSectorBytes = 32;                    // the smallest unit that the memory writes
+constexpr int kMaxSharedBytes = 48 << 10;           // the shared memory that any GPU gives a block
+constexpr int kMaxRequestedSharedBytes = 64 << 10;  // and the most that any gives on request
+constexpr int kCellBytes = 16;                      // a cell is the unit of a thread's SharedBuffer
 
 // A kernel that takes one argument, of type Args.
 template <class Args>
@@ -24,6 +25,12 @@ struct Kernel {
 template <class Args>
 Kernel<Args> handle_of(void (*kernel)(Args)) {
   return {reinterpret_cast<const void*>(kernel)};
+}
+
+// All callers must ask the same for one kernel, or a thread could lower another's limit.
+template <class Args>
+void allow_shared_bytes(Kernel<Args> kernel, int bytes) {
+  cudaFuncSetAttribute(kernel.address, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
 }
 
 struct Stream {

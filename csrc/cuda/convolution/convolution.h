@@ -8,7 +8,8 @@
 //             gather single elements, as a stem with three channels needs
 //   staged    passes both matrices through shared memory, for all that lies between
 //
-// A depthwise convolution has a kernel of its own. All sums are in float32 and in a fixed order.
+// A depthwise convolution has kernels of its own, for its gradients too. All sums are in float32
+// and in a fixed order.
 #pragma once
 
 #include <optional>
@@ -50,12 +51,16 @@ struct DenseArgs {
   Divider by_splits, by_columns, by_width, by_height, by_channel_bytes, by_window_width;
 };
 
-// A block has `vectors` threads along the channels for each of `strips` strips of one sample.
+// A block has `vectors` threads along the channels for each of `strips` strips. `parts` blocks
+// share a group of channels: those of one sample, or for the taps' sums those of all samples.
 struct DepthwiseArgs {
   ConvolutionPlan plan;
-  float* sums;  // If not null, it gets [samples, parts, channels] partial sums of the result.
-  uint32_t vectors, strips, rows, groups, parts, strips_across;
-  Divider by_vectors, by_groups, by_parts, by_strips_across;
+  ConvolutionAxis down, across;  // that the strips follow
+  // If not null, it gets [samples, parts, channels] partial sums of the result. The taps' sums are
+  // `parts` times the weight's gradient followed by the bias's.
+  float* sums;
+  uint32_t vectors, strips, rows, groups, parts, strips_across, sample_strips;
+  Divider by_vectors, by_groups, by_parts, by_strips_across, by_sample_strips;
 };
 
 struct SqueezeArgs {
@@ -78,11 +83,14 @@ std::vector<ConvolutionTiling> depthwise_tilings(const ConvolutionPlan&);
 // The fastest of those by a rule of the shape, if there is any.
 std::optional<ConvolutionTiling> choose_dense(const ConvolutionPlan&, const ConvolutionDevice&);
 std::optional<ConvolutionTiling> choose_depthwise(const ConvolutionPlan&, const ConvolutionDevice&);
+// For the gradients of the weight and the bias, from a plan whose `out` is the result's gradient.
+std::optional<ConvolutionTiling> choose_tap_sums(const ConvolutionPlan&, const ConvolutionDevice&);
 
 cudaError_t launch_convolution(const ConvolutionPlan& plan, const ConvolutionTiling& tiling,
                                const ConvolutionDevice& device, Stream stream);
 // The caller may then set `sums`.
-DepthwiseArgs depthwise_args(const ConvolutionPlan& plan, const ConvolutionTiling& tiling);
+DepthwiseArgs depthwise_args(const ConvolutionPlan& plan, const ConvolutionTiling& tiling,
+                             const ConvolutionDevice& device);
 cudaError_t launch_depthwise(const DepthwiseArgs& args, const ConvolutionTiling& tiling,
                              Stream stream);
 cudaError_t launch_squeeze(const SqueezePlan& plan, Stream stream);

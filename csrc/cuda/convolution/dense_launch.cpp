@@ -88,10 +88,8 @@ cudaError_t launch_convolution(const ConvolutionPlan& plan, const ConvolutionTil
       visit_convolution_kernels(plan.dtype, [&](auto all) { return all.dense(tiling.variant); });
   const bool is_staged = shape.variant.loader == tuning::convolution::Loader::kStaged;
   // A staged kernel also has a few bytes of its own.
-  if (shape.shared_bytes + is_staged * kStageBytes > kMaxSharedBytes) {
-    cudaFuncSetAttribute(kernel.address, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                         kMostConvolutionSharedBytes);
-  }
+  if (shape.shared_bytes + is_staged * kStageBytes > kMaxSharedBytes)
+    allow_shared_bytes(kernel, kMostConvolutionSharedBytes);
   return launch(kernel, args,
                 {uint32_t(shape.blocks), uint32_t(shape.warps * kWarp),
                  uint32_t(shape.shared_bytes), is_staged ? args.splits : 1, /*starts_early=*/true},

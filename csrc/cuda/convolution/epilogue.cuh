@@ -46,11 +46,14 @@ class ConvolutionEpilogue {
     const auto map = [&](auto f) {
       each_element<kPixels, kCount>([&](int i, int k) { values[i][k] = f(values[i][k]); });
     };
-    if (plan_.first.kind == ActivationKind::kRelu) {
-      map(math::Relu());
-    } else if (!plan_.first.is_identity()) {
-      visit_activation<float, /*kWithPower=*/false>(plan_.first, map);
-    }
+    const auto activate = [&](const ActivationOf<float>& activation) {
+      if (activation.kind == ActivationKind::kRelu) {
+        map(math::Relu());
+      } else if (!activation.is_identity()) {
+        visit_activation<float, /*kWithPower=*/false>(activation, map);
+      }
+    };
+    activate(plan_.first);
     if (plan_.residual.data != nullptr) {
       float addends[kWidth];
       each_element<kPixels, kCount>([&](int i, int k) {
@@ -58,11 +61,7 @@ class ConvolutionEpilogue {
         values[i][k] += addends[k % kWidth];
       });
     }
-    if (plan_.second.kind == ActivationKind::kRelu) {
-      map(math::Relu());
-    } else if (!plan_.second.is_identity()) {
-      visit_activation<float, /*kWithPower=*/false>(plan_.second, map);
-    }
+    activate(plan_.second);
     each_vector(plan_.out, place, [&](int i, int v, char* address, bool exists) {
       float vector[kWidth];
       each_element<1, kWidth>([&](int, int k) { vector[k] = values[i][v * kWidth + k]; });

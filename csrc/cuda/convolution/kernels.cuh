@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "cuda/convolution/depthwise_gradient_kernels.cuh"
 #include "cuda/convolution/depthwise_kernel.cuh"
 #include "cuda/convolution/direct_kernel.cuh"
 #include "cuda/convolution/resident_kernel.cuh"
@@ -50,6 +51,8 @@ Kernel<DenseArgs> ConvolutionKernels<kType>::dense(int variant) {
 template <class T, int kSize, int kStride>
 Kernel<DepthwiseArgs> depthwise_kernel_for(int form) {
   using namespace tuning::convolution;
+  if (form == kPhases) return handle_of(depthwise_phases_kernel<T, kSize>);
+  if (form == kTapSums) return handle_of(depthwise_tap_sums_kernel<T, kSize, kStride>);
   if constexpr (has_depthwise_form(kSize, kStride, kWide)) {
     if (form == kWide) return handle_of(depthwise_kernel<T, kSize, kStride, kWide>);
   }

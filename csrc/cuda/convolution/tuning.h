@@ -55,7 +55,8 @@ constexpr int kFewestDirectWarps = 4;  // Unless a block has only one tile.
 constexpr int kSharedBytesOfAMultiprocessor = 200 << 10;
 
 // A thread of a depthwise convolution makes one row of a narrow or a wide strip, or walks down one.
-enum DepthwiseForm { kNarrow, kWide, kWalking };
+// The last two forms are those of depthwise_gradient_kernels.cuh.
+enum DepthwiseForm { kNarrow, kWide, kWalking, kPhases, kTapSums };
 
 struct DepthwiseVariant {
   int channels, columns;  // of a thread's strip
@@ -64,7 +65,9 @@ struct DepthwiseVariant {
 
 constexpr DepthwiseVariant depthwise_variant(int size, int stride, int form) {
   const int channels = size == 3 ? 4 : 2;
-  if (form == kWalking) return {channels, stride == 1 || size == 5 ? 4 : 2, 128, size == 7 ? 2 : 3};
+  if (form == kPhases) return {channels, 2, 128, 4};
+  if (form == kWalking || form == kTapSums)
+    return {channels, stride == 1 || size == 5 ? 4 : 2, 128, size == 7 ? 2 : 3};
   return {form == kWide ? channels : 2, form == kWide && stride == 1 ? 4 : 2, 256, 2};
 }
 
@@ -81,6 +84,8 @@ constexpr int64_t fewest_walking_results(int size, int stride) {
 }
 // Without this prefetch, a 3x3 walk over a large map takes up to 10% longer.
 constexpr int kStepsAhead = 3;
+// The steps that a walk for a gradient is worth beside its rows, for finding its place.
+constexpr int kStepsToStart = 2;
 
 constexpr int kSqueezeThreads = 512, kSqueezeLoads = 5, kPartsOfASqueezingThread = 12;
 constexpr int kMostSqueezeBlocks = 256;  // Beyond these, a warp takes several filters.

@@ -11,12 +11,12 @@ namespace ne::cuda {
 cudaError_t query_kernels(int& architecture, int& most_blocks) {
   most_blocks = 1;
   // This kernel's blocks are the hardest to place: no other has launch bounds as loose.
-  const void* kernel = register_tile_kernel_for(DType::kFloat64, {LpNormPath::kStrided}).address;
+  const auto loosest = register_tile_kernel_for(DType::kFloat64, {LpNormPath::kStrided});
+  const void* kernel = loosest.address;
   cudaFuncAttributes attributes = {};
   // The device may have clusters and still run PTX that was made for an older architecture.
   if (cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess && attributes.ptxVersion >= 90) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                         kMaxClusterSharedBytes);
+    allow_shared_bytes(loosest, kMaxClusterSharedBytes);
     const cudaLaunchConfig_t largest = {1, tuning::kRegisterTileMaxThreads, kMaxClusterSharedBytes};
     cudaOccupancyMaxPotentialClusterSize(&most_blocks, kernel, &largest);
     most_blocks = std::max(most_blocks, 1);

@@ -37,10 +37,8 @@ std::optional<DenseLpNorm> as_dense(const LpNormPlan& plan) {
 
 template <class Args>
 cudaError_t launch_dense(Kernel<Args> kernel, const DenseLpNormLaunch<Args>& tiled, Stream stream) {
-  if (tiled.shape.shared_bytes > most_shared_bytes(1)) {
-    cudaFuncSetAttribute(kernel.address, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                         kMaxClusterSharedBytes);
-  }
+  if (tiled.shape.shared_bytes > most_shared_bytes(1))
+    allow_shared_bytes(kernel, kMaxClusterSharedBytes);
   return launch(kernel, tiled.args, tiled.shape, stream);
 }
 

@@ -11,15 +11,18 @@ struct ColumnOperand {
   DType dtype;
   int64_t strides[3], row;
   int64_t round;  // from one of a thread's rows to its next; negative if it walks upwards
+  int place;      // among the inputs that are given
 };
+
+// The inputs of the column walk. Behind a final ReLU, the saved result stands in for the residual.
+enum ColumnInput { kColumnX, kColumnResidual, kColumnGrad, kColumnSecondGrad, kColumnDirectDx };
 
 struct ColumnArgs {
   ColumnTiling tiling;
   // A column's cell, and its first place among that cell's partial sums, are linear in its three
   // coordinates. Each such place is followed by those of the other threads on the column.
   uint32_t cell_strides[3], part_strides[3];
-  // The inputs are x, then any gradient, then any residual or saved result.
-  ColumnOperand inputs[3], result, dresidual;
+  ColumnOperand inputs[kColumnDirectDx + 1], result, dresidual;
   int input_count, steps_ahead;
   // In a round, each thread on a column takes one row.
   int whole_rounds, rows_in_last_round;

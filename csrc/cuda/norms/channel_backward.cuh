@@ -16,11 +16,13 @@ NE_INLINE void walk_gradient(const ColumnArgs& args, Walk& walk,
   char* dresidual = walk.first_of(args.dresidual);
   walk.each_step([&] {
     typename Walk::Tile centered, grad;
-    walk.read(0, [&](int row, int k, Real value) { centered[row][k] = value - affines.center[k]; });
-    walk.read(1, [&](int row, int k, Real value) { grad[row][k] = value; });
+    walk.read(kColumnX,
+              [&](int row, int k, Real value) { centered[row][k] = value - affines.center[k]; });
+    walk.read(kColumnGrad, [&](int row, int k, Real value) { grad[row][k] = value; });
+    walk.add(kColumnSecondGrad, grad);
     const auto normalized = [&](int row, int k) { return affines.apply(centered[row][k], k); };
     if (outer.kind == ActivationKind::kRelu) {
-      walk.read(2, [&](int row, int k, Real out) {
+      walk.read(kColumnResidual, [&](int row, int k, Real out) {
         grad[row][k] = math::relu_gradient(out, grad[row][k]);
       });
     } else if (!outer.is_identity()) {
@@ -29,8 +31,7 @@ NE_INLINE void walk_gradient(const ColumnArgs& args, Walk& walk,
       visit_activation<Real>(inner, [&](auto f) {
         Walk::each([&](int row, int k) { sum[row][k] = f(sum[row][k]); });
       });
-      if (args.input_count > 2)
-        walk.read(2, [&](int row, int k, Real value) { sum[row][k] += value; });
+      walk.add(kColumnResidual, sum);
       visit_derivative<Real>(outer, [&](auto f) {
         Walk::each([&](int row, int k) { grad[row][k] = f(sum[row][k], grad[row][k]); });
       });
@@ -48,7 +49,8 @@ NE_INLINE void walk_gradient(const ColumnArgs& args, Walk& walk,
 template <class Real, int kWidth, bool kWritesDx>
 __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(true))
     channel_gradient_kernel(const __grid_constant__ ColumnArgs args) {
-  using Walk = ColumnWalk<Real, kWidth, tuning::column_rows(kWidth), 3, kWritesDx>;
+  using Walk =
+      ColumnWalk<Real, kWidth, tuning::column_rows(kWidth), kColumnDirectDx + kWritesDx, kWritesDx>;
   using Tile = typename Walk::Tile;
   using L = Lanes<Real>;
   Walk walk(args);
@@ -71,6 +73,7 @@ __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(
       } else {
         Walk::each([&](int row, int k) { grad[row][k] *= affines.scale[k]; });
       }
+      walk.add(kColumnDirectDx, grad);
       walk.write(args.result, dx, grad);
     });
   } else {

@@ -13,10 +13,10 @@ template <class Real, int kWidth>
 __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(false))
     moments_kernel(const __grid_constant__ ColumnArgs args) {
   constexpr int kRows = tuning::moments_rows(kWidth);
-  using Walk = ColumnWalk<Real, kWidth, kRows, 1, false>;
+  using Walk = ColumnWalk<Real, kWidth, kRows, kColumnX + 1, false>;
   take_turn();
   Walk walk(args);
-  const ColumnOperand& x = args.inputs[0];
+  const ColumnOperand& x = args.inputs[kColumnX];
   Real origins[kWidth], pivots[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
   visit_vector_type<Real, kWidth>(x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
@@ -30,14 +30,14 @@ __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(
   });
   walk.each_step([&] {
     if (walk.left() == walk.rows()) {
-      walk.read(0, [&](int row, int k, Real value) {
+      walk.read(kColumnX, [&](int row, int k, Real value) {
         if (row < walk.left()) pivots[k] += value;
       });
       const Real share = Lanes<Real>::reciprocal(min(walk.left(), kRows));
 #pragma unroll
       for (Real& pivot : pivots) pivot *= share;
     }
-    walk.read(0, [&](int row, int k, Real value) {
+    walk.read(kColumnX, [&](int row, int k, Real value) {
       if (row > 0 && row >= walk.left()) return;
       const Real distance = value - pivots[k];
       sums[k] += distance, squares[k] = Lanes<Real>::fma(distance, distance, squares[k]);
@@ -61,8 +61,7 @@ struct ColumnMaps {
 
   NE_INLINE auto adder_for(typename Walk::Tile& values) const {
     return [&](bool adds) {
-      if (adds && args.input_count > 1)
-        walk.read(1, [&](int row, int k, auto value) { values[row][k] += value; });
+      if (adds) walk.add(kColumnResidual, values);
     };
   }
 
@@ -72,7 +71,7 @@ struct ColumnMaps {
 template <class Real, int kWidth>
 __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(false))
     channel_norm_kernel(const __grid_constant__ ColumnArgs args) {
-  using Walk = ColumnWalk<Real, kWidth, tuning::column_rows(kWidth), 2, true>;
+  using Walk = ColumnWalk<Real, kWidth, tuning::column_rows(kWidth), kColumnResidual + 1, true>;
   Walk walk(args);
   Epilogue<TwoActivations<Real>, ColumnMaps<Walk>> epilogue = {
       {activations_of<Real>(args)}, {walk, args, walk.first_of(args.result)}};
@@ -80,7 +79,8 @@ __global__ void __launch_bounds__(tuning::kColumnThreads, tuning::column_blocks(
   const Affines<Real, kWidth> affines(walk, args);
   walk.each_step([&] {
     typename Walk::Tile values;
-    walk.read(0, [&](int row, int k, Real value) { values[row][k] = value - affines.center[k]; });
+    walk.read(kColumnX,
+              [&](int row, int k, Real value) { values[row][k] = value - affines.center[k]; });
     epilogue.apply_and_store(values, affines);
   });
 }

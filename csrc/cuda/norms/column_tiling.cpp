@@ -60,11 +60,11 @@ bool has_aligned_vectors(const MapOperand& map, const ColumnTiling& tiling) {
 }
 
 ColumnTiling widest_matrix(const ChannelNormPlan& plan) {
-  const auto maps = {plan.x, plan.residual, plan.out, plan.grad, plan.dx, plan.dresidual};
+  const auto maps = ChannelNormPlan::maps_of(plan);
   for (const int width : {8, 4}) {
     const ColumnTiling tiling = matrix_of(plan, width);
-    const auto suits = [&](const MapOperand& map) {
-      return map.data == nullptr || has_aligned_vectors(map, tiling);
+    const auto suits = [&](const MapOperand* map) {
+      return map->data == nullptr || has_aligned_vectors(*map, tiling);
     };
     if (!plan.in_double && tiling.rows > 0 && std::all_of(maps.begin(), maps.end(), suits))
       return tiling;
@@ -134,15 +134,18 @@ void pack_operands(const ChannelNormPlan& plan, ChannelPass pass, ColumnArgs& ar
     operand.round = operand.row * (is_summing(pass) ? round : -round);
     return operand;
   };
-  const auto add_input = [&](const MapOperand& map) {
-    if (map.data != nullptr) args.inputs[args.input_count++] = pack(map);
+  const auto add_input = [&](ColumnInput input, const MapOperand& map) {
+    if (map.data == nullptr) return;
+    args.inputs[input] = pack(map), args.inputs[input].place = args.input_count++;
   };
-  add_input(plan.x);
-  if (pass == ChannelPass::kNormalize) add_input(plan.residual);
+  add_input(kColumnX, plan.x);
+  if (pass == ChannelPass::kNormalize) add_input(kColumnResidual, plan.residual);
   if (is_backward(pass)) {
-    add_input(plan.grad);
-    add_input(plan.sum_activation.kind == ActivationKind::kRelu ? plan.out : plan.residual);
+    const bool is_relu = plan.sum_activation.kind == ActivationKind::kRelu;
+    add_input(kColumnResidual, is_relu ? plan.out : plan.residual);
+    add_input(kColumnGrad, plan.grad), add_input(kColumnSecondGrad, plan.second_grad);
   }
+  if (pass == ChannelPass::kInputGradient) add_input(kColumnDirectDx, plan.direct_dx);
   args.result = pack(is_backward(pass) ? plan.dx : plan.out), args.dresidual = pack(plan.dresidual);
 }
 
@@ -161,14 +164,20 @@ cudaError_t launch_columns(const ChannelNormPlan& plan, ChannelPass pass,
   const int step_cells =
       args.input_count *
       (pass == ChannelPass::kStatistics ? tuning::moments_rows : tuning::column_rows)(tiling.width);
-  args.steps_ahead = std::min(kMaxSharedBytes / kThreadBytes / step_cells, tuning::kMostStepsAhead);
+  // Four inputs need more than the usual shared memory to run two steps ahead. Wider steps, which
+  // have narrower vectors, may not fit at all otherwise.
+  const int64_t step_bytes = tiling.width > 1 ? step_cells * kThreadBytes : 1;
+  const int64_t room = args.input_count > 3 ? kMaxRequestedSharedBytes : kMaxSharedBytes;
+  args.steps_ahead = std::min<int64_t>(room / step_bytes, tuning::kMostStepsAhead);
   // The block's sums take the place of the buffers, with 16 bytes for each element of a vector.
   const uint32_t cells =
       std::max(tiling.width > 1 ? args.steps_ahead * step_cells : 0, partials ? tiling.width : 0);
   const int64_t blocks = tiling.tiles * tiling.splits;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   const auto kernel_for = is_backward(pass) ? backward_column_kernel : forward_column_kernel;
-  return launch(kernel_for(pass, tiling.width, plan.in_double), args,
+  const Kernel<ColumnArgs> kernel = kernel_for(pass, tiling.width, plan.in_double);
+  if (cells * kThreadBytes > kMaxSharedBytes) allow_shared_bytes(kernel, kMaxRequestedSharedBytes);
+  return launch(kernel, args,
                 {static_cast<uint32_t>(blocks), tuning::kColumnThreads, cells * kThreadBytes, 1,
                  starts_early},
                 stream);
@@ -189,23 +198,28 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
 
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
                                 const ColumnTiling& tiling, SumPair* partials, Stream stream) {
-  // A kernel that starts early reads its maps before it waits. So it may only follow the group
-  // kernel, which writes none of them, and which has itself waited for the kernel before it.
+  // A kernel that writes a map reads its own before it waits, so it may follow only launch_groups.
   if (!is_summing(pass)) {
     const bool follows_groups = pass == ChannelPass::kNormalize || !plan.uses_running;
     return launch_columns(plan, pass, tiling, nullptr, follows_groups, stream);
   }
-  uint32_t threads = kWarp;
   if (partials != nullptr) {
     const bool waits_first = pass == ChannelPass::kStatistics;
     if (const cudaError_t status =
             launch_columns(plan, pass, tiling, partials, waits_first, stream))
       return status;
-    while (threads < tuning::kGroupThreads && 2 * threads < plan.group_size * tiling.parts)
-      threads *= 2;
   }
+  return launch_groups(plan, pass, partials, tiling.parts, stream);
+}
+
+cudaError_t launch_groups(const ChannelNormPlan& plan, ChannelPass pass, const SumPair* partials,
+                          int64_t parts, Stream stream) {
+  uint32_t threads = kWarp;
+  const int64_t sums = partials != nullptr ? plan.group_size * parts : 0;
+  while (threads < tuning::kGroupThreads && tuning::kSumsOfAGroupThread * threads < sums)
+    threads *= 2;
   if (plan.groups() > INT32_MAX) return cudaErrorInvalidConfiguration;
-  return launch(group_kernel_for(pass, plan.in_double), {plan, partials, tiling.parts},
+  return launch(group_kernel_for(pass, plan.in_double), {plan, partials, parts},
                 {static_cast<uint32_t>(plan.groups()), threads, 0, 1, partials != nullptr}, stream);
 }
 

@@ -65,6 +65,10 @@ class ColumnWalk {
   NE_INLINE int rows() const { return rows_; }
   NE_INLINE int left() const { return left_; }
 
+  NE_INLINE bool has(int input) const {
+    return input == kColumnX || args_.inputs[input].data != nullptr;
+  }
+
   template <class Body>
   NE_INLINE void each_step(Body&& body) {
 #pragma unroll 1
@@ -91,9 +95,14 @@ class ColumnWalk {
     if constexpr (kWidth == 1) {
       loads.start({next_[input], operand.round, operand.dtype, left_});
     } else {
-      loads.take(buffer_.from((stage_ + input) * kRows));
+      loads.take(buffer_.from((stage_ + operand.place) * kRows));
     }
     loads.finish(operand.dtype, body);
+  }
+
+  // Adds an input to the values, if it is given.
+  NE_INLINE void add(int input, Tile& values) const {
+    if (has(input)) read(input, [&](int row, int k, Real value) { values[row][k] += value; });
   }
 
   template <class Body>
@@ -167,11 +176,12 @@ class ColumnWalk {
 
   NE_INLINE void start_copies(int stage, int rows) {
 #pragma unroll
-    for (int i = 0; i < kInputs && (i == 0 || i < args_.input_count); ++i) {
+    for (int i = 0; i < kInputs; ++i) {
+      if (!has(i)) continue;
       const ColumnOperand& operand = args_.inputs[i];
 #pragma unroll
       for (int row = 0; row < kRows; ++row, next_[i] += operand.round) {
-        const SharedBuffer cell = buffer_.from((stage + i) * kRows + row);
+        const SharedBuffer cell = buffer_.from((stage + operand.place) * kRows + row);
         const bool is_narrow = kWidth == 4 && operand.dtype != DType::kFloat32;
         if (row < rows) is_narrow ? cell.start_copy<8>(next_[i]) : cell.start_copy<16>(next_[i]);
       }

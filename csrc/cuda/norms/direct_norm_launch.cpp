@@ -81,7 +81,7 @@ std::optional<cudaError_t> launch_if_direct(const ChannelNormPlan& plan, int mos
   const int64_t down = ceil_div(plan.pixels, tuning::kDirectGroupItems);
   const int64_t blocks = ceil_div(across * down, kThreads);
   if (!packer.suits || plan.across_samples || plan.in_double || packer.width == 1 ||
-      (args.adds_last && !plan.sum_activation.is_identity()) ||
+      plan.addend.data != nullptr || (args.adds_last && !plan.sum_activation.is_identity()) ||
       args.activation.kind == ActivationKind::kPower ||
       blocks > std::min(most_cluster_blocks, tuning::kMostDirectGroupWarps * kWarp / kThreads) ||
       plan.groups() * across * down > tuning::kMostDirectNormThreads) {

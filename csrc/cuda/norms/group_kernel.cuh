@@ -12,6 +12,7 @@ namespace ne::cuda {
 struct BlockTeam {
   static NE_INLINE int rank() { return threadIdx.x; }
   static NE_INLINE int size() { return blockDim.x; }
+  static NE_INLINE void meet() { __syncthreads(); }
 
   static NE_INLINE SumPair sum(SumPair pair, int width) {
     double sums[] = {pair.first, pair.second};
@@ -40,17 +41,9 @@ template <class Real, bool kIsBackward>
 __global__ void __launch_bounds__(tuning::kGroupThreads)
     group_kernel(const __grid_constant__ GroupArgs args) {
   const GroupFinisher<Real, BlockTeam> finisher(args.plan, args.partials, args.parts, blockIdx.x);
-  // The parameters can be on their way while the sums are still being taken.
-  const ChannelNormPlan& plan = args.plan;
-  const int64_t channel = blockIdx.x * plan.group_size % plan.channels;
-  const auto prefetch = [&](const VectorOperand& vector) {
-    const int bytes = vector.dtype < DType::kFloat32 ? 2 : vector.dtype == DType::kFloat32 ? 4 : 8;
-    if (vector.data != nullptr) prefetch_into_l2(vector.data + channel * vector.stride * bytes);
-  };
-  prefetch(plan.weight), prefetch(plan.bias), prefetch(plan.running_mean),
-      prefetch(plan.running_var);
-  take_turn();
-  kIsBackward ? finisher.find_slopes() : finisher.find_affines();
+  // The kernel before this one writes only partial sums.
+  const auto await = [] { take_turn(); };
+  kIsBackward ? finisher.find_slopes(await) : finisher.find_affines(await);
 }
 
 }  // namespace ne::cuda

@@ -14,6 +14,8 @@
 // In training, each direction takes three launches: sums, a small kernel that turns them into
 // coefficients (math/group_statistics.h), and a pass that writes the result.
 //
+// The commonest batch norms have shorter kernels for the same walk (pixel_kernels.cuh).
+//
 // Layer and RMS norm walk rows (row_walk.cuh). A few threads hold a row in registers, so each
 // direction reads its inputs once. For rows of 768 halves, a warp holds 3 vectors in each thread.
 //
@@ -49,6 +51,22 @@ ColumnTiling tile_by_columns(const ChannelNormPlan& plan, ChannelPass pass, int 
 // If the plan has sums to take in this pass, `partials` has room for `tiling.parts` for each cell.
 cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
                                 const ColumnTiling& tiling, SumPair* partials, Stream stream);
+
+struct PixelTiling {
+  uint32_t rows, vectors;                // of the matrix of pixels and channels
+  uint32_t across, down, tiles, splits;  // as above. Each split leaves a partial sum.
+};
+
+// Returns nothing unless the pass suits the pixel kernels.
+std::optional<PixelTiling> tile_by_pixels(const ChannelNormPlan& plan, ChannelPass pass,
+                                          int multiprocessors);
+cudaError_t launch_channel_pass(const ChannelNormPlan& plan, ChannelPass pass,
+                                const PixelTiling& tiling, SumPair* partials, Stream stream);
+
+// The small kernel that ends a summing pass. It writes no map, and waits for the kernel before it
+// before it lets the next one start. So that one may read its maps before it waits itself.
+cudaError_t launch_groups(const ChannelNormPlan& plan, ChannelPass pass, const SumPair* partials,
+                          int64_t parts, Stream stream);
 
 struct RowTiling {
   int width;

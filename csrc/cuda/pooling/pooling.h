@@ -9,11 +9,11 @@
 
 namespace ne::cuda {
 
-// A thread makes one vector of the result.
+// A thread makes one vector of the result, or in a backward pass one of the input's gradient.
 struct WindowPoolArgs {
   WindowPoolPlan plan;
-  uint32_t threads;
-  Divider by_vectors, by_width, by_height;
+  uint32_t threads, width, height;
+  Divider by_vectors, by_width, by_height, by_stride_down, by_stride_across;
 };
 
 // A block takes a strip of one sample, which is `across` vectors wide. The blocks of a cluster
@@ -25,7 +25,7 @@ struct MapMeanArgs {
   float share;  // of one pixel
 };
 
-Kernel<WindowPoolArgs> window_pool_kernel_for(DType dtype, bool is_max);
+Kernel<WindowPoolArgs> window_pool_kernel_for(const WindowPoolPlan& plan);
 Kernel<MapMeanArgs> map_mean_kernel_for(DType dtype);
 
 // Each tensor must have fewer than 2^31 elements.

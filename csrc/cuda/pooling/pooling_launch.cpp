@@ -7,12 +7,15 @@
 namespace ne::cuda {
 
 cudaError_t launch_window_pool(const WindowPoolPlan& plan, Stream stream) {
-  const uint32_t threads = plan.samples * plan.down.out_size * plan.across.out_size * plan.vectors;
+  const uint32_t width = plan.is_backward ? plan.across.x_size : plan.across.out_size;
+  const uint32_t height = plan.is_backward ? plan.down.x_size : plan.down.out_size;
+  const uint32_t threads = plan.samples * height * width * plan.vectors;
   const uint32_t blocks = ceil_div(threads, tuning::kElementwiseThreads);
-  return launch(window_pool_kernel_for(plan.dtype, plan.is_max),
-                {plan, threads, Divider::by(plan.vectors), Divider::by(plan.across.out_size),
-                 Divider::by(plan.down.out_size)},
-                LaunchShape{blocks, tuning::kElementwiseThreads, 0}.early(), stream);
+  return launch(
+      window_pool_kernel_for(plan),
+      {plan, threads, width, height, Divider::by(plan.vectors), Divider::by(width),
+       Divider::by(height), Divider::by(plan.down.stride), Divider::by(plan.across.stride)},
+      LaunchShape{blocks, tuning::kElementwiseThreads, 0}.early(), stream);
 }
 
 std::optional<cudaError_t> launch_map_mean(const MapMeanPlan& plan, int multiprocessors,

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, fx
 
 from ..graph.analysis import Target
+from ..graph.layers import trained_layer_of
+from ..graph.modes import is_plain_autograd
+from ..graph.nodes import add_call
 from ..graph.notes import HALF_TYPES, dtype_of, facts_of, floats, notes, records_gradients
 from ..graph.op_table import read
-from .gradient_joins import is_plain_autograd
 
 # A batch's gradients wait for its last one, which holds memory and delays DDP's buckets.
 _MOST_ELEMENTS = 4 << 20
@@ -39,7 +41,8 @@ def batch_weight_casts(graph: fx.Graph, target: Target) -> None:
         op = read(node, "conv", "linear") if floats(node) else None
         if notes(node).switches_mode:
             number, elements = number + 1, 0
-        for weight in op.options.values() if op else ():
+        own = trained_layer_of(node, target) if op else None
+        for weight in op.options.values() if op and not (own and own.is_depthwise()) else ():
             if _can_be_batched(weight, node) and target.is_on_gpu(weight):
                 shape, _, _, device = facts_of(weight)
                 elements += shape.numel()
@@ -53,7 +56,10 @@ def batch_weight_casts(graph: fx.Graph, target: Target) -> None:
             copies = graph.call_function(cast_all, (dtype, *(weight for weight, _ in uses)))
         for i, (weight, layer) in enumerate(uses):
             with graph.inserting_before(layer):
-                layer.replace_input_with(weight, graph.call_function(operator.getitem, (copies, i)))
+                facts = facts_of(weight)._replace(dtype=dtype)
+                copy = add_call(layer, facts, operator.getitem, copies, i)
+            notes(copy).records_gradients = True
+            layer.replace_input_with(weight, copy)
 
 
 def outputs_fed_by(graph: fx.Graph) -> dict[fx.Node, int]:

@@ -23,8 +23,10 @@ from .checkpoints import restore_checkpoints
 from .gradient_joins import fuse_gradient_joins
 from .host_prelude import split_prelude
 from .host_work import draws, find_host_work
+from .norm_joins import join_gradients_in_norms
 from .notes import add_notes, may_differentiate, note_inference, value_of
 from .replaying import Replayed, Signature, has_effects, replay_device
+from .trained_layers import use_own_layers
 
 _MOST_FINGERPRINTS = 256
 
@@ -142,8 +144,10 @@ def _rewritten(
 
     def finish(graph: fx.Graph, own_report: Report) -> Function:
         if records_gradients:
+            join_gradients_in_norms(graph, own_report)
             fuse_gradient_joins(graph, own_report)
             batch_weight_casts(graph, target)
+            use_own_layers(graph, target, own_report)
         # A checkpoint's second run may end early, and must have counted only as far as it came.
         if not is_checkpointed:
             batch_counters(graph)

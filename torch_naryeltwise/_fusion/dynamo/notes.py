@@ -10,10 +10,10 @@ from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor
 
 from ..graph.aliasing import Aliasing
+from ..graph.modes import is_plain_autograd
 from ..graph.notes import FLOATS, TensorFacts, floats, is_plain_value, notes, records_gradients
 from ..graph.op_table import CONVERSIONS, name_of, read
 from ..graph.writes import CHANGES_LAYOUT, written_arguments
-from .gradient_joins import is_plain_autograd
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _SYMBOLIC = object()  # the value of a number that varies; it equals no other

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from ..._extension import native
 from ..graph.aliasing import Aliasing, is_written_through_views
+from ..graph.modes import is_plain_autograd
 from ..graph.notes import notes, records_gradients
 from ..graph.op_table import CHANNEL_NORMS, ROW_NORMS, read
 from ..program import Program, Version
@@ -21,7 +22,6 @@ from ..replay.pools import Loan
 from ..replay.training import Room, TrainingReplays
 from ..replay.workload import Workload
 from .batching import outputs_fed_by
-from .gradient_joins import is_plain_autograd
 from .host_work import is_host_number
 from .notes import value_of
 

@@ -13,7 +13,8 @@ from ..report import Report
 from .dynamo_graphs import DynamoGraphs
 from .graph import NEEDS_GRADIENTS, TOO_SMALL, FusedGraph, Miss
 from .tracer.call import Call, is_being_captured
-from .tracer.errors import Failed, Untraceable
+from .tracer.errors import Failed, Patched, Untraceable
+from .tracer.patches import patch_among
 from .tracer.watcher import can_watch, has_hooks
 
 Build = Callable[[Call], FusedGraph]
@@ -91,6 +92,7 @@ class GraphCache:
         self._is_root, self.dynamo = is_root, DynamoGraphs(is_root)
         self._kinds: dict[Hashable, _Kind] = {}
         self._by_sizes: dict[Hashable, FusedGraph | Miss] = {}
+        self._names: set[Hashable] = set()  # that its traces have used
         self._credit = _MOST_CREDIT
         self._patience = 1
         self._lock = threading.RLock()
@@ -101,6 +103,8 @@ class GraphCache:
 
     def answer(self, call: Call, module: nn.Module, build: Build) -> Any:
         """The result; or a `Miss` or a `Refusal`, if the module's own code must run."""
+        if patch := patch_among(self._names):
+            return self._give_up(call, Miss(patch, may_pass=True))
         known = self._by_sizes.get(call.key)
         if isinstance(known, FusedGraph) and known.suits(call) and known.snapshot.holds():
             result = self._run(known, call)
@@ -172,6 +176,9 @@ class GraphCache:
         kind.refusal = None
         try:
             graph = build(call)
+        except Patched as error:
+            self._names |= error.names
+            return self._give_up(call, Miss(str(error), may_pass=True))
         except Failed as error:
             return self._give_up(call, Miss(str(error), may_pass=True))
         except Untraceable as error:
@@ -179,6 +186,7 @@ class GraphCache:
             return kind.refusal
         if miss is not None:
             self.note(_NEW_GRAPH, miss.reason)
+        self._names |= graph.snapshot.names
         kind.graphs.append(graph)
         return graph
 

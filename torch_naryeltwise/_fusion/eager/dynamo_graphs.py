@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import _pop_mode, _push_mode
 from ..._extension import native
 from ..dynamo.compiling import Compiled
 from ..graph.guards import raise_if_interruption, require
+from ..graph.op_table import name_of
 from ..replay.conditions import has_function_modes
 from ..report import Report
 from .graph import NEEDS_GRADIENTS, Miss
@@ -33,6 +34,7 @@ from .plain_twins import PlainTwins
 from .quiet_dynamo import quiet_dynamo
 from .tracer.call import Call, is_being_captured
 from .tracer.errors import describe_place
+from .tracer.patches import patch_among, present_patches
 from .tracer.reach import MODEL_RECORD
 from .tracer.snapshot import Snapshot
 from .tracer.tracing import alias_of
@@ -99,12 +101,18 @@ class DynamoGraphs:
         self._layouts: list[Any] | None = None  # of the parameters
         self._graphs: list[Compiled] = []
         self._failures: dict[Hashable, str] = {}  # by the call's kind
+        self._failed_under: dict[Hashable, str] = {}  # the patches that may be to blame
         self._asks_for_grad_mode = False
+        self._names: set[Hashable] = set()  # that the traced code has used
 
     def answer(self, call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, or a `Miss`."""
+        if self._failed_under and self._failed_under != present_patches():
+            self._failures, self._failed_under = {}, {}
         if has_function_modes() or (call.kind in self._failures and not self._graphs):
             return _UNCOMPILED
+        if patch := patch_among(self._names):
+            return Miss(patch)
         snapshot, twins = self._snapshot, self._twins
         if snapshot is None or twins is None or not snapshot.holds():
             snapshot, twins = self._renew(module)
@@ -221,7 +229,9 @@ class DynamoGraphs:
             reason, stack = _account_of(error)
             failures, places = _failures_of(module), re.findall(r'File "(.*)", line (\d+)', stack)
             failures.seconds += time.monotonic() - start
-            failures.lines.update((file, int(line)) for file, line in places)
+            self._failed_under = present_patches()
+            if not self._failed_under:
+                failures.lines.update((file, int(line)) for file, line in places)
             self._failures[call.kind] = f"{reason}{describe_place(places)}"
             del self._graphs[count:]
             return _UNCOMPILED
@@ -229,6 +239,11 @@ class DynamoGraphs:
             _CALLER.is_compiling = False
 
     def _rewrite(self, graph: fx.GraphModule) -> Callable[..., Any]:
+        codes = torch._guards.TracingContext.get().traced_code
+        self._names.update(name for code in codes for name in (code, *code.co_names))
+        self._names.update(map(name_of, graph.graph.nodes))
+        if patch := patch_among(self._names):
+            raise _Refused(patch)
         compiled = Compiled(graph, self._cuda_graphs, has_unseen_readers=not self._is_root)
         tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
         if compiled.draws or tracer.output.random_calls:
@@ -239,7 +254,6 @@ class DynamoGraphs:
             raise _Refused(*compiled.host_work)
         if not (compiled.is_replayed() or compiled.report.fused):
             raise _Refused("it has nothing to fuse")
-        codes = torch._guards.TracingContext.get().traced_code
         if _would_mislead_dynamo(codes, tracer.output.side_effects.keepalive):
             raise _Refused(
                 "it names a method such as __iadd__, or a string or number has attributes"
@@ -255,7 +269,8 @@ class DynamoGraphs:
             report.extend(graph.report, "")
             report.graphs["Dynamo"] += 1
         report.replayed += [row for graph in self._graphs for row in graph.describe_replays()]
-        return report, [reason for reason in dict.fromkeys(self._failures.values()) if reason]
+        reasons = *self._failures.values(), patch_among(self._names) if self._names else ""
+        return report, [reason for reason in dict.fromkeys(reasons) if reason]
 
 
 def _would_mislead_dynamo(codes: list[CodeType], objects: list[Any]) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..dynamo.gradient_joins import is_plain_autograd
+from ..graph.modes import is_plain_autograd
 from ..report import Report
 from .cache import GraphCache, Refusal
 from .graph import TOO_SMALL, FusedGraph, Miss, build_graph

@@ -13,6 +13,7 @@ from ... import _norms
 from ..graph.layouts import contiguous, dense_like, in_layout, is_standard
 from ..graph.notes import FLOATS
 from ..ops.norms import group_norm_rule
+from .tracer.patches import is_foreign, patch_among
 
 Norm = Callable[[Any, Tensor], Tensor | None]
 
@@ -49,10 +50,13 @@ LONE_NORMS: dict[type, Norm] = {
     nn.LayerNorm: _layer_norm,
     nn.RMSNorm: _rms_norm,
 }
+_NAMES = {"batch_norm", "group_norm", "layer_norm", "rms_norm"}
 
 
 def run_lone_norm(layer: nn.Module, x: Any) -> Tensor | None:
     """None if the layer's own code must run, which also raises any error that there is."""
+    if patch_among(_NAMES) or is_foreign(type(layer).forward):
+        return None
     parameters = [y for y in layer._parameters.values() if y is not None]
     is_plain = type(x) is Tensor and (x.is_cuda or x.is_cpu) and x.layout is torch.strided
     if not (is_plain and x.dtype in FLOATS and _are_plain(x, *parameters)) or x.is_nested:

@@ -14,9 +14,9 @@ from torch import fx
 
 from ..._extension import native
 from .analysis import Target
-from .layouts import Geometry, is_contiguous, is_standard
-from .notes import HALF_TYPES, device_of, dtype_of, floats, is_steady, layout_of, shape_of
-from .op_table import Op, pair, read
+from .layouts import Geometry, is_contiguous, is_like_channels_last, is_standard
+from .notes import HALF_TYPES, device_of, dtype_of, floats, is_steady, layout_of, notes, shape_of
+from .op_table import Op, op_of, pair, read
 
 _VECTOR_BYTES = 16
 _IMAGE_CHANNELS = 4
@@ -106,15 +106,32 @@ def has_layers(graph: fx.Graph, target: Target) -> bool:
 
 
 def layer_of(node: fx.Node, target: Target) -> Layer | None:
-    """If the kernels could run it, given that its results make whole vectors."""
-    op = None if target.records_gradients else read(node, "conv", "linear")
+    """If the kernels could run it in inference, given that its results make whole vectors."""
+    layer = None if target.records_gradients else _covered_layer(node, target)
+    return layer if layer and is_stored_weight(op_of(node).options["weight"]) else None
+
+
+def trained_layer_of(node: fx.Node, target: Target) -> Layer | None:
+    """If it is a convolution that is faster on the kernels in training too."""
+    layer = _covered_layer(node, target) if target.records_gradients else None
+    if layer is None or notes(node).stays or not is_like_channels_last(layout_of(node)):
+        return None
+    weight, bias, _, padding, *_ = op_of(node).options.values()
+    if padding == "same" and not notes(weight).is_weight:  # Its window may vary from call to call.
+        return None
+    has_plain_bias = bias is None or (floats(bias) and shape_of(bias) == (layer.filters,))
+    is_faster = layer.is_depthwise() or layer.reads_an_image()
+    return layer if is_faster and has_plain_bias and layer.writes_vectors() else None
+
+
+def _covered_layer(node: fx.Node, target: Target) -> Layer | None:
+    op = read(node, "conv", "linear")
     if op is None or not all(map(floats, (node, *op.operands, op.options["weight"]))):
         return None
     (x,), weight, dtype = op.operands, op.options["weight"], dtype_of(node)
     if not (
         target.is_on_gpu(node)
         and device_of(node) == target.device
-        and is_stored_weight(weight)
         and len(shape_of(weight)) >= 2
         and shape_of(node).numel() * shape_of(x).numel() > 0
     ):

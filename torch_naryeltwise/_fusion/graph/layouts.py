@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._extension import native
 from .guards import UncoveredCallError, require
+from .modes import are_plain
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 Rule = Callable[..., Layout]  # from the layouts of a call's inputs to that of its result
@@ -72,7 +74,11 @@ def in_layout(result: Tensor, layout: Layout | None) -> Tensor:
     if same_order(layout, result.stride()):
         return result.as_strided(*layout)
     # The model's calls would follow another order than the op does.
-    return result.new_empty_strided(*layout).copy_(result)
+    out = result.new_empty_strided(*layout)
+    if result.requires_grad or not (result.is_cuda and are_plain(result)):
+        return out.copy_(result)
+    torch.ops.torch_naryeltwise._copy_turned.default(result, out)
+    return out
 
 
 def same_order(layout: Layout, strides: Sequence[int]) -> bool:

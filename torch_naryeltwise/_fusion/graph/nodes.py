@@ -10,6 +10,10 @@ from .guards import expect
 from .notes import Notes, TensorFacts, is_plain_value, is_steady, notes, records_gradients
 from .op_table import name_of
 
+# These raise for some second arguments, and the others for some numbers, such as infinity.
+_DIVIDES_OR_INDEXES = {"truediv", "floordiv", "mod", "getitem", "size"}
+_ROUNDS = {"floor", "ceil", "trunc", "round"}
+
 
 def nodes_in(argument: Any) -> list[fx.Node]:
     """Once for each use."""
@@ -109,9 +113,17 @@ def erase(nodes: Sequence[fx.Node]) -> None:
 def drop_unused(graph: fx.Graph) -> None:
     """A question for a size counts as a reader, and so would stand between two calls of a chain."""
     for node in reversed(graph.nodes):
-        is_removable = is_steady(node) or (is_plain_value(node) and not notes(node).is_check)
+        is_removable = is_steady(node) or (is_plain_value(node) and not _may_raise(node))
         if is_removable and not node.users and node.op != "placeholder":
             graph.erase_node(node)
+
+
+def _may_raise(node: fx.Node) -> bool:
+    """For a plain value, in a call whose numbers are not the example's."""
+    name = name_of(node)
+    if name in _DIVIDES_OR_INDEXES:
+        return bool(nodes_in((node.args[1:], node.kwargs)))
+    return notes(node).is_check or name == "pow" or name in _ROUNDS
 
 
 def recipe_of(graph: fx.Graph) -> Callable[[], fx.Graph]:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..graph.aliasing import readers
 from ..graph.analysis import Analysis, Target
-from ..graph.layers import layer_of
+from ..graph.layers import layer_of, trained_layer_of
 from ..graph.layouts import has_bias_in_kernel, is_contiguous
 from ..graph.nodes import add_call, condense, set_argument, sole_user
 from ..graph.notes import dtype_of, facts_of, floats, is_steady, layout_of, notes, shape_of
@@ -25,6 +25,8 @@ def split_biases(graph: fx.Graph, target: Target) -> None:
     for layer in list(graph.nodes):
         op = read(layer, "conv", "linear")
         if op is None or not all(map(floats, (layer, op.options["weight"], op.options["bias"]))):
+            continue
+        if trained_layer_of(layer, target):  # Its kernels add the bias, and sum its gradient.
             continue
         weight, bias, is_on_gpu = op.options["weight"], op.options["bias"], target.is_on_gpu(layer)
         if op.kind == "linear":

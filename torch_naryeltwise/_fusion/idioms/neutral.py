@@ -6,9 +6,9 @@ from torch import fx
 
 from ..graph.aliasing import allocates
 from ..graph.analysis import Analysis
-from ..graph.layouts import is_like_channels_last
+from ..graph.layouts import dense, is_like_channels_last
 from ..graph.nodes import is_sole_use
-from ..graph.notes import dtype_of, floats, layout_of, notes
+from ..graph.notes import dtype_of, facts_of, floats, layout_of, notes, shape_of
 from ..graph.op_table import is_number, name_of, read
 
 
@@ -18,7 +18,12 @@ def drop_neutral_calls(analysis: Analysis) -> bool:
     for node in list(analysis.graph.nodes):
         x: Any = node.args[0] if node.args and floats(node) else None
         if floats(x) and _is_neutral(analysis, node, x):
+            cats = [y for y in node.users if read(y, "cat") and name_of(node) == "contiguous"]
             node.replace_all_uses_with(x)
+            for cat in cats:
+                parts = map(layout_of, filter(floats, cat.all_input_nodes))
+                _, strides = dense(shape_of(cat), all(map(is_like_channels_last, parts)))
+                notes(cat).floats = facts_of(cat)._replace(strides=strides)
             analysis.graph.erase_node(node)
             has_dropped = True
     return has_dropped
@@ -34,7 +39,10 @@ def _is_neutral(analysis: Analysis, node: fx.Node, x: fx.Node) -> bool:
 
 
 def _turns_back(user: fx.Node, x: fx.Node) -> bool:
-    """Whether it is a convolution that works in channels_last whatever the layout of `x`."""
+    """Whether it is a convolution that works in channels_last whatever the layout of `x`, or a cat
+    that only such convolutions read."""
+    if read(user, "cat"):
+        return floats(user) is not None and all(_turns_back(y, user) for y in user.users)
     conv = read(user, "conv")
     weight: Any = conv and conv.operands == (x,) and conv.options["weight"]
     return bool(

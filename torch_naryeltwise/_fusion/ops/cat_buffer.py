@@ -5,6 +5,7 @@ example. A call whose parts turn out otherwise gets PyTorch's `cat`.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _ops
 from ..graph import layouts
 from ..graph.layouts import Layout, concatenated, dense, in_layout
+from ..graph.modes import are_plain, is_plain_backward
 from .fusion import Compute
 from .upsampled import copy_map
 
@@ -41,10 +44,20 @@ class CatBuffer:
         self._all_fit = True
 
     def fill(self, index: int, layout: Any, compute: Compute, operands: Sequence[Any]) -> Tensor:
-        """With a part that others may read too. Its layout is None if its site does not know it."""
+        out = self.place_for(index, layout)
+        part = compute(operands, out)
+        is_placed = part is out or self.holds(part)
+        return self.keep(index, part if is_placed else in_layout(part, layout), layout)
+
+    def place_for(self, index: int, layout: Any) -> Tensor | None:
+        """For a part that others may read too. Its layout is None if its site does not know it."""
         self._all_fit &= bool(layout) and (not self._is_shared or layouts.is_standard(layout))
-        out = self._place_for(index, layout)
-        part = in_layout(compute(operands, out), layout if out is None else None)
+        return self._place_for(index, layout)
+
+    def holds(self, part: Tensor) -> bool:
+        return bool(self._frame) and torch._C._is_alias_of(part, self._tensor)  # type: ignore[attr-defined]
+
+    def keep(self, index: int, part: Tensor, layout: Layout | None) -> Tensor:
         self._parts[index] = part, layout or (part.shape, part.stride())
         return part
 
@@ -60,7 +73,10 @@ class CatBuffer:
             self._frame, whole = frame, (*sizes[:dim], self._starts[-1], *sizes[dim + 1 :])
             layout = dense(whole, bool(order))
             self._tensor = torch.empty_strided(*layout, dtype=self._dtype, device=self._device)
-        return self._tensor.narrow(dim, start, end - start) if self._all_fit else None
+        return self._slice(start, end) if self._all_fit else None
+
+    def _slice(self, start: int, end: int) -> Tensor:
+        return self._tensor.narrow(self._dim, start, end - start)
 
     def join(self, run: range, missing: tuple[int, ...], *parts: Tensor) -> Tensor:
         """The cat of a run of parts. The given ones are not in the buffer yet."""
@@ -72,4 +88,56 @@ class CatBuffer:
             return in_layout(torch.cat(tensors, self._dim), concatenated(own, self._dim))
         start, end = self._starts[run.start], self._starts[run.stop]
         is_whole = len(run) + 1 == len(self._starts)
-        return self._tensor if is_whole else self._tensor.narrow(self._dim, start, end - start)
+        return self._tensor if is_whole else self._slice(start, end)
+
+
+class TrainedCatBuffer(CatBuffer):
+    """Each slice has its own count of writes, or autograd would take the write of one part for a
+    change of the others, which it may have saved."""
+
+    def __init__(self, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._all_fit = are_plain()
+
+    def keep(self, index: int, part: Tensor, layout: Layout | None) -> Tensor:
+        self._all_fit = self._all_fit and are_plain(part) and self.holds(part)
+        return part
+
+    def _slice(self, start: int, end: int) -> Tensor:
+        return super()._slice(start, end).data
+
+    def join(self, run: range, missing: tuple[int, ...], *arguments: Any) -> Any:
+        """The cat's own operands follow the missing parts. Last comes whether each of those needs
+        its gradient dense."""
+        *parts, are_dense = arguments
+        operands = parts[len(missing) :]
+        self._all_fit &= are_plain(*parts)
+        for index, part in zip(missing, parts, strict=False):
+            if (out := self._place_for(index, (part.shape, part.stride()))) is not None:
+                copy_map([part.detach()], out)
+        if not self._all_fit:
+            return torch.cat(operands, self._dim)
+        whole = self._slice(self._starts[run.start], self._starts[run.stop])
+        return _Joined.apply([whole], self._dim, are_dense, *operands)
+
+
+class _Joined(torch.autograd.Function):
+    """A cat whose result is there already."""
+
+    @staticmethod
+    def forward(
+        context: Any, result: list[Tensor], dim: int, are_dense: Any, *operands: Tensor
+    ) -> Tensor:
+        context.dim, context.are_dense = dim, are_dense
+        context.widths = [x.shape[dim] for x in operands]
+        context.set_materialize_grads(False)
+        return result[0]
+
+    @staticmethod
+    def backward(context: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        (grad,), widths = grads, context.widths
+        if grad is None:
+            return (None,) * (3 + len(widths))
+        slices = zip(grad.split(widths, context.dim), context.are_dense, strict=True)
+        copy = _ops.eltwise if is_plain_backward(grad) else operator.itemgetter(0)
+        return None, None, None, *(copy([x]) if is_dense else x for x, is_dense in slices)

@@ -18,7 +18,7 @@ from ..graph.layers import has_tensor_cores_for
 from ..graph.layouts import Layout, broadcast, dense, is_like_channels_last, same_order
 from ..graph.nodes import add_call, add_check, first_after_inputs
 from ..graph.notes import dtype_of, facts_of, floats, layout_of, notes, shape_of
-from ..graph.op_table import CONVERSIONS, name_of, read
+from ..graph.op_table import CONVERSIONS, name_of, pair, read
 from ..graph.orders import (
     CHANNELS_LAST,
     Order,
@@ -106,9 +106,11 @@ class _Turning:
         return bool(floats(node) and (allocates(node) or is_alone))
 
     def _cannot_tell(self, user: fx.Node) -> bool:
-        # PyTorch 2.11's gradient of a padded average is wrong in channels_last, and slow anyway.
+        # PyTorch 2.11's gradient of a padded average is wrong in channels_last.
         if name_of(user) == "avg_pool2d" and notes(user).records_gradients:
-            return False
+            op = read(user)
+            if op is None or pair(op.options["padding"]) != (0, 0):
+                return False
         if would_copy_a_large_weight(user, self._target):
             return False
         if self._owns_memory(user):

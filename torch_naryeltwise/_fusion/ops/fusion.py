@@ -40,6 +40,7 @@ class Call(NamedTuple):
     function: Callable[..., Any] | None  # None if the first node has taken over the others' work
     arguments: tuple[Any, ...]
     nodes: tuple[fx.Node, ...]
+    gives_list: bool = False  # whose first item is the result
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Producer:
     total: Sum | None = None  # if it is a sum
     reads_strided: bool = False  # A slice of a cat's buffer costs it no copy.
     writes_strided: bool = False
+    records_into_out: bool = False  # Autograd follows its write into such a slice.
     may_overwrite: bool = False  # its first map
     writes_any_type: bool = False
     layout_rule: Rule | None = None  # of its own call, if the op table cannot tell it

@@ -103,18 +103,20 @@ def _scope_of(nodes: tuple[fx.Node, ...]) -> str:
 def _install(fusion: Fusion, call: Call) -> None:
     *others, last = call.nodes
     graph, prologue, arguments = last.graph, fusion.prologue, call.arguments
-    facts = facts_of(last)._replace(dtype=fusion.dtype)
+    facts = floats(last) and facts_of(last)._replace(dtype=fusion.dtype)
     with graph.inserting_before(last):
         if isinstance(prologue, Deferred):
             source = graph.call_function(prologue.function, prologue.arguments)
             arguments = tuple(source if x is prologue.node else x for x in arguments)
         site = last
-        if isinstance(prologue, Addition):
+        if isinstance(prologue, Addition) or call.gives_list:
             site = graph.call_function(tuple)
+            site.meta["notes"] = replace(notes(last), floats=None)
+            _become(last, operator.getitem, (site, 0))
+        if isinstance(prologue, Addition):
             last.append(prologue.node)
             others.remove(prologue.node)
             _become(prologue.node, operator.getitem, (site, 1))
-            _become(last, operator.getitem, (site, 0))
     _become(site, call.function, arguments)
     notes(site).fused_into, notes(last).floats = call.name, facts
     erase(others)
@@ -124,7 +126,8 @@ def _become(node: fx.Node, function: Any, arguments: tuple[Any, ...]) -> None:
     """The node itself stays, since other calls refer to it."""
     own = notes(node)
     node.op, node.target, node.args, node.kwargs = "call_function", function, arguments, {}
-    node.meta = {"notes": Notes(own.floats, records_gradients=own.records_gradients)}
+    kept = Notes(own.floats, records_gradients=own.records_gradients, scope=own.scope)
+    node.meta = {"notes": kept}
 
 
 def _derive_remaining_vectors(plan: Plan, derivation: Derivation) -> dict[fx.Node, fx.Node]:

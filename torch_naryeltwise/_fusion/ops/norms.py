@@ -17,16 +17,25 @@ from torch import fx
 from ... import _norms
 from ..._activations import Activation
 from ..graph.aliasing import allocates
-from ..graph.layouts import Rule, contiguous, dense_like, has_rows_of_channels, is_contiguous
+from ..graph.layouts import (
+    Rule,
+    contiguous,
+    dense_like,
+    has_rows_of_channels,
+    is_contiguous,
+    is_like_channels_last,
+)
 from ..graph.nodes import is_sole_use, nodes_in, sole_user
 from ..graph.notes import device_of, dtype_of, floats, is_plain_value, layout_of, notes, shape_of
 from ..graph.op_table import CHANNEL_NORMS, ROW_NORMS, Op, read
 from .algebra import Term
-from .fusion import Addition, Call, Epilogue, Fusion, Lowering, Producer
+from .fusion import Addition, BufferPart, Call, Epilogue, Fusion, Lowering, Producer
 from .plan import Plan
 from .site import call_of_site
-from .sum_sites import briefly
+from .splits import pieces_of
+from .sum_sites import STRIDED, briefly
 from .sums import batch_norm_vectors
+from .wired_norm import Piece, WiredNorm
 
 
 def fuse_norms(plan: Plan) -> None:
@@ -66,7 +75,9 @@ def _fit_together(nodes: list[fx.Node]) -> bool:
 
 
 def _fuse_channel_norm(plan: Plan, norm: fx.Node, op: Op) -> None:
-    (x,), nodes, inputs = op.operands, [norm], list(norm.all_input_nodes)
+    is_wired = plan.target.records_gradients and plan.target.is_on_gpu(norm)
+    adds, (x, *addends) = _addends_before(plan, norm, op) if is_wired else ([], list(op.operands))
+    nodes, inputs = [*adds, norm], [*norm.all_input_nodes, x, *addends]
 
     def next_call(kind: str) -> tuple[Any, Op | None]:
         user = sole_user(nodes[-1])
@@ -93,7 +104,37 @@ def _fuse_channel_norm(plan: Plan, norm: fx.Node, op: Op) -> None:
     is_free = plan.readers.take_any_layout(nodes[-1])
     plan.has_kept_channels_last |= is_free and has_rows_of_channels(layout_of(x))
     producer = _producer(x, op, op.kind.replace("instance", "group"), is_free)
+    if is_wired:
+        engines, maps = (partial(_lower_wired, plan, _size_dim(op)),), (x, *addends)
+        # A cat's buffer has the model's layout, which PyTorch's group norm may have turned.
+        is_alike = is_like_channels_last(layout_of(x)) == is_like_channels_last(layout_of(norm))
+        producer = replace(
+            producer, maps=maps, engines=engines, records_into_out=is_alike, **STRIDED
+        )
+        saved += maps * bool(addends)
     plan.add(Fusion(tuple(nodes), producer, epilogue=epilogue), saved)
+
+
+def _addends_before(plan: Plan, norm: fx.Node, op: Op) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The adds that only move the center of each map, such as a bias or a time embedding. Also
+    gives what the first one starts from, followed by the addends."""
+    (x,), adds, addends = op.operands, list[fx.Node](), list[fx.Node]()
+    samples, channels, *sides = shape_of(x)
+    ones = [1] * len(sides)
+    shapes = [(channels, *ones), (1, channels, *ones)]
+    shapes += [(samples, channels, *ones)] * (op.kind != "batch_norm")
+    is_possible = op.options.get("training", True) and sides != ones
+    while is_possible and is_sole_use(x, [norm, *adds][-1]) and (add := plan.fusible(x, "add")):
+        if not (_is_residual_add(x, add, x) and plan.aliasing.can_postpone(add.operands, x, norm)):
+            break
+        addend, start = sorted(add.operands, key=lambda y: shape_of(y).numel())
+        is_alike = (shape_of(start), dtype_of(start)) == (shape_of(x), dtype_of(x))
+        if not (is_alike and shape_of(addend) in shapes):
+            break
+        adds.append(x)
+        addends.append(addend)
+        x = start
+    return adds[::-1], [x, *addends]
 
 
 def _saved_input(norm: fx.Node, op: Op) -> list[fx.Node]:
@@ -152,11 +193,14 @@ def _can_add_first(plan: Plan, total: fx.Node, add: Op, norm: fx.Node) -> bool:
 def _producer(x: fx.Node, op: Op, name: str, keeps_own_layout: bool) -> Producer:
     """Its site takes the maps, and then the arguments of the model's own norm."""
     rule = group_norm_rule(device_of(x)) if op.kind == "group_norm" else None
-    # The norm's op needs this size of x too, which the model's call does not give.
-    size_dim = {"instance_norm": 1, "rms_norm_of_rows": -1}.get(op.kind)
-    arguments, engines = tuple(op.options.values()), (partial(_lower, size_dim),)
+    arguments, engines = tuple(op.options.values()), (partial(_lower, _size_dim(op)),)
     norm = Producer(name, (x,), None, arguments, engines, writes_any_type=True)
     return replace(norm, layout_rule=rule, keeps_own_layout=keeps_own_layout)
+
+
+def _size_dim(op: Op) -> int | None:
+    """The norm's op needs this size of x too, which the model's call does not give."""
+    return {"instance_norm": 1, "rms_norm_of_rows": -1}.get(op.kind)
 
 
 @cache
@@ -166,20 +210,42 @@ def group_norm_rule(device: torch.device) -> Rule:
     return contiguous if F.group_norm(x, 1).is_contiguous() else dense_like
 
 
-def _lower(size_dim: int | None, fusion: Fusion, lowering: Lowering) -> Call:
-    norm = partial(getattr(_norms, fusion.producer.name), out_dtype=fusion.dtype)
-    map_count, has_residual = len(fusion.maps()), False
+def _options_of(fusion: Fusion) -> dict[str, Any]:
+    options: dict[str, Any] = {"out_dtype": fusion.dtype}
     if fusion.epilogue:
-        term, residual, last = fusion.epilogue
-        norm = partial(norm, activation=briefly(term.activation), sum_activation=briefly(last))
-        has_residual = residual is not None
+        term, _, last = fusion.epilogue
+        options |= {"activation": briefly(term.activation), "sum_activation": briefly(last)}
+    return options
+
+
+def _arguments_of(map_count: int, size_dim: int | None, operands: Sequence[Any]) -> Sequence[Any]:
+    arguments = operands[map_count:]
+    return (operands[0].shape[size_dim], *arguments) if size_dim else arguments
+
+
+def _lower(size_dim: int | None, fusion: Fusion, lowering: Lowering) -> Call:
+    norm = partial(getattr(_norms, fusion.producer.name), **_options_of(fusion))
+    map_count, has_residual = len(fusion.maps()), fusion.epilogue and fusion.epilogue.residual
 
     def compute(operands: Sequence[Any], out: None) -> Any:
-        maps, arguments = operands[:map_count], operands[map_count:]
-        if size_dim:
-            arguments = (maps[0].shape[size_dim], *arguments)
+        maps, arguments = operands[:map_count], _arguments_of(map_count, size_dim, operands)
         if has_residual:
             return norm(maps[0], *arguments, residual=maps[1])
         return norm(*maps, *arguments)
 
     return call_of_site(fusion, lowering, compute)
+
+
+def _lower_wired(plan: Plan, size_dim: int | None, fusion: Fusion, _: Lowering) -> Call:
+    *others, last = fusion.nodes
+    split = [] if floats(last) else pieces_of(last)
+    writers = [plan.fusions[x] for x in split] or [fusion]
+    parts = [x.destination if isinstance(x.destination, BufferPart) else None for x in writers]
+    widths: list[int | None] = [shape_of(x)[1] for x in split] or [None]
+    pieces = [Piece(width, part and part.place) for width, part in zip(widths, parts, strict=True)]
+    arguments_of = partial(_arguments_of, len(fusion.maps()), size_dim)
+    norm = replace(fusion, nodes=tuple(others)) if split else fusion
+    site = WiredNorm(norm, _options_of(fusion), arguments_of, pieces)
+    arguments = *fusion.maps(), *fusion.producer.arguments, *(x.buffer for x in parts if x)
+    name = fusion.producer.name + " into a cat" * any(parts)
+    return Call(name, site, arguments, fusion.nodes, gives_list=not split)

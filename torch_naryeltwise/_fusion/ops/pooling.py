@@ -9,68 +9,62 @@ from torch import Tensor, fx
 
 from ..graph.guards import require
 from ..graph.layouts import Layout, dense, is_like_channels_last
-from ..graph.notes import shape_of
+from ..graph.notes import dtype_of, shape_of
 from ..graph.op_table import Op, averages_whole_maps, op_of, pair
 from .fusion import Fusion, Producer
 from .plan import Plan
 from .sum_sites import STRIDED
 from .upsampling import is_resampled_map
+from .windows import Window
 
 _private_ops = torch.ops.torch_naryeltwise
 
 
 def fuse_pooling(plan: Plan) -> None:
+    producer_of = _trained_producer if plan.target.records_gradients else _producer
     for node in plan.graph.nodes:
         op = plan.fusible(node, "max_pool", "average_pool", "adaptive_pool", "mean")
         is_map = op and is_resampled_map(plan, node, op.operands[0])
-        is_fast = op and is_map and plan.may_have_rows_of_channels(op.operands[0])
-        if op and is_fast and (producer := _producer(node, op)):
+        if op and is_map and (producer := producer_of(plan, node, op)):
             plan.add(Fusion((node,), producer))
 
 
-def _producer(node: fx.Node, op: Op) -> Producer | None:
+def _producer(plan: Plan, node: fx.Node, op: Op) -> Producer | None:
+    if not plan.may_have_rows_of_channels(op.operands[0]):
+        return None
     if averages_whole_maps(node):
         form = MeansForm.of(node)
         return Producer("pooling", op.operands, form.compute, layout_rule=form.layout)
+    window = _window_of(op)
+    # It never works in place, since a window reads its neighbours' pixels.
+    return window and Producer(
+        "pooling", op.operands, window.compute, layout_rule=window.layout, **STRIDED
+    )
+
+
+def _trained_producer(plan: Plan, node: fx.Node, op: Op) -> Producer | None:
+    """The means of whole maps are left to `dynamo/gradient_joins.py`."""
+    window, (x,) = _window_of(op), op.operands
+    if window is None:
+        return None
+    has_vectors = shape_of(x)[1] * dtype_of(x).itemsize % 16 == 0 and dtype_of(x) != torch.double
+    is_faster = has_vectors and plan.may_have_rows_of_channels(x)
+    # PyTorch 2.11's gradient of a padded average is wrong in channels_last.
+    if not (is_faster or (not window.is_max and any(window.padding))):
+        return None
+    options: dict[str, Any] = {"layout_rule": window.layout, "records_into_out": True} | STRIDED
+    return Producer("pooling", op.operands, window.compute_and_record, **options)
+
+
+def _window_of(op: Op) -> Window | None:
+    """If it is a pooling whose window is fixed."""
     if "kernel_size" not in op.options:
         return None
     size, stride, padding, *flags = op.options.values()
     pairs: Any = [pair(size), pair(stride or size), pair(padding)]
     if not (all(pairs) and all(type(flag) is bool for flag in flags)):
         return None
-    window = _Window(op.kind == "max_pool", *pairs, *flags)
-    # It never works in place, since a window reads its neighbours' pixels.
-    return Producer("pooling", op.operands, window.compute, layout_rule=window.layout, **STRIDED)
-
-
-class _Window(NamedTuple):
-    """The arguments of the op `_pool_windows`."""
-
-    is_max: bool
-    size: tuple[int, int]
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    ceil_mode: bool
-    counts_padding: bool = False
-
-    def places_along(self, axis: int, pixels: int) -> int:
-        size, stride, padding = self.size[axis], self.stride[axis], self.padding[axis]
-        last = (pixels + 2 * padding - size + self.ceil_mode * (stride - 1)) // stride
-        # No window starts in the padding at the end.
-        return last if last * stride >= pixels + padding else last + 1
-
-    @lru_cache(1024)  # noqa: B019
-    def layout(self, x: Layout) -> Layout:
-        batch, channels, *sides = x[0]
-        places = [self.places_along(axis, side) for axis, side in enumerate(sides)]
-        require(min(channels, *sides, *places) > 0, "a pooling's input or result is empty")
-        return dense((batch, channels, *places), is_like_channels_last(x))
-
-    def compute(self, operands: Sequence[Tensor], out: Tensor | None) -> Tensor:
-        (x,) = operands
-        out = x.new_empty_strided(*self.layout((x.shape, x.stride()))) if out is None else out
-        _private_ops._pool_windows.default(x, *self, out)
-        return out
+    return Window(op.kind == "max_pool", *pairs, *flags)
 
 
 class MeansForm(NamedTuple):

@@ -1,5 +1,6 @@
 """The callable that stands in a graph for a fusion. All that it needs of an op is `compute`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,6 +42,10 @@ class Site:
             if self._may_stop:
                 raise
             return None
+
+    def layout_for(self, maps: Sequence[Any]) -> Layout | None:
+        given = tuple([(x.shape, x.stride()) for x in maps])
+        return self._layouts.get(given) or self.layout(given)
 
     def __call__(self, *operands: Any) -> Any:
         given = tuple([(x.shape, x.stride()) for x in operands[: self._map_count]])

@@ -18,7 +18,7 @@ from .upsampled import copy_map, upsample_in_reader
 
 
 def fuse_upsamplings(plan: Plan) -> None:
-    for node in plan.graph.nodes:
+    for node in [] if plan.target.records_gradients else plan.graph.nodes:
         op = read(node, "upsample")
         if op is None or not is_resampled_map(plan, node, x := op.operands[0]):
             continue
@@ -39,8 +39,7 @@ def fuse_upsamplings(plan: Plan) -> None:
 
 def is_resampled_map(plan: Plan, node: fx.Node, x: fx.Node) -> bool:
     return (
-        not plan.target.records_gradients
-        and all(map(floats, (node, x)))
+        all(map(floats, (node, x)))
         and (dtype_of(x), len(shape_of(x))) == (dtype_of(node), 4)
         and plan.target.is_on_gpu(x)
     )

@@ -11,12 +11,13 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from ..._extension import native
 from ..graph.guards import raise_if_interruption
+from ..graph.modes import has_memory
 from .activations import SECOND_TIME, Activations
 from .captured_call import CapturedCall
 from .conditions import kernel_settings, must_launch_singly
 from .gpu import Gpu
 from .inference import Request
-from .memory import is_dense, memory_of, share_memory
+from .memory import borrowed_alone, is_one_run, share_memory
 from .pools import Loan, Pool
 
 Gradients = Sequence[Tensor | None]
@@ -78,7 +79,7 @@ class CapturedStep:
         """Also says which activations it has read. None if no CUDA graph can do it."""
         # FSDP gathers a weight again for the backward pass, perhaps to another place.
         has_moved = native.fingerprint(self._weights) != self._addresses
-        if has_moved or must_launch_singly(self.gpu.device) or not all(map(_is_plain, grads)):
+        if has_moved or must_launch_singly(self.gpu.device) or not all(map(has_memory, grads)):
             return None
         layouts = [None if x is None else (x.shape, x.stride()) for x in grads]
         key = *layouts, wanted, kernel_settings(), torch._C._is_any_autocast_enabled()
@@ -96,9 +97,9 @@ class CapturedStep:
     ) -> None:
         def run(*own: Tensor | None) -> Gradients:
             found = _differentiate(self.edges, self.sources, own, wanted, create_graph=False)
-            # Autograd may keep a gradient as `.grad`, so each needs memory of its own.
-            taken = {memory_of(x) for x in own if x is not None}
-            return [None if x is None else _apart(x, taken) for x in found]
+            # Autograd may keep a gradient as `.grad`, so each must be copied out by itself.
+            dense = [x if x is None or is_one_run(x) else x.clone() for x in found]
+            return [None if x is None else borrowed_alone(x) for x in dense]
 
         try:
             with self.activations.reading({}, frees) as read:
@@ -249,11 +250,6 @@ def _stand_in(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(x.requires_grad)
 
 
-def _is_plain(grad: Tensor | None) -> bool:
-    """A batched or sparse gradient has no memory that a copy could stand for."""
-    return grad is None or (type(grad) is Tensor and torch._C._has_storage(grad))
-
-
 def _differentiate(
     edges: Sequence[Any],
     sources: Sequence[Tensor],
@@ -269,9 +265,3 @@ def _differentiate(
     options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
     found = iter(torch.autograd.grad(roots, list(compress(sources, wanted)), seeds, **options))
     return [next(found) if is_wanted else None for is_wanted in wanted]
-
-
-def _apart(x: Tensor, taken: set[int]) -> Tensor:
-    own = x if is_dense(x) and memory_of(x) not in taken else x.clone()
-    taken.add(memory_of(own))
-    return own

@@ -49,20 +49,36 @@ def empty_in_same_order(x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, strides)
 
 
+def _has_no_gaps(x: Tensor) -> bool:
+    """Whether its elements lie side by side, and each once."""
+    return torch.empty_like(x, device="meta").stride() == x.stride()
+
+
 def is_dense(x: Tensor) -> bool:
     """Whether it fills its memory, with each element once."""
-    has_no_gaps = torch.empty_like(x, device="meta").stride() == x.stride()
-    return has_no_gaps and x.nbytes == x.untyped_storage().nbytes()
+    return _has_no_gaps(x) and x.nbytes == x.untyped_storage().nbytes()
+
+
+def is_one_run(x: Tensor) -> bool:
+    """Whether some run of its memory holds its values, as they are and nothing else."""
+    return _has_no_gaps(x) and not (x.is_conj() or x.is_neg() or x._is_zerotensor())
 
 
 def borrowed(x: Tensor) -> Tensor:
     """The same elements, through a tensor that does not keep their memory allocated."""
     memory = x.untyped_storage()
-    unowned = torch._C._construct_storage_from_data_pointer(
-        memory.data_ptr(), memory.device, memory.nbytes()
-    )
-    twin = torch.empty(0, dtype=x.dtype, device=x.device)
-    return twin.set_(unowned, x.storage_offset(), x.shape, x.stride())
+    return _at_address(x, memory.data_ptr(), memory.nbytes(), x.storage_offset())
+
+
+def borrowed_alone(x: Tensor) -> Tensor:
+    """For a tensor that is one run. It then seems to share its memory with no other."""
+    return _at_address(x, x.data_ptr(), x.nbytes, 0)
+
+
+def _at_address(like: Tensor, address: int, nbytes: int, offset: Any) -> Tensor:
+    unowned = torch._C._construct_storage_from_data_pointer(address, like.device, nbytes)
+    twin = torch.empty(0, dtype=like.dtype, device=like.device)
+    return twin.set_(unowned, offset, like.shape, like.stride())
 
 
 def share_memory(tensors: Iterable[Any], others: Iterable[Tensor] = ()) -> bool:

@@ -1,16 +1,22 @@
 // The pooling kernels, in each tuned type.
-#include "cuda/pooling/kernels.cuh"
+#include "cuda/pooling/map_mean_kernel.cuh"
+#include "cuda/pooling/window_kernels.cuh"
 
 namespace ne::cuda {
 
 template <class T>
-static Kernel<WindowPoolArgs> kernel_for(bool is_max) {
-  return handle_of(is_max ? window_pool_kernel<T, true> : window_pool_kernel<T, false>);
+static Kernel<WindowPoolArgs> kernel_for(const WindowPoolPlan& plan) {
+  if (plan.is_backward) {
+    return handle_of(plan.is_max ? window_gradient_kernel<T, true>
+                                 : window_gradient_kernel<T, false>);
+  }
+  if (plan.winners != nullptr) return handle_of(window_pool_kernel<T, true, true>);
+  return handle_of(plan.is_max ? window_pool_kernel<T, true> : window_pool_kernel<T, false>);
 }
 
-Kernel<WindowPoolArgs> window_pool_kernel_for(DType dtype, bool is_max) {
-  if (dtype == DType::kFloat32) return kernel_for<float>(is_max);
-  return dtype == DType::kFloat16 ? kernel_for<__half>(is_max) : kernel_for<__nv_bfloat16>(is_max);
+Kernel<WindowPoolArgs> window_pool_kernel_for(const WindowPoolPlan& plan) {
+  if (plan.dtype == DType::kFloat32) return kernel_for<float>(plan);
+  return plan.dtype == DType::kFloat16 ? kernel_for<__half>(plan) : kernel_for<__nv_bfloat16>(plan);
 }
 
 Kernel<MapMeanArgs> map_mean_kernel_for(DType dtype) {

@@ -1,6 +1,6 @@
 """The ways in which a trace ends without a graph."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,14 @@ class Unreadable(Untraceable):
     """The tracer cannot be sure of some Python code or object, but Dynamo may be."""
 
     is_about_code = True
+
+
+class Patched(Untraceable):
+    """It uses a function of PyTorch that has been replaced, perhaps only for a while."""
+
+    def __init__(self, reason: str, names: set[Hashable]) -> None:
+        super().__init__(reason)
+        self.names = names
 
 
 class Failed(Untraceable):

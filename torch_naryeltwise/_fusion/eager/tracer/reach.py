@@ -14,7 +14,7 @@ import operator
 import re
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -25,7 +25,8 @@ from torch import Tensor, nn
 
 from .builtin_calls import CONTAINERS, HIDING_CALLERS, is_harmless, is_tensor_call
 from .bytecode import Summary
-from .errors import Unreadable
+from .errors import Patched, Unreadable
+from .patches import patch_among
 from .snapshot import Snapshot
 from .structures import ATOMS, TENSORS
 
@@ -72,8 +73,14 @@ class Reach:
         self._pending.append((value, label))
         self._search()
 
+    def use(self, *names: Hashable) -> None:
+        self.snapshot.names.update(names)
+        if patch := patch_among(self.snapshot.names):
+            raise Patched(patch, self.snapshot.names)
+
     def enter(self, code: CodeType, summary: Summary, namespace: dict[str, Any]) -> None:
         """For a function that is about to run with these globals."""
+        self.use(code, *summary.names)
         self._entered.add(id(code))
         for function in self._behind_code.pop(id(code), ()):
             self._open_function(function)
@@ -128,8 +135,9 @@ class Reach:
         elif kind is functools.partial and _shows_its_effects(value.func):
             self._pending += ((part, label) for part in (value.func, value.args, value.keywords))
         elif issubclass(kind, logging.Logger):  # A call into it stops the trace.
-            self.snapshot.add_entry(vars(value), "level")
-            self.snapshot.add_entry(vars(value), "disabled")
+            for part in (vars(value), value.handlers, value.filters, *map(vars, value.handlers)):
+                self.snapshot.add_container(part, "a logger")
+            self._add_named("parent", value.parent)
         elif _is_transparent(kind):
             self._open_object(value, label)
         else:
@@ -199,7 +207,8 @@ class Reach:
         namespace = vars(module)
         is_torch = namespace["__name__"].partition(".")[0] == "torch"
         # PyTorch has many names by chance, but keeps its settings behind functions.
-        if not is_torch or isinstance(namespace.get(name), (FunctionType, ModuleType, type)):
+        kinds = FunctionType, BuiltinFunctionType, ModuleType, type
+        if not is_torch or isinstance(namespace.get(name), kinds):
             self.snapshot.add_entry(namespace, name)
             self._pending.append((namespace.get(name), name))
 

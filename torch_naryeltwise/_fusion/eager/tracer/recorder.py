@@ -99,6 +99,7 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = tensor_calls.name_of_function(function)
+        self.reach.use(name)
         if name == "_set_grad_enabled":
             if args[0] and not self._grad_mode:
                 raise Untraceable("it switches gradients on")

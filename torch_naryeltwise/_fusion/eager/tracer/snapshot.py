@@ -2,6 +2,7 @@
 
 import weakref
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,7 @@ class Snapshot:
         self._tensors: list[tuple[Any, ...]] = []
         self._keys: dict[tuple[int, ...], tuple[Any, ...]] = {}
         self._labels: dict[int, str] = {}
+        self.names: set[Hashable] = set()  # that the code uses, for `patch_among`
         self._weights: tuple[Tensor, ...] | None = None
         # These are of the mappings and of the tensors, when they were last found unchanged.
         self._stamp: int | None = None
