@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 
 from .report import Table
 
-COLOURS = {"ours": "#0072b2", "Inductor": "#e69f00", "eager": "#999999"}
+COLOURS = {"ours": "#0072b2", "Inductor": "#e69f00", "ONNX Runtime": "#009e73", "eager": "#999999"}
 LABELS = {"ours": "torch_naryeltwise", "Inductor": "torch.compile", "eager": "eager PyTorch"}
 
 
@@ -66,7 +66,7 @@ def draw_models(path: Path) -> None:
     _draw_bars(last, seconds, "seconds to get ready", "%.1f")
     panels[0].set_yticks(range(len(first)), list(first))
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     _save(figure, "Inference with fuse", report, path)
 
 
@@ -74,7 +74,7 @@ def _draw_bars(axes: Axes, values: dict[str, list[float]], label: str, form: str
     height = 0.8 / len(values)
     for i, (who, lengths) in enumerate(values.items()):
         places = [place - 0.4 + (i + 0.5) * height for place in range(len(lengths))]
-        bars = axes.barh(places, lengths, height, color=COLOURS[who], label=LABELS[who])
+        bars = axes.barh(places, lengths, height, color=COLOURS[who], label=LABELS.get(who, who))
         axes.bar_label(bars, fmt=form, fontsize=7, padding=2)
     axes.set_xlabel(label)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,4 +1,4 @@
-"""Checks and times `fuse` on whole models, against eager PyTorch and Inductor at its best."""
+"""Checks and times `fuse` on whole models, against eager, Inductor and ONNX Runtime (CPU only)."""
 
 import argparse
 import copy
@@ -24,6 +24,7 @@ from ..harness.timing import median_microseconds
 from . import libraries, zoo
 from .call_count import count_calls
 from .folding import fold_batch_norms
+from .onnx_runtime import in_onnx_runtime
 from .zoo import assert_same_outputs, image_side, randomize
 
 # fmt: off
@@ -94,6 +95,8 @@ def measure(case: Case, alone: Alone, options: argparse.Namespace) -> Figures:
         contenders[f"cuda_graphs={setting}"] = ne.fuse(model, inputs[1], cuda_graphs=setting)
     if not options.no_inductor:
         get_ready("Inductor", partial(inductor, model, device))
+    if device == "cpu":
+        get_ready("ONNX Runtime", partial(in_onnx_runtime, model, inputs))
     if case.name == libraries.DETECTOR:
         contenders["Ultralytics"] = copy.deepcopy(model).fuse(verbose=False)  # type: ignore[operator]
         contenders["Ultralytics"].to(memory_format=torch.channels_last)
