@@ -12,10 +12,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "python/unpack.h"
+
 namespace ne::python {
 namespace {
-
-namespace py = pybind11;
 
 // Compares by identity, but numbers and strings by value, since callers do reassign equal ones.
 bool is_same(PyObject* found, PyObject* expected) {
@@ -114,11 +114,6 @@ class TensorState {
   caffe2::TypeMeta dtype_;
   c10::DimVector sizes_, strides_;
 };
-
-const at::Tensor& unpack_tensor(PyObject* object) {
-  TORCH_CHECK_TYPE(THPVariable_Check(object), "expected a tensor");
-  return THPVariable_Unpack(object);
-}
 
 py::capsule tensor_state(py::handle tensor) {
   return py::capsule(new TensorState(unpack_tensor(tensor.ptr())),

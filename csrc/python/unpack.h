@@ -190,4 +190,9 @@ class Unpacker {
   const char* op_;
 };
 
+inline const at::Tensor& unpack_tensor(PyObject* object) {
+  TORCH_CHECK_TYPE(THPVariable_Check(object), "expected a tensor");
+  return THPVariable_Unpack(object);
+}
+
 }  // namespace ne::python

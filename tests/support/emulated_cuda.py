@@ -3,6 +3,7 @@
 Like the real ones, a graph runs no Python of the model again, and writes to fixed addresses.
 """
 
+import math
 import threading
 import weakref
 from collections import defaultdict
@@ -22,6 +23,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_naryeltwise import _C
 from torch_naryeltwise._fusion.graph.analysis import Target
+from torch_naryeltwise._fusion.graph.derivation import Derivation
+from torch_naryeltwise._fusion.ops import lowering
 from torch_naryeltwise._fusion.replay import gpu
 from torch_naryeltwise._fusion.replay.memory import borrowed
 
@@ -37,6 +40,40 @@ def use_gpu_rules(monkeypatch, device):
         monkeypatch.setattr(
             torch, "cudnn_convolution_relu", lambda x, w, *rest: add_relu(x, w, None, 0, *rest)
         )
+
+
+class _LateKernel:
+    """As on a GPU, an exceeded limit raises an alarm, and does not stop the derivation."""
+
+    def __init__(self, device):
+        self._checked, self._unchecked = _C.Derivation(device), _C.Derivation(device)
+        self.sources, self._alarm = self._checked.sources, False
+
+    def add_job(self, layouts, dtype, fold, vectors, limits):
+        self._checked.add_job(layouts, dtype, fold, vectors, limits)
+        self._unchecked.add_job(layouts, dtype, fold, vectors, [(x, math.inf) for x, _ in limits])
+
+    def run(self, *weights):
+        self._alarm |= self._checked.run(*weights) is None
+        return self._unchecked.run(*weights)
+
+    def has_alarm(self):
+        return self._alarm
+
+    def find_failures(self, failures, *weights):
+        self._alarm = False
+        self._checked.find_failures(failures, *weights)
+
+
+def report_limits_late(monkeypatch, device):
+    class LateDerivation(Derivation):
+        def __init__(self, graph, device):
+            super().__init__(graph, device)
+            self.kernel, self.reports_late = _LateKernel(device), True
+
+    if device == "cpu":
+        monkeypatch.setattr(lowering, "Derivation", LateDerivation)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
 
 class Graph(TorchDispatchMode):

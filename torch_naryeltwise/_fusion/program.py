@@ -2,8 +2,8 @@
 
 A call first derives what it needs from the weights, and keeps none of it. The same launch checks
 the limits on which the rounding of some rewrites rests. If one is exceeded, the graph is rewritten
-without that rewrite. The CPU knows before it goes on. A GPU is asked at once after a write that
-PyTorch has counted, and otherwise reports as soon as it has got that far.
+without that rewrite. The CPU knows before it goes on. A GPU is asked at once about new weights and
+after a write that PyTorch has counted, and otherwise reports as soon as it has got that far.
 
 Which kernel is the fastest for a layer depends on its size. So calls that are much larger or
 smaller than the example get another rewriting too.
@@ -30,8 +30,6 @@ from .report import Report
 # Turns a rewritten graph into a function.
 Finish = Callable[[fx.Graph, Report], Function]
 
-# Asking waits for the GPU, which weights that change before every call must not make a habit.
-_MOST_WAITS_IN_A_ROW = 4
 # One rewriting serves the calls from half of its size to twice that.
 _SIZE_STEP = 4
 
@@ -42,7 +40,7 @@ class Version:
     def __init__(self, graph: fx.Graph, target: Target, finish: Finish, doubted: frozenset[str]):
         self.report, self.derivation, self.may_write_inputs = rewrite(graph, target, doubted)
         self.graph, self.function, self.doubted = graph, finish(graph, self.report), doubted
-        self.weights_seen, self.waits = -1, 0
+        self.checked = native.CheckedWeights()
 
     def derive(self, inputs: Sequence[Any]) -> Any:
         """What `function` takes after the inputs. None if the CPU finds a limit exceeded."""
@@ -89,15 +87,12 @@ class Program:
         derivation = version.derivation
         if not derivation.reports_late:
             return version
-        seen = native.sum_versions(self._weights or derivation.weights(*inputs, *later_inputs))
-        has_alarm = derivation.kernel.has_alarm()
-        if seen == version.weights_seen and not has_alarm:
-            version.waits = 0
-        elif not torch.cuda.is_current_stream_capturing():
-            version.waits += 1
-            if has_alarm or version.waits <= _MOST_WAITS_IN_A_ROW:
-                version = self._review((*inputs, *later_inputs))
-            version.weights_seen = seen
+        if derivation.kernel.has_alarm():
+            version.checked.clear()  # Any of the models that share this graph may have raised it.
+        weights = self._weights or derivation.weights(*inputs, *later_inputs)
+        if weights not in version.checked and not torch.cuda.is_current_stream_capturing():
+            version = self._review((*inputs, *later_inputs))
+            version.checked.add(weights)
         return version
 
     def _scale_of(self, inputs: Sequence[Any]) -> int:
