@@ -49,7 +49,8 @@ void define_op(torch::Library& library, const std::string& name, const std::stri
   for (const std::string& op : {name, "_formula_" + name}) {
     library.def((op + (op == name ? signature : formula_signature)).c_str(),
                 {at::Tag::pt2_compliant_tag});
-    // A C++ autograd function cannot run under torch.func.
+    // A C++ autograd function cannot run under torch.func. PyTorch does not document this key, so
+    // the tests pin it.
     implement(op, Key::FuncTorchDynamicLayerFrontMode, formula);
     // ATen's fallbacks for negated and conjugated views expect a mutating op to return its output.
     // These ops return nothing, so they skip the fallbacks.
