@@ -24,7 +24,7 @@ class CheckedWeights {
     entry->second.writes = writes;
     if (!is_new) return;
     for (const py::handle weight : weights) {
-      if (const c10::Storage& storage = impl_of(weight).unsafe_storage())
+      if (const c10::Storage& storage = storage_of(unpack_tensor(weight.ptr())))
         entry->second.storages.push_back(storage.getWeakStorageImpl());
     }
     forget_freed();
@@ -39,8 +39,9 @@ class CheckedWeights {
     std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
   };
 
-  static const c10::TensorImpl& impl_of(py::handle weight) {
-    return *unpack_tensor(weight.ptr()).unsafeGetTensorImpl();
+  // Unlike `storage()`, this takes a tensor that has none.
+  static const c10::Storage& storage_of(const at::Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->unsafe_storage();
   }
 
   // A hash of which tensors they are, and the number of writes that PyTorch has counted.
@@ -48,10 +49,10 @@ class CheckedWeights {
     uint64_t identity = 0;
     int64_t writes = 0;
     for (const py::handle weight : weights) {
-      const c10::TensorImpl& impl = impl_of(weight);
-      const auto address = uintptr_t(impl.unsafe_storage().unsafeGetStorageImpl());
-      identity = c10::twang_mix64(identity ^ address) + impl.storage_offset();
-      if (impl.version_counter().enabled()) writes += impl.version_counter().current_version();
+      const at::Tensor& tensor = unpack_tensor(weight.ptr());
+      const auto address = uintptr_t(storage_of(tensor).unsafeGetStorageImpl());
+      identity = c10::twang_mix64(identity ^ address) + tensor.storage_offset();
+      writes += version_of(tensor);
     }
     return {identity, writes};
   }
@@ -71,7 +72,7 @@ class CheckedWeights {
 }  // namespace
 
 void define_checked_weights(py::module_& module) {
-  py::class_<CheckedWeights>(module, "CheckedWeights")
+  py::class_<CheckedWeights>(module, "CheckedWeights", py::module_local())
       .def(py::init())
       .def("__contains__", &CheckedWeights::contains)
       .def("add", &CheckedWeights::add)

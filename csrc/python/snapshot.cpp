@@ -157,10 +157,7 @@ uint64_t fingerprint(const py::tuple& tensors) {
 
 int64_t sum_versions(const py::tuple& tensors) {
   int64_t sum = 0;
-  for (const py::handle tensor : tensors) {
-    const auto& counter = unpack_tensor(tensor.ptr()).unsafeGetTensorImpl()->version_counter();
-    if (counter.enabled()) sum += counter.current_version();
-  }
+  for (const py::handle tensor : tensors) sum += version_of(unpack_tensor(tensor.ptr()));
   return sum;
 }
 

@@ -1,4 +1,7 @@
-"""Keeps a compilation that the user has not asked for from showing, or from disturbing others."""
+"""All that is patched or silenced during a compilation that the user has not asked for.
+
+It must not show, disturb other threads, or change what the model computes.
+"""
 
 import logging
 import operator
