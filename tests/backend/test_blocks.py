@@ -1,15 +1,10 @@
 """Blocks whose depthwise convolutions, poolings, joins, splits and cats go to our kernels in
 training. The reference is the same model in float64 on the CPU."""
 
-import copy
-import random
-from contextlib import nullcontext
-
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import (
-    assert_same_step,
     assert_same_types,
     check_autocast,
     compiled_copy,
@@ -17,37 +12,13 @@ from compiling import (
     sites_in,
     step,
 )
-from fusing import batch_norm
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from trained_blocks import NHWC, Block, C, assert_exact_step, maps, models_of
 
 from torch_naryeltwise._fusion.dynamo import trained_layers
 
 pytestmark = pytest.mark.usefixtures("gpu_rules", "exact_convolutions")
-C, NHWC = 16, torch.channels_last
-
-
-class Block(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-        self.a, self.b, self.c = (nn.Conv2d(C, C, 1, bias=False) for _ in range(3))
-        self.biased, self.linear = nn.Conv2d(C, C, 1), nn.Linear(C, C)
-        self.wide = nn.Conv2d(C, 2 * C, 1, bias=False)
-        self.narrow, self.narrower = (nn.Conv2d(k * C, C, 1, bias=False) for k in (2, 3))
-        self.wide_window = nn.Conv2d(2 * C, C, 3, bias=False)
-        self.depthwise = nn.Conv2d(C, C, 3, padding=1, groups=C, bias=False)
-        self.strided = nn.Conv2d(C, C, 5, 2, 2, groups=C)
-        self.seven = nn.Conv2d(C, C, 7, padding=3, groups=C)
-        self.stem = nn.Conv2d(3, C, 3, 2, 1)
-        self.bn, self.bn2, self.bn3 = (batch_norm(C) for _ in range(3))
-        self.wide_bn, self.wider_bn = batch_norm(2 * C), batch_norm(3 * C)
-        self.gn = nn.GroupNorm(4, C)
-        nn.init.normal_(self.gn.weight), nn.init.normal_(self.gn.bias)
-        self.train()
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def residual(m, x):
@@ -154,27 +125,6 @@ blocks = pytest.mark.parametrize("name", BLOCKS)
 @pytest.fixture(autouse=True)
 def small_layers_too(monkeypatch):
     monkeypatch.setattr(trained_layers, "_FEWEST_SUMMED_ELEMENTS", 0)
-
-
-def maps(device, batch=3, side=6):
-    return torch.randn(batch, C, side, side + 1).to(device, memory_format=NHWC)
-
-
-def models_of(function, device, **options):
-    """The compiled model, and the exact one."""
-    model = Block(function)
-    exact = copy.deepcopy(model).double()
-    return compiled_copy(model.to(device, memory_format=NHWC), **options), exact
-
-
-def on_cpu(results):
-    return {name: x if x is None else x.cpu() for name, x in results.items() if name != "drawn"}
-
-
-def assert_exact_step(twin, exact, x, context=nullcontext):
-    found, expected = step(twin, x, context), step(exact, x.cpu().double().contiguous())
-    assert_same_step(on_cpu(found), on_cpu(expected), 2e-5)
-    return found
 
 
 @blocks
@@ -330,90 +280,3 @@ def test_the_replayed_gradient_of_a_conjugated_weight(device, launched):
         found, expected = (step(each, x)["filter"] for each in (twin, model))
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert len(launched) == 4
-
-
-def pieces(m, a, b):
-    first, second = F.silu(m.wide_bn(m.wide(a))).chunk(2, 1)
-    return m.narrower(torch.cat([first, m.b(second) + b, second], 1))
-
-
-def grown(m, a, b):
-    y = m.narrow(m.wide_bn(torch.cat([a, b], 1)).tanh())
-    return m.narrower(m.wider_bn(torch.cat([a, b, y], 1)))
-
-
-def resized(x, like):
-    return F.interpolate(x, like.shape[2:])
-
-
-# Each takes two earlier values. None has a kink that rounding could cross, as a tie of max is none.
-STEPS = [
-    lambda m, a, b: m.depthwise(a),
-    lambda m, a, b: m.seven(a),
-    lambda m, a, b: resized(m.strided(a), a),
-    lambda m, a, b: m.biased(a),
-    lambda m, a, b: m.bn(a),
-    lambda m, a, b: F.silu(m.bn2(a)),
-    lambda m, a, b: m.bn3(a) + b,
-    lambda m, a, b: F.relu(m.bn(m.a(a)) + b),
-    lambda m, a, b: (m.bn2(a) + b).tanh(),
-    lambda m, a, b: m.gn(a + b.mean((2, 3), keepdim=True)),
-    lambda m, a, b: F.silu(m.gn(a)) + b,
-    lambda m, a, b: a * b.mean((2, 3), keepdim=True).sigmoid(),
-    lambda m, a, b: a + b,
-    lambda m, a, b: F.max_pool2d(a, 3, 1, 1),
-    lambda m, a, b: resized(F.max_pool2d(a, 2, ceil_mode=True), a),
-    lambda m, a, b: F.avg_pool2d(a, 3, 1, 1),
-    lambda m, a, b: resized(F.avg_pool2d(a, 3, 2, 1, count_include_pad=False), a),
-    lambda m, a, b: m.narrow(torch.cat([a, b], 1)),
-    lambda m, a, b: m.narrow(torch.cat([m.bn(a), F.avg_pool2d(b, 3, 1, 1)], 1).tanh_()),
-    lambda m, a, b: m.bn3(a).mul_(2),
-    pieces,
-    grown,
-]
-
-
-def is_well_conditioned(function, x):
-    """Norms in a row can magnify the rounding of float32, even in PyTorch's own ops."""
-    model, x = Block(function), x.cpu().contiguous()
-    plain, exact = step(copy.deepcopy(model), x), step(model.double(), x.double())
-    try:
-        assert_same_step(plain, exact, 4e-6)
-    except AssertionError:
-        return False
-    return True
-
-
-def check_drawn(seed, device):
-    """Whether it could be checked."""
-    chooser = random.Random(seed)
-    program = [
-        (chooser.choice(STEPS), *(min(int(chooser.expovariate(x)), i) for x in (1.5, 0.7)))
-        for i in range(chooser.randint(3, 8))
-    ]
-    second = chooser.choice([0, 0, 2])
-
-    def function(m, x):
-        values = [m.c(x)]
-        for apply, first, other in program:
-            values.insert(0, apply(m, values[first], values[other]))
-        return values[0].sin(), values[second]
-
-    torch.manual_seed(seed)
-    x = maps(device, chooser.choice([1, 2, 5]), chooser.choice([4, 7]))
-    torch.manual_seed(seed)
-    if not is_well_conditioned(function, x):
-        return False
-    torch.manual_seed(seed)
-    try:
-        assert_exact_step(*models_of(function, device), x)
-    except Exception as error:
-        steps = [(STEPS.index(apply), *rest) for apply, *rest in program]
-        raise AssertionError(f"seed {seed}: {steps}") from error
-    return True
-
-
-@pytest.mark.parametrize("shard", range(2))
-def test_drawn_blocks(shard, device, request):
-    seeds = range(shard, request.config.getoption("--models") // 6, 2)
-    assert sum(check_drawn(seed, device) for seed in seeds) > len(seeds) / 2

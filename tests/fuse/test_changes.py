@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import C, Parts, assert_alike, batch_norm, images, kernels_of, sums_in
+from fusing import C, Parts, assert_alike, batch_norm, for_dynamo, images, kernels_of, sums_in
 from torch import nn
 
 import torch_naryeltwise as ne
@@ -255,13 +255,6 @@ def plain(m, x):
     return F.max_pool2d(F.relu(y + y.sigmoid()), 2) - torch.special.erf(y[..., :1, :1])
 
 
-def for_dynamo(m, x):
-    try:
-        return plain(m, x)
-    finally:
-        pass
-
-
 def doubled(function):
     return lambda *args, **kwargs: function(*args, **kwargs) * 2
 
@@ -270,12 +263,12 @@ PATCHES = [(F, "conv2d"), (F, "relu"), (torch, "relu"), (torch, "max_pool2d")]
 PATCHES += [(torch.Tensor, "sigmoid"), (torch.Tensor, "__add__"), (nn.Module, "__call__")]
 
 
-@pytest.mark.parametrize("function", [plain, for_dynamo])
+@pytest.mark.parametrize("function", [plain, for_dynamo(plain)])
 def test_patches_of_pytorch_that_come_and_go(function):
     model, x = Parts(function), images()
     fused = ne.fuse(model, (x,))
     before, kernels = fused(x), kernels_of(fused, x)
-    assert ("traced by Dynamo" in ne.explain(fused)) == (function is for_dynamo)
+    assert ("traced by Dynamo" in ne.explain(fused)) == (function is not plain)
     for owner, name in PATCHES * 4:  # A new graph for each would use up the module's credit.
         with mock.patch.object(owner, name, doubled(getattr(owner, name))):
             assert not torch.equal(fused(x), before)
@@ -288,7 +281,7 @@ def test_patches_of_pytorch_that_come_and_go(function):
         assert_alike(fused, model, x)
 
 
-@pytest.mark.parametrize("function", [plain, for_dynamo])
+@pytest.mark.parametrize("function", [plain, for_dynamo(plain)])
 @pytest.mark.parametrize("owner, name", [(torch, "relu"), (F, "conv2d"), (torch.Tensor, "sigmoid")])
 def test_a_patch_that_is_in_place_during_fuse(function, owner, name):
     model, x, original = Parts(function), images(), getattr(owner, name)

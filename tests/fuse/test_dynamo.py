@@ -15,7 +15,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from fusing import C, Parts, assert_same_answers, images, kernels_of, sums_in, units, with_block
+from fusing import (
+    C,
+    Parts,
+    assert_same_answers,
+    for_dynamo,
+    images,
+    kernels_of,
+    sums_in,
+    units,
+    with_block,
+)
 from torch import nn
 
 import torch_naryeltwise as ne
@@ -212,13 +222,7 @@ def test_code_that_asks_for_the_grad_mode():
 
 
 def refused(function):
-    def forward(m, x):
-        try:
-            return function(m, m.block(x))
-        finally:
-            pass
-
-    return forward
+    return for_dynamo(lambda m, x: function(m, m.block(x)))
 
 
 def with_an_assert(m, y):

@@ -14,6 +14,7 @@ from fusing import (
     assert_alike,
     assert_same_answers,
     batch_norm,
+    for_dynamo,
     fuse_and_check,
     images,
     kernels_of,
@@ -280,13 +281,7 @@ def test_unused_arithmetic_on_sizes_keeps_its_error(name, is_for_dynamo):
         UNUSED_ARITHMETIC[name](x.shape[0])
         return y.relu()
 
-    def with_a_handler(m, x):
-        try:
-            return function(m, x)
-        finally:
-            pass
-
-    fused = fuse_and_check(Parts(with_a_handler if is_for_dynamo else function))
+    fused = fuse_and_check(Parts(for_dynamo(function) if is_for_dynamo else function))
     assert kernels_of(fused, images(batch=4)) == {"fused_sum": 1}
     with pytest.raises(ZeroDivisionError):
         fused(images(batch=5))

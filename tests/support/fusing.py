@@ -49,6 +49,18 @@ def with_block(function, **own):
     return Parts(function, block=nn.Sequential(block), blocks=nn.ModuleList([block]), **own)
 
 
+def for_dynamo(function):
+    """The quick tracer refuses a `try`, and so hands the function to Dynamo."""
+
+    def forward(m, x):
+        try:
+            return function(m, x)
+        finally:
+            pass
+
+    return forward
+
+
 def units():
     """Three convolutions, each with its norm and its activation."""
     convolutions = nn.Conv2d(C, C, 3, padding=1), nn.Conv2d(C, C, 1, bias=False), nn.Conv2d(C, C, 1)
