@@ -41,8 +41,7 @@ Convolved try_to_run(const ConvolutionPlan& plan, bool leaves_sums,
 std::optional<at::Tensor> sum_taps(const ConvolutionPlan& plan, at::Device device);
 void run(const SqueezePlan& plan, at::Device device);
 
-// A byte that kernels can set, and that the host can read without waiting for them. After some
-// thousands, the same bytes are handed out again.
+// A byte that kernels can set, and that the host can read without waiting for them.
 uint8_t* next_host_flag(at::Device device);
 
 // A CUDA graph. All three functions work on the device's current stream.

@@ -2,8 +2,8 @@
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 
-#include <atomic>
 #include <cstring>
+#include <mutex>
 
 #include "backends/cuda.h"
 #include "backends/cuda_limits.h"
@@ -17,16 +17,19 @@ void run(const DerivationPlan& plan, at::Device device) {
 }
 
 uint8_t* next_host_flag(at::Device device) {
-  constexpr size_t kFlags = 4096;
-  // They are never freed, since a caller's CUDA graph may write one long after its model has gone.
-  static uint8_t* const flags = [&] {
+  constexpr size_t kFlagsInPage = 4096;
+  static std::mutex mutex;
+  static uint8_t *next = nullptr, *end = nullptr;
+  const std::lock_guard lock(mutex);
+  if (next == end) {
+    // It is never freed, since a caller's CUDA graph may write it long after its model has gone.
     const c10::cuda::CUDAGuard guard(device);
-    void* memory = nullptr;
-    C10_CUDA_CHECK(cudaHostAlloc(&memory, kFlags, cudaHostAllocPortable | cudaHostAllocMapped));
-    return static_cast<uint8_t*>(std::memset(memory, 0, kFlags));
-  }();
-  static std::atomic<size_t> handed_out = 0;
-  return flags + handed_out++ % kFlags;
+    void* page = nullptr;
+    C10_CUDA_CHECK(cudaHostAlloc(&page, kFlagsInPage, cudaHostAllocPortable | cudaHostAllocMapped));
+    next = static_cast<uint8_t*>(std::memset(page, 0, kFlagsInPage));
+    end = next + kFlagsInPage;
+  }
+  return next++;
 }
 
 }  // namespace ne::cuda

@@ -106,6 +106,7 @@ class Derivation {
   }
 
   // On the CPU a failing job gives None. On CUDA it raises the alarm, once the GPU gets there.
+  // The alarm then stays raised, so that no thread can take it from another.
   py::object run(const py::args& inputs) const {
     uint8_t has_failed = 0;
     std::vector<at::Tensor> tensors = launch(inputs, alarm_ ? alarm_ : &has_failed, 0);
@@ -122,7 +123,6 @@ class Derivation {
   void find_failures(const at::Tensor& failures, const py::args& inputs) const {
     TORCH_CHECK(failures.device() == device_ && failures.nbytes() == blank_.jobs.size(),
                 "a derivation needs a flag for each job");
-    if (alarm_) *alarm_ = 0;
     launch(inputs, static_cast<uint8_t*>(failures.data_ptr()), 1);
   }
 

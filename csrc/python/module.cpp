@@ -12,7 +12,6 @@
 #include "cuda/common/direct.h"
 #include "dispatch/layout.h"
 #include "expression/eltwise_table.h"
-#include "python/checked_weights.h"
 #include "python/derivation.h"
 #include "python/snapshot.h"
 #include "python/unpack.h"
@@ -315,7 +314,6 @@ PYBIND11_MODULE(_C, m) {
   m.def("begin_capture", torch::wrap_pybind_function(cuda::begin_capture));
   m.def("end_capture", torch::wrap_pybind_function_no_gil(cuda::end_capture));
   define_derivation(m);
-  define_checked_weights(m);
   define_snapshot(m);
 }
 

@@ -155,9 +155,13 @@ uint64_t fingerprint(const py::tuple& tensors) {
   return hash;
 }
 
+// The writes that PyTorch has counted. It counts none for an inference tensor.
 int64_t sum_versions(const py::tuple& tensors) {
   int64_t sum = 0;
-  for (const py::handle tensor : tensors) sum += version_of(unpack_tensor(tensor.ptr()));
+  for (const py::handle tensor : tensors) {
+    const auto& counter = unpack_tensor(tensor.ptr()).unsafeGetTensorImpl()->version_counter();
+    sum += counter.enabled() ? counter.current_version() : 0;
+  }
   return sum;
 }
 

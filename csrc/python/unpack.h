@@ -195,10 +195,4 @@ inline const at::Tensor& unpack_tensor(PyObject* object) {
   return THPVariable_Unpack(object);
 }
 
-// The writes that PyTorch has counted. It counts none for an inference tensor.
-inline int64_t version_of(const at::Tensor& tensor) {
-  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
-  return counter.enabled() ? counter.current_version() : 0;
-}
-
 }  // namespace ne::python

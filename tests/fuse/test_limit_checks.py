@@ -1,22 +1,21 @@
-"""A GPU's check of the weights' limits comes late, unless the host waits for it."""
-
-import gc
+"""A GPU's check of the weights' limits comes late, and yet no call may outrun it."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from emulated_cuda import report_limits_late
 from fusing import Parts, assert_same_answers, images
-from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_naryeltwise as ne
 from torch_naryeltwise._fusion.graph.derivation import Derivation
 
-pytestmark = pytest.mark.usefixtures("gpu_rules")
+pytestmark = pytest.mark.usefixtures("gpu_rules", "launched")
 LARGE = 3e6  # As a mean, it is too large for the norm to become a scale and a bias.
 
 
 @pytest.fixture(autouse=True)
-def waits(device, monkeypatch):
+def reviews(device, monkeypatch):
+    """Gives a list, which grows whenever the host waits for all of the GPU's work."""
     torch.compiler.reset()
     report_limits_late(monkeypatch, device)
     calls, ask = [], Derivation.find_culprits
@@ -29,32 +28,77 @@ def x(device):
     return torch.full_like(images(device), LARGE)
 
 
-def norm_and_relu(m, x):
-    return m.bn(x).relu()
+def block(m, x):
+    """It has enough kernels to be replayed."""
+    return m.bn(x).relu().flip(1).sin().flip(2).cos().flip(3).sin().flip(1)
 
 
-def model_with(mean, device):
-    model = Parts(norm_and_relu).to(device)
+def model_with(mean, device, function=block):
+    model = Parts(function).to(device)
     model.bn.running_mean.fill_(mean)
     return model
 
 
-def compiled(model):
-    return torch.compile(model, backend="naryeltwise")
+def compiled(model, mode=None):
+    return torch.compile(model, backend="naryeltwise", mode=mode)
 
 
-@pytest.mark.parametrize("front_end", ["fuse", "back end"])
-@pytest.mark.parametrize("earlier_writes", [0, 10])
-def test_each_counted_write_is_checked_before_the_call(earlier_writes, front_end, x, device):
+def write_unseen(device, *models):
+    """The GPU is still busy when the next call comes."""
+    if device == "cuda":
+        torch.cuda._sleep(200_000_000)
+    for model in models:
+        model.bn.running_mean.data.fill_(LARGE)
+
+
+FRONT_ENDS = {
+    "replayed": lambda model, x: ne.fuse(model, (x,), cuda_graphs=True),
+    "launched": lambda model, x: ne.fuse(model, (x,), cuda_graphs=False),
+    "back end": lambda model, x: compiled(model, "reduce-overhead"),
+}
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+@torch.no_grad()
+def test_the_first_call_after_a_write_is_right(front_end, x, device, launched, reviews):
     model = model_with(0, device)
-    fused = ne.fuse(model, (x,)) if front_end == "fuse" else compiled(model)
-    for mean in (0, *range(earlier_writes), LARGE):
-        for contender in (fused, model):
-            contender.bn.running_mean.fill_(mean)
+    fused = FRONT_ENDS[front_end](model, x)
+    for _ in range(4):
+        fused(x)
+    assert not reviews and bool(launched) == (front_end != "launched")
+    write_unseen(device, fused, model)
+    assert_same_answers(fused, model, x)
+    launched.clear(), reviews.clear()
+    for _ in range(3):
         assert_same_answers(fused, model, x)
+    assert not reviews and bool(launched) == (front_end != "launched")
 
 
-def test_other_memory_is_checked_before_the_call(x, device):
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+@torch.no_grad()
+def test_an_input_is_written_once(front_end, x, device):
+    model = model_with(0, device, lambda m, x: block(m, x.add_(1)))
+    fused = FRONT_ENDS[front_end](model, x.clone())
+    for _ in range(4):
+        fused(x.clone())
+    write_unseen(device, fused, model)
+    assert_same_answers(fused, model, x - 1)
+
+
+@torch.no_grad()
+def test_random_numbers_are_drawn_once(x, device):
+    model = model_with(0, device, lambda m, x: F.dropout(block(m, x)))
+    fused = compiled(model)
+    fused(x)
+    write_unseen(device, model)
+    torch.manual_seed(1)
+    found = fused(x)
+    torch.manual_seed(1)
+    expected = block(model.double(), x.double()) * F.dropout(torch.ones_like(x))
+    torch.testing.assert_close(found, expected.float())
+
+
+def test_other_memory_is_checked(x, device):
     model = model_with(0, device)
     fused = ne.fuse(model, (x,))
     for contender in (fused, model):
@@ -63,33 +107,20 @@ def test_other_memory_is_checked_before_the_call(x, device):
 
 
 def test_each_model_of_a_shared_graph_is_checked(x, device):
-    for model in [model_with(mean, device) for mean in (0, LARGE)]:
-        assert_same_answers(compiled(model), model, x)
-
-
-def test_a_model_that_follows_a_deleted_one_is_checked(x, device):
-    for mean in (0, 1, 2, LARGE):
-        model = model_with(mean, device)
-        assert_same_answers(compiled(model), model, x)
-        storage = StorageWeakRef(model.bn.running_mean.untyped_storage())
-        del model
-        gc.collect()
-        assert mean == 0 or storage.expired()  # Dynamo may keep the model that it compiled.
-        del storage
-
-
-def test_models_that_take_turns_wait_once_each(x, device, waits):
-    models = [model_with(mean, device) for mean in (0, 1)]
-    models[1].bn.running_mean.add_(1)
-    for model in models * 5:
-        assert_same_answers(compiled(model), model, x)
-    assert len(waits) == 2
-
-
-def test_another_model_does_not_swallow_an_alarm(x, device):
-    written, other = (model_with(0, device) for _ in range(2))
+    models = [model_with(mean, device) for mean in (LARGE, 0, LARGE)]
     with torch.no_grad():
-        compiled(written)(x), compiled(other)(x)
-        written.bn.running_mean.data.fill_(LARGE)
-        compiled(written)(x).cpu(), compiled(other)(x).cpu()
-    assert_same_answers(compiled(written), written, x)
+        compiled(models[1])(x)
+    for model in models * 2:
+        assert_same_answers(compiled(model), model, x if model is not models[1] else x / LARGE)
+
+
+@torch.no_grad()
+def test_an_alarm_from_the_callers_own_graph_is_cleared_up(gpu, x, device):
+    model, graph = model_with(0, device), torch.cuda.CUDAGraph()
+    fused = ne.fuse(model, (x,))
+    with torch.cuda.graph(graph):
+        fused(x)
+    write_unseen(device, fused)
+    graph.replay()
+    fused.bn.running_mean.data.zero_()
+    assert_same_answers(fused, model, x / LARGE)

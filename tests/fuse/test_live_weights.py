@@ -223,8 +223,6 @@ def test_values_that_a_rewrite_cannot_take(name, is_counted, device, counts):
         for key, value in values.items():
             tensor = contender.state_dict()[key]
             (tensor if is_counted else tensor.data).fill_(value)
-    if device == "cuda" and not is_counted:  # A GPU reports these with its first call.
-        fused(x).cpu()
     assert_same_answers(fused, model, x)
     assert counts()[0] == 1 and "fell back" not in ne.explain(fused)
 
@@ -246,8 +244,6 @@ def test_values_that_float16_cannot_fold(name, value, is_counted, device, pytorc
         for contender in (fused, model):
             tensor = getattr(contender[1], name).detach()
             (tensor if is_counted else tensor.data)[channel] = value
-        if device == "cuda" and not is_counted:
-            fused(x).cpu()
         found = fused(x)[:, channel]
     exact = model.double()(x.double())[:, channel]
     assert (found - exact).norm() <= 2e-3 * exact.norm()

@@ -23,10 +23,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_naryeltwise import _C
 from torch_naryeltwise._fusion.graph.analysis import Target
-from torch_naryeltwise._fusion.graph.derivation import Derivation
+from torch_naryeltwise._fusion.graph.derivation import Check, Derivation
 from torch_naryeltwise._fusion.ops import lowering
 from torch_naryeltwise._fusion.replay import gpu
 from torch_naryeltwise._fusion.replay.memory import borrowed
+
+_RUN = _C.Derivation.run
 
 
 def use_gpu_rules(monkeypatch, device):
@@ -43,25 +45,33 @@ def use_gpu_rules(monkeypatch, device):
 
 
 class _LateKernel:
-    """As on a GPU, an exceeded limit raises an alarm, and does not stop the derivation."""
+    """As on a GPU, an exceeded limit does not stop the derivation. It raises an alarm, which the
+    host sees only once it has waited."""
 
     def __init__(self, device):
         self._checked, self._unchecked = _C.Derivation(device), _C.Derivation(device)
-        self.sources, self._alarm = self._checked.sources, False
+        self.sources, self._has_failed, self._alarm = self._checked.sources, False, False
 
     def add_job(self, layouts, dtype, fold, vectors, limits):
         self._checked.add_job(layouts, dtype, fold, vectors, limits)
+        fold = fold and (*fold[:2], None, fold[3])
         self._unchecked.add_job(layouts, dtype, fold, vectors, [(x, math.inf) for x, _ in limits])
 
     def run(self, *weights):
-        self._alarm |= self._checked.run(*weights) is None
-        return self._unchecked.run(*weights)
+        return _derive(self, *weights, run=_LateKernel._run)
+
+    def _run(self, *weights):
+        self._has_failed |= _RUN(self._checked, *weights) is None
+        return _RUN(self._unchecked, *weights)
+
+    def synchronize(self):
+        self._alarm = self._has_failed
 
     def has_alarm(self):
         return self._alarm
 
     def find_failures(self, failures, *weights):
-        self._alarm = False
+        self.synchronize()
         self._checked.find_failures(failures, *weights)
 
 
@@ -71,8 +81,12 @@ def report_limits_late(monkeypatch, device):
             super().__init__(graph, device)
             self.kernel, self.reports_late = _LateKernel(device), True
 
+    def check(self, derivation):
+        self._kernel = self._event = derivation.kernel
+
     if device == "cpu":
         monkeypatch.setattr(lowering, "Derivation", LateDerivation)
+        monkeypatch.setattr(Check, "__init__", check)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
 
@@ -151,7 +165,7 @@ def _address_of(x):
         return own.conj() if x.is_conj() else own
 
 
-def _derive(kernel, *weights, run=_C.Derivation.run):
+def _derive(kernel, *weights, run=_RUN):
     """No dispatch mode sees this launch, but a capture does."""
     results = run(kernel, *weights)
     if isinstance(graph := _get_current_dispatch_mode(), Graph):

@@ -2,8 +2,8 @@
 
 A call first derives what it needs from the weights, and keeps none of it. The same launch checks
 the limits on which the rounding of some rewrites rests. If one is exceeded, the graph is rewritten
-without that rewrite. The CPU knows before it goes on. A GPU is asked at once about new weights and
-after a write that PyTorch has counted, and otherwise reports as soon as it has got that far.
+without that rewrite. The CPU knows before it goes on. A GPU is given the whole call first, so that
+it does not stand idle while the host waits for the check, and a call that fails it is repeated.
 
 Which kernel is the fastest for a layer depends on its size. So calls that are much larger or
 smaller than the example get another rewriting too.
@@ -16,11 +16,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from .._extension import native
 from .graph.analysis import Target
 from .graph.codegen import Function
+from .graph.derivation import Check, confirmed
 from .graph.layers import has_layers
 from .graph.nodes import recipe_of
 from .graph.notes import floats, notes, shape_of
@@ -37,32 +38,52 @@ _SIZE_STEP = 4
 class Version:
     """One rewriting of a program's graph."""
 
-    def __init__(self, graph: fx.Graph, target: Target, finish: Finish, doubted: frozenset[str]):
+    def __init__(
+        self,
+        graph: fx.Graph,
+        target: Target,
+        finish: Finish,
+        doubted: frozenset[str],
+        can_repeat: bool,
+    ) -> None:
         self.report, self.derivation, self.may_write_inputs = rewrite(graph, target, doubted)
         self.graph, self.function, self.doubted = graph, finish(graph, self.report), doubted
-        self.checked = native.CheckedWeights()
+        can_repeat &= not self.may_write_inputs
+        self._is_checked_afterwards = self.derivation.reports_late and can_repeat
+        self._is_checked_first = self.derivation.reports_late and not can_repeat
 
-    def derive(self, inputs: Sequence[Any]) -> Any:
-        """What `function` takes after the inputs. None if the CPU finds a limit exceeded."""
+    def needs_review(self) -> bool:
+        is_due = self._is_checked_first or self.derivation.kernel.has_alarm()
+        return is_due and not torch.cuda.is_current_stream_capturing()
+
+    def launch(self, *inputs: Any, adds_check: bool = True) -> Any:
+        """The part of a call that a CUDA graph can hold. Its results may end with a `Check`. They
+        are None if the CPU finds a limit exceeded."""
         derivation = self.derivation
-        return derivation.kernel.run(*derivation.gather(*inputs)) if derivation else ()
+        derived = derivation.kernel.run(*derivation.gather(*inputs)) if derivation else ()
+        if derived is None:
+            return None
+        if not (adds_check and self._is_checked_afterwards):
+            return self.function(*inputs, *derived)
+        check = Check(derivation)
+        return *self.function(*inputs, *derived), check
 
-    def run(self, *inputs: Any) -> Any:
-        """For a GPU, whose check of the limits does not stop the call."""
-        return self.function(*inputs, *self.derive(inputs))
+    def run(self, inputs: Sequence[Any]) -> Any:
+        """None if a limit is exceeded."""
+        # Nothing runs during the caller's own capture, so there is no check to wait for.
+        if self._is_checked_afterwards and not torch.cuda.is_current_stream_capturing():
+            return confirmed(self.launch(*inputs))
+        return self.launch(*inputs, adds_check=False)
 
 
 class Program:
-    def __init__(
-        self, graph: fx.Graph, target: Target, finish: Finish, weights: tuple[Tensor, ...] = ()
-    ) -> None:
-        """Give the `weights` if every call has the same, which saves picking them out."""
-        self._weights, self._measure = weights, _largest_input(graph, target)
-        original = recipe_of(graph)
+    def __init__(self, graph: fx.Graph, target: Target, finish: Finish, can_repeat: bool) -> None:
+        """Unless a call `can_repeat` without harm, it waits for the check before it starts."""
+        self._measure, original = _largest_input(graph, target), recipe_of(graph)
         self._rewrite = lambda scale, doubted: Version(
-            original(), replace(target, growth=_SIZE_STEP**scale), finish, doubted
+            original(), replace(target, growth=_SIZE_STEP**scale), finish, doubted, can_repeat
         )
-        self._versions = {0: Version(graph, target, finish, frozenset())}
+        self._versions = {0: Version(graph, target, finish, frozenset(), can_repeat)}
         self.revision = 0  # It grows whenever a version takes the place of another.
 
     @property
@@ -72,9 +93,9 @@ class Program:
 
     def __call__(self, *inputs: Any) -> Any:
         version = self.current(inputs)
-        while (derived := version.derive(inputs)) is None:
+        while (results := version.run(inputs)) is None:
             version = self._review(inputs)
-        return version.function(*inputs, *derived)
+        return results
 
     def as_function(self) -> Function:
         """Without anything to derive or to choose, a call need not pass through here."""
@@ -84,16 +105,7 @@ class Program:
         """The version that suits the sizes, and the weights as far as the GPU has told."""
         scale = self._scale_of(inputs)
         version = self._versions.get(scale) or self._add(scale, frozenset())
-        derivation = version.derivation
-        if not derivation.reports_late:
-            return version
-        if derivation.kernel.has_alarm():
-            version.checked.clear()  # Any of the models that share this graph may have raised it.
-        weights = self._weights or derivation.weights(*inputs, *later_inputs)
-        if weights not in version.checked and not torch.cuda.is_current_stream_capturing():
-            version = self._review((*inputs, *later_inputs))
-            version.checked.add(weights)
-        return version
+        return self._review((*inputs, *later_inputs)) if version.needs_review() else version
 
     def _scale_of(self, inputs: Sequence[Any]) -> int:
         if self._measure is None:
@@ -110,11 +122,14 @@ class Program:
     def _review(self, inputs: Sequence[Any]) -> Version:
         scale = self._scale_of(inputs)
         version = self._versions[scale]
-        while version.derivation and (culprits := version.derivation.find_culprits(inputs)):
-            assert not culprits <= version.doubted
+        while True:
+            culprits = version.derivation.find_culprits(inputs)
+            # An alarm stays raised, so its version goes even if other weights have raised it.
+            if not (culprits or version.derivation.kernel.has_alarm()):
+                return version
+            assert not culprits or not culprits <= version.doubted
             version = self._add(scale, version.doubted | culprits)
             self.revision += 1
-        return version
 
 
 def _largest_input(graph: fx.Graph, target: Target) -> tuple[int, int] | None:

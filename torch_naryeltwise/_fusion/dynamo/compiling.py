@@ -41,11 +41,16 @@ class Compiled:
         graph, self.is_training = _noted_copy(module, weights=None)
         self.draws, self.has_effects = draws(module), has_effects(graph)
         may_replay = cuda_graphs or (cuda_graphs is None and not self.is_training)
-        device = replay_device(graph) if may_replay else None
+        gpu = replay_device(graph) if may_replay or not self.is_training else None
+        device = gpu if may_replay else None
         prelude = split_prelude(graph, device) if device else None
-        self.host_work = find_host_work(module, graph, device) if device else None
-        signature = Signature(graph, device) if device and not self.host_work else None
-        program = _rewritten(module, graph, self.is_training, self.report, has_unseen_readers)
+        host_work = find_host_work(module, graph, gpu) if gpu else None
+        self.host_work = host_work if device else None
+        signature = Signature(graph, device) if device and not host_work else None
+        can_repeat = bool(gpu) and not (self.draws or self.has_effects or host_work)
+        program = _rewritten(
+            module, graph, self.is_training, self.report, has_unseen_readers, can_repeat
+        )
         self.workload, function = Workload(program.version.graph), program.as_function()
         self._obstacle = self.host_work.reason if self.host_work else ""
         if device and signature:
@@ -55,7 +60,7 @@ class Compiled:
             elif not (has_bodies or self.workload.saves_launches()):
                 self._obstacle = "it has too few kernels"
             else:
-                options = self.is_training, bool(cuda_graphs), self.draws, self.has_effects
+                options = self.is_training, bool(cuda_graphs), self.draws, can_repeat
                 self._replayed = Replayed(program, self.workload, signature, device, *options)
                 function = self._replayed
         self.function = _after(prelude, function) if prelude else function
@@ -130,6 +135,7 @@ def _rewritten(
     records_gradients: bool,
     report: Report,
     has_unseen_readers: bool = True,
+    can_repeat: bool = False,
     is_checkpointed: bool = False,
 ) -> Program:
     def rewrite_body(body: fx.GraphModule, weights: Sequence[bool]) -> Function:
@@ -153,6 +159,6 @@ def _rewritten(
             batch_counters(graph)
         return fx.GraphModule(module, graph).forward
 
-    program = Program(graph, target, finish)
+    program = Program(graph, target, finish, can_repeat)
     report.extend(program.version.report, "")
     return program

@@ -84,10 +84,10 @@ class Replayed:
         is_training: bool,
         is_requested: bool,
         draws: bool,
-        has_effects: bool,
+        can_repeat: bool,
     ) -> None:
         self._program, self._signature, self._gpu = program, signature, gpus.gpu_of(device)
-        self._is_requested, self._can_repeat = is_requested, not (has_effects or draws)
+        self._is_requested, self._can_repeat = is_requested, can_repeat
         self._replays: TrainingReplays | InferenceReplays
         if is_training:
             facts = signature.inner, signature.has_common_trunk
@@ -109,7 +109,7 @@ class Replayed:
         sizes = tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in leaves])
         numbers = [inputs[i].item() for i in signature.host_numbers]
         addresses = native.fingerprint(weights), self._program.revision
-        function = partial(self._run, version, inputs)
+        function = partial(self._launch, version, inputs)
         request = Request(function, leaves, weights, addresses, key_of(sizes, numbers))
         if isinstance(replays, InferenceReplays):
             results = self._infer(replays, request, inputs)
@@ -121,11 +121,11 @@ class Replayed:
             self._log()
         return tuple(results)
 
-    def _run(self, version: Version, inputs: Sequence[Any], weights: Any, *leaves: Any) -> Any:
+    def _launch(self, version: Version, inputs: Sequence[Any], weights: Any, *leaves: Any) -> Any:
         own, signature = list(inputs), self._signature
         for i, x in zip((*signature.weights, *signature.leaves), (*weights, *leaves), strict=True):
             own[i] = x
-        return version.run(*own)
+        return version.launch(*own)
 
     def _infer(self, replays: InferenceReplays, request: Request, inputs: Sequence[Any]) -> Any:
         """Validation between epochs takes its memory from the training steps."""

@@ -49,7 +49,7 @@ class FusedGraph:
         self._tensors = traced.snapshot.tensors()
         target = Target.of(traced.graph, False, may_stop=True, has_unseen_readers=not is_root)
         self._program = Program(
-            traced.graph, target, lambda graph, _: compile_graph(graph), self._weights
+            traced.graph, target, lambda graph, _: compile_graph(graph), can_repeat=True
         )
         self._may_write_inputs = self._program.version.may_write_inputs
         self._is_root, self.has_answered = is_root, False
@@ -123,7 +123,7 @@ class FusedGraph:
         addresses = self.snapshot.fingerprint, self._program.revision
         key = key_of(call.sizes, numbers)
         return Request(
-            lambda _, *leaves: version.run(*leaves, *weights),
+            lambda _, *leaves: version.launch(*leaves, *weights),
             call.leaves,
             self._tensors,
             addresses,

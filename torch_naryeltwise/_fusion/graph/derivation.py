@@ -28,13 +28,12 @@ class Fold(NamedTuple):
 
 
 class Derivation:
-    """Once it is finished, `gather` and `weights` pick from the graph's own inputs."""
-
-    gather: Function  # gives the kernel's arguments
-    weights: Function  # gives the inputs that those are made of
+    gather: (
+        Function  # Once it is finished, this makes the kernel's arguments of the graph's inputs.
+    )
 
     def __init__(self, graph: fx.Graph, device: torch.device) -> None:
-        self._graph, self._device = graph, device
+        self._graph, self.device = graph, device
         self._inputs: list[fx.Node] = graph.find_nodes(op="placeholder")
         self._last_input = self._inputs[-1] if self._inputs else None
         self._numbers = itertools.count()
@@ -69,9 +68,9 @@ class Derivation:
         checks = [(vector.formula, bound) for vector, bound in limits]
         self.kernel.add_job(layouts, dtype, folding, [x.formula for x in vectors], checks)
         self._culprits.append([node.name for node in culprits])
-        self.reports_late |= self._device.type != "cpu" and bool(limits or (fold and fold.faintest))
+        self.reports_late |= self.device.type != "cpu" and bool(limits or (fold and fold.faintest))
         return [
-            self._add_input(TensorFacts(torch.Size(sizes), strides, dtype, self._device))
+            self._add_input(TensorFacts(torch.Size(sizes), strides, dtype, self.device))
             for sizes, strides in layouts
         ]
 
@@ -90,11 +89,32 @@ class Derivation:
                 needed.update(node.all_input_nodes)
         calls = [x for x in self._graph.nodes if x in needed and x.op != "placeholder"]
         self.gather = compile_calls(self._inputs, calls, sources)
-        self.weights = compile_calls(self._inputs, [], tuple(needed.intersection(self._inputs)))
 
     def find_culprits(self, inputs: Sequence[Any]) -> set[str]:
         """The calls whose limits these weights exceed. It waits for the device."""
-        failures = torch.zeros(len(self._culprits), dtype=torch.bool, device=self._device)
+        if not self:
+            return set()
+        failures = torch.zeros(len(self._culprits), dtype=torch.bool, device=self.device)
         self.kernel.find_failures(failures, *self.gather(*inputs))
         pairs = zip(self._culprits, failures.tolist(), strict=True)
         return {name for names, has_failed in pairs if has_failed for name in names}
+
+
+class Check:
+    """Made right behind a derivation's launch on a GPU, so that the host can wait for that alone.
+    As part of a CUDA graph, it stands for the latest replay."""
+
+    def __init__(self, derivation: Derivation) -> None:
+        self._kernel, self._event = derivation.kernel, torch.cuda.Event(external=True)
+        self._event.record(torch.cuda.current_stream(derivation.device))
+
+    def passes(self) -> bool:
+        self._event.synchronize()
+        return not self._kernel.has_alarm()
+
+
+def confirmed(results: Any) -> Any:
+    """Takes any `Check` off their end, and gives None if it fails."""
+    if not (results and type(results[-1]) is Check):
+        return results
+    return results[:-1] if results[-1].passes() else None

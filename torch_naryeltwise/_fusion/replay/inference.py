@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..graph.derivation import confirmed
 from .captured_call import CapturedCall
 from .catalog import Catalog
 from .conditions import kernel_settings
@@ -55,7 +56,9 @@ class InferenceReplays:
         dropped = found is None and self.catalog.entry(request.addresses, request.key)
         if dropped and dropped.thread == threading.get_ident():
             found = self.consider(request, pool)
-        return found(request.leaves, request.weights) if type(found) is CapturedCall else None
+        if type(found) is not CapturedCall:
+            return None
+        return confirmed(found(request.leaves, request.weights))  # type: ignore[no-any-return]
 
     def consider(self, request: Request, pool: Pool | None = None) -> CapturedCall | None:
         """After an ordinary call. Gives the CUDA graph, if it has now made one."""
