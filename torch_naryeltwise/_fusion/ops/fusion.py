@@ -2,6 +2,12 @@
 
     destination = epilogue(producer(prologue(maps)))
 
+- The producer is the main work: a sum, a norm, a pooling or a convolution.
+- A prologue is an upsampling, a padding or a mean that the producer reads through, the add before a
+  layer norm, or the gate or the norm before a 1x1 convolution.
+- The epilogue is `activation(activation(x * scale + bias) + residual)`.
+- The destination is fresh memory, the first map, or a slice of a cat's or a padding's buffer.
+
 A fusion is a value, and the graph stays as it is while the rules exchange one for another. Only
 `lowering.py` turns it into a call.
 """
