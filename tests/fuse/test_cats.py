@@ -101,7 +101,8 @@ def check(fused, model, x):
             fused(x.clone())
         assert str(ours.value) == str(error)
         return
-    assert_same_answers(fused, model, x)
+    # cuDNN gives float64 results in NCHW, which changes whether `contiguous` makes a copy.
+    assert_same_answers(fused, model, x, reference_device="cpu")
     found = fused(x.clone())
     assert [*map(order_of, tree_leaves(found))] == [*map(order_of, tree_leaves(expected))]
 

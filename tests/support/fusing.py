@@ -77,13 +77,14 @@ def order_of(x):
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
-def assert_same_answers(fused, model, x, tolerance=2e-5):
+def assert_same_answers(fused, model, x, tolerance=2e-5, reference_device=None):
     """Also for what the model writes into its input."""
-    own, wide = x.clone(), x.to(torch.double, copy=True)
+    own, wide = x.clone(), x.to(reference_device, torch.double, copy=True)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        expected = copy.deepcopy(model).double()(wide)
+        expected = copy.deepcopy(model).to(reference_device).double()(wide)
         found = tree_map_only(torch.Tensor, torch.Tensor.double, (fused(own), own))
-    expected = tree_map_only(torch.Tensor, torch.Tensor.double, (expected, wide))
+    place = reference_device and x.device
+    expected = tree_map_only(torch.Tensor, lambda y: y.to(place, torch.double), (expected, wide))
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
