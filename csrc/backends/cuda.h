@@ -44,6 +44,13 @@ void run(const SqueezePlan& plan, at::Device device);
 // A byte that kernels can set, and that the host can read without waiting for them.
 uint8_t* next_host_flag(at::Device device);
 
+// A place in the device's current stream. Where a CUDA graph holds it, each replay renews it.
+struct Event {
+  std::shared_ptr<void> handle;
+};
+Event record_event(at::Device device);
+void synchronize(const Event& event);
+
 // A CUDA graph. All three functions work on the device's current stream.
 struct Graph {
   std::shared_ptr<void> executable;

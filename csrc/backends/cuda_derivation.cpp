@@ -1,5 +1,7 @@
-// Launches the derivation kernel, and provides the flags by which it reports to the host.
+// Launches the derivation kernel, and provides the flags and events by which the host hears of it.
+#include <c10/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <cstring>
@@ -30,6 +32,18 @@ uint8_t* next_host_flag(at::Device device) {
     end = next + kFlagsInPage;
   }
   return next++;
+}
+
+Event record_event(at::Device device) {
+  auto event = std::make_shared<c10::cuda::CUDAEvent>(cudaEventDisableTiming | cudaEventExternal);
+  event->record(c10::cuda::getCurrentCUDAStream(device.index()));
+  return {std::move(event)};
+}
+
+void synchronize(const Event& event) {
+  // Otherwise the wait would fail while another thread captures a graph, and cancel that capture.
+  const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+  static_cast<const c10::cuda::CUDAEvent*>(event.handle.get())->synchronize();
 }
 
 }  // namespace ne::cuda

@@ -27,6 +27,8 @@ Convolved try_to_run(const ConvolutionPlan&, bool, std::optional<int64_t>, at::D
 std::optional<at::Tensor> sum_taps(const ConvolutionPlan&, at::Device) { refuse(); }
 void run(const SqueezePlan&, at::Device) { refuse(); }
 uint8_t* next_host_flag(at::Device) { refuse(); }
+Event record_event(at::Device) { refuse(); }
+void synchronize(const Event&) { refuse(); }
 void begin_capture(at::Device) { refuse(); }
 Graph end_capture(at::Device) { refuse(); }
 void replay(const Graph&) { refuse(); }

@@ -310,6 +310,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("record_fork", torch::wrap_pybind_function_no_gil(record_fork));
   py::class_<cuda::Graph>(m, "CudaGraph", py::module_local())
       .def("replay", torch::wrap_pybind_function_no_gil(cuda::replay));
+  py::class_<cuda::Event>(m, "CudaEvent", py::module_local())
+      .def("synchronize", torch::wrap_pybind_function_no_gil(cuda::synchronize));
+  m.def("record_event", torch::wrap_pybind_function(cuda::record_event));
   m.def("architecture_of", cuda::architecture_of);
   m.def("begin_capture", torch::wrap_pybind_function(cuda::begin_capture));
   m.def("end_capture", torch::wrap_pybind_function_no_gil(cuda::end_capture));

@@ -1,5 +1,7 @@
 """A GPU's check of the weights' limits comes late, and yet no call may outrun it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,3 +126,27 @@ def test_an_alarm_from_the_callers_own_graph_is_cleared_up(gpu, x, device):
     graph.replay()
     fused.bn.running_mean.data.zero_()
     assert_same_answers(fused, model, x / LARGE)
+
+
+@pytest.mark.parametrize("function", [block, lambda m, x: block(m, x.mul_(1))])
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_the_wait_leaves_the_capture_of_another_thread_alone(gpu, cuda_graphs, function, device):
+    model, x, graph = model_with(0, device, function), images(device), torch.cuda.CUDAGraph()
+    fused, stream = ne.fuse(model, (x,), cuda_graphs=cuda_graphs), torch.cuda.Stream()
+
+    def call():
+        with torch.cuda.stream(stream):
+            return fused(x)
+
+    with ThreadPoolExecutor(1) as thread, torch.cuda.stream(torch.cuda.Stream()):
+        # The allocator must have memory in its cache, since a capture forbids it to ask for more.
+        thread.submit(lambda: [call() for _ in range(3)]).result()
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        doubled = 2 * x
+        found = thread.submit(call).result()
+        graph.capture_end()
+        graph.replay()
+    torch.cuda.synchronize()
+    assert torch.equal(doubled, 2 * x) and "fell back" not in ne.explain(fused)
+    torch.testing.assert_close(found.double(), model.double()(x.double()), rtol=1e-5, atol=1e-5)

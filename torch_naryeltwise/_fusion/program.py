@@ -52,20 +52,22 @@ class Version:
         self._is_checked_afterwards = self.derivation.reports_late and can_repeat
         self._is_checked_first = self.derivation.reports_late and not can_repeat
 
-    def needs_review(self) -> bool:
-        is_due = self._is_checked_first or self.derivation.kernel.has_alarm()
-        return is_due and not torch.cuda.is_current_stream_capturing()
+    def is_unfit(self, inputs: Sequence[Any], later_inputs: Sequence[Any]) -> bool:
+        """Whether a GPU has found a limit exceeded."""
+        derivation = self.derivation
+        if self._is_checked_first and not torch.cuda.is_current_stream_capturing():
+            derivation.run((*inputs, *later_inputs))
+            return not Check(derivation).passes()
+        return derivation.kernel.has_alarm() and not torch.cuda.is_current_stream_capturing()
 
     def launch(self, *inputs: Any, adds_check: bool = True) -> Any:
         """The part of a call that a CUDA graph can hold. Its results may end with a `Check`. They
         are None if the CPU finds a limit exceeded."""
-        derivation = self.derivation
-        derived = derivation.kernel.run(*derivation.gather(*inputs)) if derivation else ()
-        if derived is None:
+        if (derived := self.derivation.run(inputs)) is None:
             return None
         if not (adds_check and self._is_checked_afterwards):
             return self.function(*inputs, *derived)
-        check = Check(derivation)
+        check = Check(self.derivation)
         return *self.function(*inputs, *derived), check
 
     def run(self, inputs: Sequence[Any]) -> Any:
@@ -105,7 +107,8 @@ class Program:
         """The version that suits the sizes, and the weights as far as the GPU has told."""
         scale = self._scale_of(inputs)
         version = self._versions.get(scale) or self._add(scale, frozenset())
-        return self._review((*inputs, *later_inputs)) if version.needs_review() else version
+        is_unfit = version.is_unfit(inputs, later_inputs)
+        return self._review((*inputs, *later_inputs)) if is_unfit else version
 
     def _scale_of(self, inputs: Sequence[Any]) -> int:
         if self._measure is None:

@@ -90,6 +90,10 @@ class Derivation:
         calls = [x for x in self._graph.nodes if x in needed and x.op != "placeholder"]
         self.gather = compile_calls(self._inputs, calls, sources)
 
+    def run(self, inputs: Sequence[Any]) -> Any:
+        """Gives the graph's further inputs, or None if the CPU finds a limit exceeded."""
+        return self.kernel.run(*self.gather(*inputs)) if self else ()
+
     def find_culprits(self, inputs: Sequence[Any]) -> set[str]:
         """The calls whose limits these weights exceed. It waits for the device."""
         if not self:
@@ -105,8 +109,7 @@ class Check:
     As part of a CUDA graph, it stands for the latest replay."""
 
     def __init__(self, derivation: Derivation) -> None:
-        self._kernel, self._event = derivation.kernel, torch.cuda.Event(external=True)
-        self._event.record(torch.cuda.current_stream(derivation.device))
+        self._kernel, self._event = derivation.kernel, native.record_event(derivation.device)
 
     def passes(self) -> bool:
         self._event.synchronize()
