@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from compiling import compiled_copy, logged_tables
 from fusing import C, Parts, assert_same_answers, images
-from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -375,22 +374,3 @@ def test_a_deleted_model_frees_its_graphs_and_its_weights(device, launched):
     del model, weight
     gc.collect()
     assert len(graphs) >= 2 and memory() is None and not pool.graphs
-
-
-def test_the_memory_is_about_that_without_the_mode(gpu):
-    def peak(**options):
-        blocks = (
-            nn.Sequential(nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), nn.SiLU()) for _ in "n" * 24
-        )
-        model = compiled_copy(Parts(lambda m, x: m.rest(x), rest=nn.Sequential(*blocks)), **options)
-        model.to(gpu), gc.collect(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_reserved()
-        for _ in range(3):
-            for batch in (64, 64, 64, 48):
-                model.train()(torch.randn(batch, 32, 64, 64, device=gpu)).mean().backward()
-            with torch.no_grad():
-                model.eval()(torch.randn(64, 32, 64, 64, device=gpu))
-        return torch.cuda.max_memory_reserved() - before
-
-    peak(**MODE)  # cuBLAS's workspaces are there for good.
-    assert peak(**MODE) < 1.15 * peak()

@@ -193,6 +193,7 @@ def emulate(monkeypatch):
         stream=nullcontext,
         graph_pool_handle=object,
         memory_snapshot=memory_snapshot,
+        memory_stats_as_nested_dict=lambda device: {"requested_bytes": {"all": {"current": 0}}},
         empty_cache=lambda: None,
         get_allocator_backend=lambda: "native",
         get_device_properties=lambda device: SimpleNamespace(total_memory=80 * 2**30),

@@ -30,18 +30,21 @@ _MOST_BACKWARD_GRAPHS = 8
 class CapturedStep:
     """The backward pass is captured when it first comes, on autograd's own thread."""
 
-    def __init__(self, request: Request, gpu: Gpu, pool: Pool, draws: bool) -> None:
+    def __init__(
+        self, request: Request, gpu: Gpu, pool: Pool, draws: bool, kept_bytes: int
+    ) -> None:
         self.gpu, self.pool, self.failure = gpu, pool, ""
         self.activations = Activations(request.weights, gpu.device)
         # Gradients are taken for these stand-ins, so that no hook of a parameter runs too early.
         self._weights = tuple(map(_stand_in, request.weights))
         self._addresses = native.fingerprint(self._weights)
         self._backward: dict[Hashable, tuple[CapturedCall, set[int], bool]] = {}
-        run = partial(self._run_forward, request)
+        run = partial(self._run_forward, request, kept_bytes)
         self.forward = CapturedCall(run, request.leaves, request.weights, gpu, pool, draws)
         pool.tenants.add(self)
 
-    def _run_forward(self, request: Request, *leaves: Any) -> Any:
+    def _run_forward(self, request: Request, kept_bytes: int, *leaves: Any) -> Any:
+        self.gpu.grow(self.pool, kept_bytes)
         pairs = zip(leaves, request.leaves, strict=True)
         own = [x.detach().requires_grad_() if needs_gradient(real) else x for x, real in pairs]
         hooks = saved_tensors_hooks(self.activations.pack, Activations.unpack)

@@ -90,6 +90,7 @@ class Gpu:
         self._own_stream.wait_stream(self._last_stream)
         try:
             with cuda.device(self.device), cuda.stream(self._own_stream):
+                self._place_workspaces()
                 yield
         finally:
             self._last_stream.wait_stream(self._own_stream)
@@ -98,11 +99,10 @@ class Gpu:
         """Gives the graph and the function's result. It needs a turn, and runs nothing."""
         keeping_the_pool = list(pool.graphs)
         if not keeping_the_pool:  # A pool ends with its last graph.
-            pool.handle = cuda.graph_pool_handle()
+            pool.handle, pool.size = cuda.graph_pool_handle(), 0
         graph = _GraphInPool()
         try:
             with self.own_stream(), self._capturing:
-                self._place_workspaces()
                 record = self._record_with_generator if draws else self._record
                 result = record(function, pool.handle, graph)
         finally:
@@ -124,6 +124,22 @@ class Gpu:
 
     def empty_cache(self) -> None:
         cuda.empty_cache()
+
+    def requested_bytes(self) -> int:
+        statistics = cuda.memory_stats_as_nested_dict(self.device)
+        return int(statistics["requested_bytes"]["all"]["current"])
+
+    def grow(self, pool: Pool, size: int) -> None:
+        """Within a capture, gives the pool what it lacks of this size as one segment.
+
+        PyTorch joins free blocks only within a segment. With a segment for each activation, large
+        gradients could not use the room that small activations leave.
+        """
+        if size <= pool.size:
+            return
+        settings = _allocator._cuda_memorySnapshot((*pool.handle, False))["allocator_settings"]
+        if settings["max_split_size"] < 0:  # With that limit, the segment could not be cut up.
+            torch.empty(size - pool.size, dtype=torch.uint8, device=self.device)
 
     def _record(self, function: Callable[[], Any], pool: Any, graph: "_GraphInPool") -> Any:
         _allocator._cuda_beginAllocateCurrentStreamToPool(self.device.index, pool)

@@ -1,7 +1,6 @@
 """Decides which calls that record gradients are replayed, and keeps their memory near eager's."""
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -27,17 +26,30 @@ class Room:
 
     def __init__(self, gpu: Gpu, catalog: Catalog) -> None:
         self._gpu, self._catalog = gpu, catalog
-        self._known: deque[Hashable] = deque(maxlen=MOST_REPLAYS)
+        # For each recent size, what an ordinary call keeps for its backward pass. None is for one
+        # that the next call must measure.
+        self.kept_bytes: dict[Hashable, int | None] = {}
 
     def make_for(self, key: Hashable) -> None:
-        if key in self._known:
+        is_known = key in self.kept_bytes
+        self.kept_bytes = dict([*(self.kept_bytes | {key: None}).items()][-MOST_REPLAYS:])
+        if is_known:
             return
-        self._known.append(key)
         if self._catalog.credit < 1:  # Its sizes keep changing.
             self._catalog.clear()
         else:
             self._catalog.credit -= _CREDIT_FOR_A_NEW_SIZE
             self._gpu.drop(self._gpu.pools.for_training)
+
+    def run_ordinarily(self, request: Request) -> Sequence[Any]:
+        """Other threads can skew its measurement, but that costs nothing except memory."""
+        kept_bytes, key = self.kept_bytes, request.key
+        is_unmeasured = key in kept_bytes and kept_bytes[key] is None
+        before = self._gpu.requested_bytes() if is_unmeasured else 0
+        results = request.function(request.weights, *request.leaves)
+        if is_unmeasured:
+            kept_bytes[key] = self._gpu.requested_bytes() - before
+        return results
 
 
 class TrainingReplays:
@@ -56,7 +68,7 @@ class TrainingReplays:
         results = None if self._is_watched else self._replay(request)
         is_replayed = results is not None
         if results is None:
-            results = request.function(request.weights, *request.leaves)
+            results = self._room.run_ordinarily(request)
         inner = () if self._is_watched else (results[i] for i in self._inner)
         for y in (x for x in inner if x.grad_fn):
             _when_watched(y, partial(self._note_watching, is_replayed))
@@ -85,7 +97,8 @@ class TrainingReplays:
             return None
         if not pool.tenants:  # The ordinary calls have left as much in PyTorch's cache.
             self._gpu.empty_cache()
-        capture = partial(CapturedStep, request, self._gpu, pool, self._draws)
+        kept_bytes = self._room.kept_bytes.get(request.key) or 0
+        capture = partial(CapturedStep, request, self._gpu, pool, self._draws, kept_bytes)
         for weight in request.weights[:1]:
             catalog.end_with(weight, addresses)
         return catalog.add(addresses, key, capture)
