@@ -102,7 +102,8 @@ class Gpu:
             pool.handle, pool.size = cuda.graph_pool_handle(), 0
         graph = _GraphInPool()
         try:
-            with self.own_stream(), self._capturing:
+            # The lock comes first, since a graph that ends may free the workspaces just placed.
+            with self._capturing, self.own_stream():
                 record = self._record_with_generator if draws else self._record
                 result = record(function, pool.handle, graph)
         finally:
