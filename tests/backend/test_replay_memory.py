@@ -9,9 +9,8 @@ from compiling import compiled_copy
 from fusing import Parts
 from torch import nn
 
+from backend.test_replay import MODE
 from torch_naryeltwise._fusion.replay import gpu as gpus
-
-MODE = {"mode": "reduce-overhead"}
 
 
 def network(widths, stride):
@@ -23,10 +22,10 @@ def network(widths, stride):
     return Parts(lambda m, x: m.rest(x), rest=nn.Sequential(*blocks))
 
 
-def memory_of_epochs(model, device, batches, **options):
+def memory_of_epochs(model, device, batches, layout, **options):
     """The most that is reserved, what stays reserved, and the most that is in use."""
-    model = compiled_copy(model, **options).to(device, memory_format=torch.channels_last)
-    images = torch.randn(max(batches), 64, 64, 32, device=device).permute(0, 3, 1, 2)
+    model = compiled_copy(model, **options).to(device, memory_format=layout)
+    images = torch.randn(max(batches), 32, 64, 64, device=device).to(memory_format=layout)
     gpus.free_memory(), gc.collect(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
     reserved, used = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
     for _ in range(3):
@@ -45,14 +44,15 @@ def allocator_settings(request, gpu):
     torch._C._accelerator_setAllocatorSettings("")
 
 
-def test_the_peak_is_about_that_without_the_mode(gpu, allocator_settings):
-    case = network([32] * 25, stride=1), gpu, (64, 64, 64, 48)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_peak_is_about_that_without_the_mode(layout, gpu, allocator_settings):
+    case = network([32] * 25, stride=1), gpu, (64, 64, 64, 48), layout
     memory_of_epochs(*case, **MODE)  # cuBLAS's workspaces are there for good.
     assert memory_of_epochs(*case, **MODE)[0] < 1.15 * memory_of_epochs(*case)[0]
 
 
 def test_large_gradients_use_the_room_that_small_activations_leave(gpu):
-    case = network([32, 32, *[64] * 8, *[128] * 16], stride=2), gpu, (256,) * 3
+    case = network([32, 32, *[64] * 8, *[128] * 16], stride=2), gpu, (256,) * 3, torch.channels_last
     memory_of_epochs(*case, **MODE)
     held, needed = memory_of_epochs(*case, **MODE)[1], memory_of_epochs(*case)[2]
     assert held < 1.15 * needed
